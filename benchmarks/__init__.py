@@ -1,0 +1,1 @@
+"""Run each from the repository's root: `python -m benchmarks.switch`."""

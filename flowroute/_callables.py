@@ -1,0 +1,101 @@
+"""Modules and plain functions, treated alike: wrapping them, and reading their keywords."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ._torch import unwrap
+from .errors import FlowError, kind_of
+
+
+class Function(nn.Module):
+    """A plain callable as a module, so that it has a path and hooks like any other child."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+def require_callable(target: object, role: str) -> None:
+    """Refuse what can't be called on a stream. `role` names it in the error."""
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        name = target.__name__
+        raise FlowError(f"{role} is the class {name}. Pass an instance: {name}(...).")
+    if not callable(target):
+        raise FlowError(f"{role} is {kind_of(target)}. Pass a module or a function.")
+
+
+def as_module(target: Callable[..., Any], role: str) -> nn.Module:
+    require_callable(target, role)
+    return target if isinstance(target, nn.Module) else Function(target)
+
+
+class Keywords(NamedTuple):
+    """What a callable takes by keyword, after the stream."""
+
+    named: tuple[str, ...]
+    variadic: bool  # it has **kwargs
+
+    def take(self, keyword: str) -> bool:
+        return self.variadic or keyword in self.named
+
+
+_method_keywords: weakref.WeakKeyDictionary[Any, Keywords | None] = weakref.WeakKeyDictionary()
+_function_keywords: weakref.WeakKeyDictionary[Any, Keywords | None] = weakref.WeakKeyDictionary()
+
+
+def keywords_of(function: Callable[..., Any]) -> Keywords | None:
+    """The keywords in a signature, or None for a built-in that has no signature."""
+    if torch.compiler.is_compiling() or not isinstance(function, (MethodType, FunctionType)):
+        return _read_signature(function)
+    # Reading a signature costs more than a small layer does, and a switch asks on every call.
+    if isinstance(function, MethodType):
+        cache, key = _method_keywords, function.__func__
+    else:
+        cache, key = _function_keywords, function
+    if key not in cache:
+        cache[key] = _read_signature(function)
+    return cache[key]
+
+
+def _read_signature(function: Callable[..., Any]) -> Keywords | None:
+    if isinstance(function, torch.ScriptMethod):
+        return Keywords(tuple(arg.name for arg in function.schema.arguments[2:]), variadic=False)
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    named = tuple(
+        p.name
+        for position, p in enumerate(parameters)
+        if p.kind == p.KEYWORD_ONLY or (p.kind == p.POSITIONAL_OR_KEYWORD and position > 0)
+    )
+    return Keywords(named, variadic=any(p.kind == p.VAR_KEYWORD for p in parameters))
+
+
+def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
+    """Whether `target(stream, keyword=...)` is a valid call.
+
+    A switch's or a flow's `**kwargs` does not stand for every keyword. Such a module has a method
+    `_accepts(keyword)` that says for which.
+    """
+    target = unwrap(target)
+    if isinstance(target, Function):
+        target = target.function
+    keywords = keywords_of(target.forward if isinstance(target, nn.Module) else target)
+    if keywords is None:
+        return if_unknown
+    if keywords.variadic and hasattr(type(target), "_accepts"):
+        return keyword in keywords.named or target._accepts(keyword)
+    return keywords.take(keyword)

@@ -1,0 +1,1 @@
+"""Building a graph of modules, and running it as generated Python."""

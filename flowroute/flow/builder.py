@@ -1,0 +1,252 @@
+"""`FlowBuilder`: the verbs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._callables import accepts, as_module
+from ..errors import FlowError, kind_of, locate
+from ..graph.graph import Port
+from ..routing.options import Branches
+from ..routing.switch import Switch
+from . import inputs, names
+from .draft import Draft
+from .flow import Flow
+from .merge import Merge
+
+Layer = Callable[..., Any]  # a module or a function
+
+
+class FlowBuilder:
+    """Chains modules and functions into a graph, along a stream that each verb moves.
+
+    Each verb changes the builder and returns it; one that raises leaves it as it was.
+    `copy.copy` forks a builder, and the two share the modules that they have so far.
+    `FlowBuilder(module)` is short for `FlowBuilder().input("x").through(module)`.
+
+    >>> flow = (
+    ...     FlowBuilder(nn.Linear(4, 8))
+    ...     .through(torch.relu)
+    ...     .also(nn.Linear(8, 8))
+    ...     .through(nn.Linear(8, 2), name="head")
+    ...     .build()
+    ... )
+    >>> flow(torch.randn(3, 4)).shape
+    torch.Size([3, 2])
+    >>> flow.graph.topological_order()
+    ['linear', 'relu', 'linear_1', 'add', 'head']
+    """
+
+    def __init__(self, module: Layer | None = None) -> None:
+        self._draft = Draft()
+        if module is not None:
+            self.through(module)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _draft=self._draft.fork())
+        return twin
+
+    def input(
+        self,
+        name: str,
+        *,
+        shape: Sequence[int | None] | None = None,
+        dtype: torch.dtype | None = None,
+        default: Any = ...,
+    ) -> Self:
+        """Add an input, passed by position or keyword. The first one starts the stream.
+
+        Every call checks `shape`, where None is a free dimension, and `dtype`.
+        """
+        declared = inputs.declare(names.input_name(name), shape, dtype, default)
+        with self._draft.atomic():
+            self._draft.add_input(declared)
+            if declared.default_buffer is not None:
+                self._draft.add_member(declared.default_buffer, default.detach().clone())
+        return self
+
+    def parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> Self:
+        """Add a parameter that the flow owns: a copy of a tensor, or an `nn.Parameter` itself."""
+        if not isinstance(tensor, Tensor):
+            raise FlowError(
+                f"Parameter {name!r} is {kind_of(tensor)}. Pass a tensor, or use .constant()."
+            )
+        if isinstance(tensor, nn.Parameter):
+            if tensor.requires_grad and not trainable:
+                raise FlowError(
+                    f"Parameter {name!r} requires gradients, and others may share it. Freeze it "
+                    "with requires_grad_(False), or pass tensor.detach() for a frozen copy."
+                )
+            return self._value(name, tensor)
+        if trainable and not (tensor.is_floating_point() or tensor.is_complex()):
+            raise FlowError(
+                f"Parameter {name!r} is {tensor.dtype}, which can't be trained. Pass floats, or "
+                "trainable=False."
+            )
+        return self._value(name, nn.Parameter(tensor.detach().clone(), requires_grad=trainable))
+
+    def constant(self, name: str, value: Any) -> Self:
+        """Add a fixed value that the flow owns. A tensor is copied into a buffer."""
+        return self._value(name, value.detach().clone() if isinstance(value, Tensor) else value)
+
+    def through(
+        self, module: Layer, *, name: str | None = None, outputs: Sequence[str] | None = None
+    ) -> Self:
+        """Feed the stream to a module or function.
+
+        `outputs` names the parts of a tuple or dict result, as the ports "node:part". The stream
+        goes on with the first.
+        """
+        draft, layer = self._draft, as_module(module, "The argument of .through()")
+        with draft.atomic():
+            stream = draft.stream("through")
+            draft.paths = (draft.add_node(layer, (stream,), name, outputs=_port_names(outputs)),)
+        return self
+
+    def tag(self, name: str) -> Self:
+        """Name the stream, to come back to it with `at`, `using` or `output`."""
+        with self._draft.atomic():
+            self._draft.add_tag(names.port_name(name, "a tag"), self._draft.stream("tag"))
+        return self
+
+    def at(self, *ports: str) -> Self:
+        """Move the stream to a port. Several ports open parallel paths, for `merge`."""
+        if not ports:
+            raise FlowError(".at() got no port. Name at least one.")
+        self._draft.paths = tuple(map(self._draft.port, ports))
+        return self
+
+    def using(self, /, *ports: str, **renamed: str) -> Self:
+        """Give ports to the last node (after `also`, to `main`) as keyword arguments.
+
+        `.using("mask")` passes `mask=`, `.using("rnn:state")` passes `state=`, and
+        `.using(key="memory")` passes the port "memory" as `key=`.
+        """
+        draft = self._draft
+        if not draft.last:
+            raise FlowError(".using() feeds the last node, but there is none. Add one first.")
+        if not ports and not renamed:
+            raise FlowError(".using() got no port. Name at least one.")
+        node = draft.nodes[draft.last[0]]
+        given: dict[str, Port] = {}
+        for keyword, address in [*((None, port) for port in ports), *renamed.items()]:
+            port = draft.port(address)
+            keyword = names.text(keyword or address.rpartition(":")[2], "a keyword")
+            if port.owner in draft.last:
+                raise FlowError(
+                    f"Node {node.name!r} can't use {address!r}, which comes from its own result. "
+                    "Use an earlier port."
+                )
+            if keyword in given or keyword in dict(node._kwargs):
+                raise FlowError(f"Node {node.name!r} gets {keyword!r} twice. Give it once.")
+            if not accepts(draft.members[node.name], keyword, if_unknown=True):
+                remedy = f"Rename it, as in .using(its_keyword={address!r})"
+                if isinstance(draft.members[node.name], Switch):
+                    remedy += ", and list a branch's keyword in `per_row` or `whole`"
+                raise FlowError(f"Node {node.name!r} accepts no keyword {keyword!r}. {remedy}.")
+            given[keyword] = port
+        draft.add_keywords(node.name, given)
+        return self
+
+    def also(self, main: Layer, *, skip: Layer | None = None, name: str | None = None) -> Self:
+        """Add a residual: `main(x) + x`, or `main(x) + skip(x)`. `name` is the name of `main`."""
+        draft = self._draft
+        with draft.atomic():
+            stream = shortcut = draft.stream("also")
+            result = draft.add_node(as_module(main, "The argument of .also()"), (stream,), name)
+            if skip is not None:
+                shortcut = draft.add_node(as_module(skip, "The skip of .also()"), (stream,))
+            total = draft.add_node(Merge("add"), (result, shortcut), default_name="add")
+            draft.paths, draft.last = (total,), (result.owner, total.owner)
+        return self
+
+    def split(self, *modules: Layer) -> Self:
+        """Feed the stream to each module, opening parallel paths for `merge`."""
+        if len(modules) < 2:
+            raise FlowError(
+                f".split() needs at least two modules, but got {len(modules)}. Pass each as an "
+                "argument of its own, with nn.Identity() for a path that does nothing."
+            )
+        draft = self._draft
+        layers = [as_module(module, f"Path {i} of .split()") for i, module in enumerate(modules)]
+        with draft.atomic():
+            stream = draft.stream("split")
+            draft.paths = tuple(draft.add_node(layer, (stream,)) for layer in layers)
+        return self
+
+    def merge(self, how: str | Layer, *, dim: int = -1, name: str | None = None) -> Self:
+        """Join the parallel paths into one stream.
+
+        `how` is "add", "mean", "mul", "cat" or "stack" (the last two along `dim`), or a module or
+        function that takes one argument per path.
+        """
+        draft = self._draft
+        if len(draft.paths) < 2:
+            raise FlowError(
+                ".merge() has no parallel paths to join. Open them with .split(), or with .at() "
+                "and several ports."
+            )
+        layer: nn.Module
+        if isinstance(how, str):
+            layer, default = Merge(str.__str__(how), dim), str.__str__(how)
+        elif dim != -1:
+            raise FlowError("`dim` is not passed to a merge of your own. Set it there instead.")
+        else:
+            layer, default = as_module(how, "The argument of .merge()"), None
+        with draft.atomic():
+            draft.paths = (draft.add_node(layer, draft.paths, name, default_name=default),)
+        return self
+
+    def fork(self, module: Layer, *, name: str | None = None) -> Self:
+        """Add a side node, such as an auxiliary head. The stream stays where it is."""
+        layer = as_module(module, "The argument of .fork()")
+        with self._draft.atomic():
+            self._draft.add_node(layer, (self._draft.stream("fork"),), name)
+        return self
+
+    def switch(
+        self, router: Layer, branches: Branches, *, name: str | None = None, **options: Any
+    ) -> Self:
+        """Feed the stream to `Switch(router, branches, **options)`."""
+        draft = self._draft
+        with draft.atomic():
+            stream = draft.stream("switch")
+            name = draft.free_name("switch") if name is None else name
+            try:
+                switch = Switch(router, branches, **options)
+            except FlowError as error:
+                locate(error, f"node {name!r}")
+                raise
+            draft.paths = (draft.add_node(switch, (stream,), name),)
+        return self
+
+    def output(self, name: str, port: str | None = None) -> Self:
+        """Return a port, by default the stream, under `name`. The flow then returns a dict."""
+        draft, name = self._draft, names.text(name, "an output")
+        if name in draft.outputs:
+            raise FlowError(f"The output name {name!r} is used twice. Choose another.")
+        draft.outputs[name] = draft.stream("output") if port is None else draft.port(port)
+        return self
+
+    def build(self) -> Flow:
+        """Check that the graph is finished, and return it as a module."""
+        return Flow(self)
+
+    def _value(self, name: str, value: Any) -> Self:
+        with self._draft.atomic():
+            self._draft.add_value(names.port_name(name, "a parameter or constant"), value)
+        return self
+
+
+def _port_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:
+    if outputs is None:
+        return None
+    if not isinstance(outputs, (tuple, list)) or not outputs:
+        raise FlowError(f"`outputs` is {outputs!r}. Pass a tuple of names: ('seq', 'state').")
+    checked = tuple(names.port_name(name, "a node's output") for name in outputs)
+    if len(set(checked)) < len(checked):
+        raise FlowError(f"A name is used twice in `outputs`, {checked}. Give each part its own.")
+    return checked

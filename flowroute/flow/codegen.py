@@ -1,0 +1,191 @@
+"""From a graph to straight-line Python.
+
+A loop over nodes would cost time on every call, and `torch.compile` gives up on a whole frame that
+has a graph break inside a loop. Input names are checked identifiers; every other name of a user's
+enters the code through `repr`.
+"""
+
+import heapq
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import FlowError, kind_of
+from ..graph.graph import Graph, Input, Node, Port, reads, results, writes
+from ..routing.streams import copy_of
+from .inputs import check_input, is_constrained, require
+
+_serial = itertools.count(1)
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    code: str
+    function: Callable[..., Any]  # takes the flow, then its inputs
+    node_at: Mapping[int, str]  # by line number
+
+    def failed_node(self, error: BaseException) -> str | None:
+        """The node that raised `error`, which the caller of `function` has just caught."""
+        inner = error.__traceback__ and error.__traceback__.tb_next
+        if inner is None or inner.tb_frame.f_code.co_filename != self.function.__code__.co_filename:
+            return None
+        return self.node_at.get(inner.tb_lineno)
+
+
+def generate(graph: Graph, overwrites: Callable[[str], bool]) -> Program:
+    """`overwrites(node)` says whether that node needs a copy of a value that is read again."""
+    writer = _Writer(graph, overwrites)
+    code = "\n".join(writer.lines) + "\n"
+    filename = f"<flow {next(_serial)}>"
+    scope: dict[str, Any] = {}
+    exec(compile(code, filename, "exec"), writer.helpers, scope)
+    function = scope["forward"]
+    # Tracebacks and debuggers read source from linecache.
+    linecache.cache[filename] = (len(code), None, [f"{x}\n" for x in writer.lines], filename)
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return Program(code, function, writer.node_at)
+
+
+def unpack(result: Any, names: tuple[str, ...]) -> Any:
+    """The named outputs of a node: by key from a dict or named tuple, or else by position."""
+    if isinstance(result, Mapping):
+        for name in names:
+            if name not in result:
+                raise FlowError(
+                    f"The result has no key {name!r}. Choose `outputs` from {list(result)}."
+                )
+        return [result[name] for name in names]
+    if not isinstance(result, (tuple, list)):
+        raise FlowError(
+            f"`outputs` is {names}, but the result is {kind_of(result)}. Return a tuple or a "
+            "dict, or leave `outputs` out."
+        )
+    fields = getattr(type(result), "__match_args__", ())
+    if all(name in fields for name in names):
+        return [getattr(result, name) for name in names]
+    if len(result) != len(names):
+        raise FlowError(
+            f"`outputs` is {names}, but the result has length {len(result)}. Name every part."
+        )
+    return result
+
+
+class _Writer:
+    """Writes the lines, reusing each variable once its value has been read for the last time."""
+
+    def __init__(self, graph: Graph, overwrites: Callable[[str], bool]) -> None:
+        self.lines: list[str] = []
+        self.node_at: dict[int, str] = {}
+        self.helpers: dict[str, Any] = {}
+        self._inputs = {declared.name: declared for declared in graph._inputs}
+        self._values = set(graph._values)
+        self._overwrites = overwrites
+        self._variables = {Port(name): name for name in self._inputs}
+        self._numbers: dict[Port, int] = {}
+        self._free: list[int] = []
+        self._next_number = itertools.count()
+
+        nodes = [graph._nodes[name] for name in graph.topological_order()]
+        self._last_read = {port: step for step, node in enumerate(nodes) for port in reads(node)}
+        self._last_read |= dict.fromkeys(results(graph), len(nodes))
+
+        self._header()
+        if nodes:
+            self._line(f"{self._own('nodes')} = self._modules")
+        for name in graph._values:
+            if Port(name) in self._last_read:
+                self._line(f"{self._assign(Port(name))} = {self._attribute(name)}")
+        for step, node in enumerate(nodes):
+            self._call(node, step)
+        if isinstance(graph._result, Port):
+            self._line(f"return {self._variables[graph._result]}")
+        else:
+            items = [f"{name!r}: {self._variables[port]}" for name, port in graph._result.items()]
+            self._line(f"return {{{', '.join(items)}}}")
+
+    def _header(self) -> None:
+        self.lines.append("")  # the signature, once the loop has made it
+        parameters, optional = ["self"], False
+        for name, declared in self._inputs.items():
+            if declared.default is not ...:
+                default = "None" if declared.default is None else f"{self._input(name)}.default"
+                parameters.append(f"{name}={default}")
+                optional = True
+            elif declared.default_buffer is not None:
+                parameters.append(f"{name}=...")
+                self._line(f"if {name} is ...: {name} = {self._attribute(declared.default_buffer)}")
+                optional = True
+            elif optional:  # Python has no syntax for this, but a builder adds inputs as it goes
+                parameters.append(f"{name}=...")
+                self._line(f"{self._helper('require', require)}({name}, {name!r})")
+            else:
+                parameters.append(name)
+        self.lines[0] = f"def forward({', '.join(parameters)}):"
+        for name in (name for name, declared in self._inputs.items() if is_constrained(declared)):
+            self._line(f"{self._helper('check_input', check_input)}({name}, {self._input(name)})")
+
+    def _call(self, node: Node, step: int) -> None:
+        arguments = [self._argument(port, node, step) for port in node._args]
+        for keyword, port in node._kwargs:
+            value = self._variables[port]
+            known = keyword in self._inputs
+            arguments.append(f"{keyword}={value}" if known else f"**{{{keyword!r}: {value}}}")
+        call = f"{self._own('nodes')}[{node.name!r}]({', '.join(arguments)})"
+
+        spent = self._release([p for p in dict.fromkeys(reads(node)) if self._last_read[p] == step])
+        outputs = writes(node)
+        unread = [port for port in outputs if port not in self._last_read]
+        if node._outputs is not None:
+            targets = [self._assign(port) for port in outputs]
+            call = f"{self._helper('unpack', unpack)}({call}, {node._outputs!r})"
+            self._line(f"[{', '.join(targets)}] = {call}")
+        else:
+            targets = [] if unread else [self._assign(outputs[0])]
+            self._line(" = ".join([*targets, call]))
+        self.node_at[len(self.lines)] = node.name
+        reused = set(targets)
+        dead = [variable for variable in spent if variable not in reused] + self._release(unread)
+        if dead:
+            self._line(f"del {', '.join(dead)}")
+
+    def _argument(self, port: Port, node: Node, step: int) -> str:
+        needed_again = self._last_read[port] > step or port.owner in self._values
+        if needed_again and self._overwrites(node.name):
+            return f"{self._helper('copy_of', copy_of)}({self._variables[port]})"
+        return self._variables[port]
+
+    def _assign(self, port: Port) -> str:
+        number = heapq.heappop(self._free) if self._free else next(self._next_number)
+        self._numbers[port] = number
+        self._variables[port] = self._own(f"v{number}")
+        return self._variables[port]
+
+    def _release(self, ports: Collection[Port]) -> list[str]:
+        """Free the ports' variables. Inputs have none to free: the caller holds them anyway."""
+        held = [port for port in ports if port in self._numbers]
+        for port in held:
+            heapq.heappush(self._free, self._numbers.pop(port))
+        return [self._variables.pop(port) for port in held]
+
+    def _attribute(self, name: str) -> str:
+        return f"{self._helper('getattr', getattr)}(self, {name!r})"
+
+    def _input(self, name: str) -> str:
+        inputs: Mapping[str, Input] = self._inputs
+        return f"{self._helper('inputs', inputs)}[{name!r}]"
+
+    def _helper(self, name: str, value: Any) -> str:
+        self.helpers[self._own(name)] = value
+        return self._own(name)
+
+    def _own(self, name: str) -> str:
+        """A name for our own use, which no input hides."""
+        while name in self._inputs:
+            name += "_"
+        return name
+
+    def _line(self, line: str) -> None:
+        self.lines.append(f"    {line}")

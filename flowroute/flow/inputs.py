@@ -1,0 +1,85 @@
+"""A flow's inputs: their declared shapes and types, and the check on every call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FlowError, kind_of
+from ..graph.graph import Input
+
+
+def declare(
+    name: str, shape: Sequence[int | None] | None, dtype: torch.dtype | None, default: Any
+) -> Input:
+    if shape is not None and not (isinstance(shape, (tuple, list)) and all(map(_is_size, shape))):
+        raise FlowError(
+            f"The shape of input {name!r} is {shape!r}. Pass a tuple of sizes, with None for a "
+            "free dimension: (None, 64)."
+        )
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise FlowError(f"The dtype of input {name!r} is {dtype!r}. Pass one like torch.float32.")
+    if isinstance(default, nn.Parameter):
+        raise FlowError(
+            f"The default of input {name!r} is a Parameter, which would not be trained. Add it "
+            "with .parameter(), or pass a plain tensor."
+        )
+    sizes = None if shape is None else tuple(shape)
+    if isinstance(default, Tensor):
+        declared = Input(name, sizes, dtype, default_buffer=f"_default_{name}")
+    else:
+        declared = Input(name, sizes, dtype, default)
+    if default is not ... and is_constrained(declared):
+        check_input(default, declared)
+    return declared
+
+
+def _is_size(size: object) -> bool:
+    return size is None or (isinstance(size, int) and not isinstance(size, bool) and size >= 0)
+
+
+def is_constrained(declared: Input) -> bool:
+    return declared.shape is not None or declared.dtype is not None
+
+
+def check_input(value: Any, declared: Input) -> None:
+    name, shape, dtype = declared.name, declared.shape, declared.dtype
+    if not isinstance(value, Tensor):
+        if value is None and declared.default is None:
+            return
+        raise FlowError(
+            f"Input {name!r} declares a shape or dtype, but got {kind_of(value)}. Pass a tensor."
+        )
+    if shape is not None and not _has_shape(value, shape):
+        raise FlowError(
+            f"Input {name!r} has shape {tuple(value.shape)}, but declares {shape}. Reshape it, or "
+            "declare a free dimension with None."
+        )
+    if dtype is not None and value.dtype != dtype and not _is_autocast(value, dtype):
+        raise FlowError(
+            f"Input {name!r} is {value.dtype}, but declares {dtype}. Convert it with .to({dtype})."
+        )
+
+
+def _has_shape(value: Tensor, shape: tuple[int | None, ...]) -> bool:
+    return value.ndim == len(shape) and all(
+        wanted is None or size == wanted for size, wanted in zip(value.shape, shape, strict=True)
+    )
+
+
+def _is_autocast(value: Tensor, declared: torch.dtype) -> bool:
+    """Whether `value` is what autocast makes of float32, as a nested flow gets from a layer."""
+    device = value.device.type
+    return (
+        declared == torch.float32
+        and torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+        and value.dtype == torch.get_autocast_dtype(device)
+    )
+
+
+def require(value: Any, name: str) -> None:
+    """Python's own error, for a required input that follows an optional one."""
+    if value is ...:
+        raise TypeError(f"forward() missing 1 required positional argument: {name!r}")

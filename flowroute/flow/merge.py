@@ -1,0 +1,43 @@
+"""The node that joins parallel paths."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FlowError, kind_of, suggest
+
+WAYS = ("add", "mean", "mul", "cat", "stack")
+
+
+class Merge(nn.Module):
+    """Joins tensors in one of `WAYS`, with torch's rules for broadcasting and types."""
+
+    def __init__(self, how: str, dim: int = -1) -> None:
+        super().__init__()
+        if how not in WAYS:
+            raise FlowError(f"There is no merge called {how!r}. {suggest(how, WAYS)}")
+        if not isinstance(dim, int):
+            raise FlowError(f"The merge's dim is {dim!r}. Pass an int.")
+        self.how = how
+        self.dim = dim
+
+    def forward(self, *paths: Any) -> Any:
+        for number, path in enumerate(paths):
+            # On tuples and lists, + and * would concatenate and repeat without a word.
+            if not isinstance(path, (Tensor, int, float, torch.fx.Proxy)):
+                raise FlowError(
+                    f"Path {number} is {kind_of(path)}, but {self.how!r} joins tensors. Pick one "
+                    "with .through(..., outputs=...), or merge with a function."
+                )
+        if self.how == "cat":
+            return torch.cat(paths, self.dim)
+        if self.how == "stack":
+            return torch.stack(paths, self.dim)
+        total = functools.reduce(operator.mul if self.how == "mul" else operator.add, paths)
+        return total / len(paths) if self.how == "mean" else total
+
+    def extra_repr(self) -> str:
+        return f"{self.how!r}, dim={self.dim}" if self.how in ("cat", "stack") else repr(self.how)

@@ -1,0 +1,1 @@
+"""Routing rows to branches and back. It knows no graph."""

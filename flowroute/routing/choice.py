@@ -1,0 +1,212 @@
+"""What a router returns, and how a switch reads it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._torch import pytree
+from ..errors import FlowError, count_of, kind_of, suggest
+from .streams import Shape, describe_rows
+
+Key = int | str  # a branch's number in a list, or its name in a dict
+
+_USE_ARGMAX = (
+    "If these are scores or logits, take their argmax, or use a router such as ArgmaxRouter or "
+    "TopKRouter."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """A router's choice of k branches, or slots, for each row.
+
+    A row's output is the sum over its slots of the weight times that branch's output.
+
+    Attributes:
+        index: `[*rows]` or `[*rows, k]`. The branch of each slot.
+        weight: Shaped like `index`. Gradients flow through it to the router. By default 1.
+        keep: Bool, shaped like `index`. A slot where it is false is not run and adds zero,
+            whatever its index and weight are.
+        scores: `[*rows, n_branches]`. For the router's `losses`; it does not change the output.
+
+    >>> from flowroute import Switch
+    >>> both = Routing(torch.tensor([[0, 1]]), weight=torch.tensor([[0.75, 0.25]]))
+    >>> Switch(lambda x: both, [torch.abs, torch.neg])(torch.tensor([4.0]))
+    tensor([2.])
+    """
+
+    index: Tensor
+    weight: Tensor | None = None
+    keep: Tensor | None = None
+    _: KW_ONLY
+    scores: Tensor | None = None
+
+
+# So that FSDP, checkpointing and export find the tensors in what a router returns.
+pytree.register_dataclass(Routing, serialized_type_name="flowroute.Routing")
+
+
+@dataclass(slots=True)
+class Slots:
+    """A checked routing, with each field flattened to `[rows * k]`."""
+
+    index: Tensor
+    weight: Tensor | None
+    keep: Tensor | None
+    k: int
+    row_shape: Shape
+
+
+def whole_batch_choice(routing: Any, keys: Sequence[Key]) -> int | None:
+    """The number of the branch that gets the whole batch, or None if rows go their own ways."""
+    if isinstance(routing, Routing):
+        return None
+    if isinstance(routing, Tensor):
+        # A compiled graph can't branch on a tensor's value, so there each row gets that value.
+        if torch.compiler.is_compiling() or routing.numel() != 1:
+            return None
+        value = routing.item()
+    elif isinstance(routing, str):
+        if routing in keys:
+            return keys.index(routing)
+        if isinstance(keys[0], str):
+            remedy = suggest(routing, map(str, keys))
+        else:
+            remedy = "The branches are a list: return a number, or name them with a dict."
+        raise FlowError(f"The router chose {routing!r}, but no branch has that name. {remedy}")
+    else:
+        try:
+            value = operator.index(routing)
+        except TypeError:
+            what = "no index (None)" if routing is None else kind_of(routing)
+            raise FlowError(
+                f"The router returned {what}. Return an int, a branch's name, a tensor with one "
+                "index per row, or a Routing."
+            ) from None
+    if isinstance(value, complex) or not 0 <= value < len(keys) or value != int(value):
+        _refuse_value(value, "the whole batch (from row 0)", len(keys))
+    return int(value)
+
+
+def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots:
+    """Check the types and shapes in a per-row routing. Its values stay on the device."""
+    if isinstance(routing, Tensor):
+        index, weight, keep, scores = routing, None, None, None
+    else:
+        index, weight, keep, scores = routing.index, routing.weight, routing.keep, routing.scores
+        _check_fields(routing)
+    if index.is_complex():
+        raise FlowError(f"The router's indices are {index.dtype}. Return integers.")
+    n_rows = math.prod(rows)
+    shape = tuple(index.shape)
+    if shape == rows or shape == (n_rows,):
+        k, led_by = 1, shape
+    elif shape and (shape[:-1] == rows or shape[:-1] == (n_rows,)) and shape[-1] > 0:
+        k, led_by = shape[-1], shape[:-1]
+        if k > 1 and isinstance(routing, Tensor):
+            raise FlowError(
+                f"The router returned shape {shape}: {k} values for each row, not one index. "
+                f"{_USE_ARGMAX} For several branches per row, return Routing(index, weight). "
+                "To route tokens, set row_dims."
+            )
+    elif index.numel() == 1:
+        weight, keep = [None if x is None else x.reshape(1).expand(n_rows) for x in (weight, keep)]
+        if scores is not None:
+            _check_scores(scores, tuple(scores.shape[:-1]), n_branches)
+        return Slots(index.reshape(1).expand(n_rows), weight, keep, 1, rows)
+    elif n_rows == 0 and index.numel() == 0:
+        k, led_by = 1, rows
+    else:
+        _refuse_shape(index, rows)
+    if scores is not None:
+        _check_scores(scores, led_by, n_branches)
+    return Slots(_flat(index), _flat(weight), _flat(keep), k, rows)
+
+
+def _flat(field: Any) -> Any:
+    return field if field is None or field.ndim == 1 else field.reshape(-1)
+
+
+def _check_fields(routing: Routing) -> None:
+    index, weight, keep = routing.index, routing.weight, routing.keep
+    fields = {"index": index, "weight": weight, "keep": keep, "scores": routing.scores}
+    for name, field in fields.items():
+        if not isinstance(field, Tensor) and (field is not None or name == "index"):
+            raise FlowError(f"Routing.{name} is {kind_of(field)}. Pass a tensor.")
+    for name, field in (("weight", weight), ("keep", keep)):
+        if field is None:
+            continue
+        shape, wanted = tuple(field.shape), tuple(index.shape)
+        if shape != wanted and shape != (*wanted, 1) and (*shape, 1) != wanted:
+            raise FlowError(
+                f"Routing.{name} has shape {shape}, but Routing.index has shape {wanted}. "
+                f"Give one {name} for each index."
+            )
+    if keep is not None and (keep.dtype != torch.bool or keep.device != index.device):
+        raise FlowError(
+            f"Routing.keep is {keep.dtype} on {keep.device}. Pass torch.bool on the index's "
+            f"device, {index.device}."
+        )
+    if weight is not None and weight.is_complex():
+        raise FlowError(f"Routing.weight is {weight.dtype}. Pass real weights.")
+
+
+def _check_scores(scores: Tensor, rows: Shape, n_branches: int) -> None:
+    # This also catches a router that scored tokens for a switch that routes samples: its index
+    # [B, T] would otherwise pass for T slots per row.
+    if tuple(scores.shape) != (*rows, n_branches):
+        raise FlowError(
+            f"The router's scores have shape {tuple(scores.shape)}, but {describe_rows(rows)} and "
+            f"{n_branches} branches need {(*rows, n_branches)}. Give the router one score per "
+            "branch, and set row_dims to the dimensions that it scores."
+        )
+
+
+def _refuse_shape(index: Tensor, rows: Shape) -> NoReturn:
+    given = count_of(index.numel(), "index", "indices") if index.numel() else "no index"
+    scores = f" {_USE_ARGMAX}" if index.is_floating_point() and index.numel() else ""
+    raise FlowError(
+        f"The router returned {given}, of shape {tuple(index.shape)}, for {describe_rows(rows)}. "
+        "Return one index per row or one for the whole batch, and check that row_dims counts the "
+        f"dimensions that the router chooses for.{scores}"
+    )
+
+
+def refuse_first_bad_index(slots: Slots, n_branches: int) -> NoReturn:
+    """Name the first kept slot that has no branch. Only a call that fails pays for the search."""
+    index = slots.index.detach().cpu()
+    values = index.double()
+    bad = ~((values >= 0) & (values < n_branches) & (values == values.floor()))
+    if slots.keep is not None:
+        bad &= slots.keep.cpu()
+    first = int(bad.nonzero()[0])
+    row, slot = divmod(first, slots.k)
+    place = f"row {row}"
+    if len(slots.row_shape) > 1:
+        position = torch.unravel_index(torch.tensor(row), slots.row_shape)
+        place += f" (at {[int(i) for i in position]})"
+    if slots.k > 1:
+        place += f", slot {slot}"
+    _refuse_value(index[first].item(), place, n_branches)
+
+
+def _refuse_value(value: complex, place: str, n_branches: int) -> NoReturn:
+    remedy = f"Return whole numbers from 0 to {n_branches - 1}."
+    if isinstance(value, complex):
+        fault = "is complex"
+    elif not math.isfinite(value):
+        fault = "is NaN" if math.isnan(value) else "is infinite"
+        remedy = f"Check the router's input and weights. {remedy}"
+    elif value != int(value):
+        fault, remedy = "is fractional", f"{remedy} {_USE_ARGMAX}"
+    elif value < 0:
+        fault, remedy = "is negative", f"{remedy} To leave rows out, use Routing's `keep`."
+    else:
+        fault = f"is too large for {n_branches} branches"
+    shown = f"{value:.8g}" if isinstance(value, float) else str(value)
+    raise FlowError(f"The router's index {shown} for {place} {fault}. {remedy}")

@@ -1,0 +1,212 @@
+"""Dispatch and combine: sort the rows by branch, gather them once, and put the results back.
+
+Each row has k slots, and each slot names a branch or is dropped. In the shapes here:
+
+    rows    the rows of the stream
+    slots   rows * k, row by row
+    kept    the slots that are not dropped, sorted by branch
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._torch import check, is_transformed, without_autocast
+
+# From about this many elements, a backward pass that gathers repays the cost of an
+# autograd.Function. Below it, autograd's own zero-and-scatter is quicker.
+_LARGE = 1 << 17
+
+
+@dataclass(slots=True)
+class Tally:
+    """How many slots each branch got. Taking it is the one read from the device."""
+
+    bins: Tensor  # [slots]: 1 + the branch; dropped slots are in a later bin than any branch
+    counts: list[int]  # kept slots per branch
+    dropped: int | None  # None when no slot can have been dropped
+
+
+def tally(
+    index: Tensor, keep: Tensor | None, n_branches: int, refuse: Callable[[], NoReturn]
+) -> Tally:
+    """Count `index` [slots] by branch, and call `refuse` if a kept slot names no branch."""
+    too_large, dropped = n_branches + 1, n_branches + 2
+    bins = _as_int64(index, n_branches).clamp(-1, n_branches).add_(1)
+    if keep is not None:
+        bins = torch.where(keep, bins, dropped)
+    compiling = torch.compiler.is_compiling()
+    if bins.is_cpu and not compiling:
+        sizes = torch.bincount(bins, minlength=dropped + 1).tolist()
+    else:  # bincount would read its input's range from the device
+        sizes = bins.new_zeros(dropped + 1).scatter_add_(0, bins, torch.ones_like(bins)).tolist()
+    if compiling:
+        for size in sizes:
+            check(size >= 0)
+        check(sizes[0] + sizes[too_large] == 0)
+    elif sizes[0] or sizes[too_large]:
+        refuse()
+    may_drop = keep is not None and (compiling or sizes[dropped] > 0)
+    return Tally(bins, sizes[1:too_large], sizes[dropped] if may_drop else None)
+
+
+def _as_int64(index: Tensor, n_branches: int) -> Tensor:
+    """The same numbers, with one that is out of range in place of any that is not whole."""
+    if index.dtype == torch.int64:
+        return index
+    if index.is_floating_point():
+        index = index.detach() if index.dtype == torch.float64 else index.detach().float()
+        index = torch.where(index == index.floor(), index.clamp(-1, n_branches), -1)
+    return index.long()
+
+
+@dataclass(slots=True)
+class Plan:
+    """Where every slot goes, and the way back."""
+
+    counts: list[int]  # kept slots per branch
+    slots: Tensor  # [kept]: the slot at each sorted position
+    rows: Tensor  # [kept]: the row of that slot
+    positions: Tensor  # [slots]: the sorted position of each slot; `kept` for a dropped one
+    k: int
+    may_drop: bool
+
+
+def plan(counted: Tally, k: int) -> Plan:
+    """Sort the slots by branch. The sort is stable, so a branch gets its rows in their order."""
+    bins = counted.bins
+    if bins.shape[0] >= 1 << 15:  # torch sorts these by radix, with one pass per byte
+        n_bins = len(counted.counts) + 3
+        bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
+    slots = bins.sort(stable=True).indices
+    ranks = torch.arange(slots.shape[0], device=slots.device)
+    positions = torch.empty_like(slots).scatter_(0, slots, ranks)
+    if counted.dropped is not None:
+        kept = sum(counted.counts)
+        slots = slots.split_with_sizes([kept, counted.dropped])[0]
+        positions = positions.clamp(max=kept)
+    rows = slots if k == 1 else slots // k
+    return Plan(counted.counts, slots, rows, positions, k, may_drop=counted.dropped is not None)
+
+
+def dispatch(values: Tensor, plan: Plan) -> Sequence[Tensor]:
+    """[rows, ...] -> one [count, ...] per branch, which the branch is free to change in place."""
+    gathered = _gather(values, plan)
+    if torch.compiler.is_compiling():
+        return [part.clone() for part in gathered.split_with_sizes(plan.counts)]
+    # Autograd forbids in-place changes to the views of a plain split. These parts are not tracked
+    # as views, which is safe as long as nobody changes `gathered` itself, and nobody else has it.
+    return gathered.unsafe_split_with_sizes(plan.counts)
+
+
+def combine(parts: list[Tensor], plan: Plan, weight: Tensor | None) -> Tensor:
+    """The branches' [count, ...] outputs, in order -> [rows, ...], weighted by `weight` [slots]."""
+    joined = _cat(parts)
+    if weight is None:
+        return _sum_slots(joined, plan)
+    weighted = scale(joined, kept_weights(weight, plan))
+    return narrow_to(_sum_slots(weighted, plan), joined.dtype)
+
+
+def kept_weights(weight: Tensor, plan: Plan) -> Tensor:
+    """[slots] -> [kept]. A dropped slot's weight is never read, so even NaN adds nothing."""
+    return weight.index_select(0, _beside(plan.slots, weight))
+
+
+def scale(values: Tensor, weight: Tensor) -> Tensor:
+    """[n, ...] * [n], in the wider of the two types."""
+    return values * _beside(weight, values)[(..., *[None] * (values.ndim - 1))]
+
+
+def narrow_to(weighted: Tensor, dtype: torch.dtype) -> Tensor:
+    """Back to the branches' float type, so that float32 weights don't widen a bfloat16 model."""
+    return weighted.to(dtype) if dtype.is_floating_point or dtype.is_complex else weighted
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    # Plain cat promotes mixed types. Autocast's refuses the 16-bit type that it doesn't cast to.
+    with without_autocast(parts[0].device.type):
+        return torch.cat(parts)
+
+
+def _beside(small: Tensor, values: Tensor) -> Tensor:
+    return small if small.device == values.device else small.to(values.device)
+
+
+# `_gather` and `_sum_slots` are linear, and each is the other's backward. Saying so spares autograd
+# its scatter-add, which is slow and, for k > 1 on CUDA, adds in a different order on every run.
+
+
+def _gather(values: Tensor, plan: Plan) -> Tensor:
+    """[rows, ...] -> [kept, ...]"""
+    if _plain_autograd_suffices(values, plan):
+        return values.index_select(0, _beside(plan.rows, values))
+    return _Gather.apply(values, plan)  # type: ignore[no-any-return]
+
+
+def _sum_slots(values: Tensor, plan: Plan) -> Tensor:
+    """[kept, ...] -> [rows, ...]"""
+    if _plain_autograd_suffices(values, plan):
+        return _select_and_sum(values, plan)
+    return _SumSlots.apply(values, plan)  # type: ignore[no-any-return]
+
+
+def _plain_autograd_suffices(values: Tensor, plan: Plan) -> bool:
+    return is_transformed() or (
+        plan.k == 1 and not (values.requires_grad and values.numel() >= _LARGE)
+    )
+
+
+def _select_and_sum(values: Tensor, plan: Plan) -> Tensor:
+    slots = _with_zero_row(values, plan).index_select(0, _beside(plan.positions, values))
+    if plan.k == 1:
+        return slots
+    by_row = slots.reshape(slots.shape[0] // plan.k, plan.k, *slots.shape[1:])
+    return by_row.sum(1, dtype=values.dtype)
+
+
+def _with_zero_row(values: Tensor, plan: Plan) -> Tensor:
+    """Add the row that the positions of dropped slots point at."""
+    return _cat([values, values.new_zeros((1, *values.shape[1:]))]) if plan.may_drop else values
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, plan: Plan) -> Tensor:
+        ctx.plan = plan
+        return values.index_select(0, _beside(plan.rows, values))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _sum_slots(grad, ctx.plan), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _gather(tangent, ctx.plan)
+
+
+class _SumSlots(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, plan: Plan) -> Tensor:
+        ctx.plan = plan
+        if plan.k == 1 or not values.is_floating_point() or not values.numel():
+            return _select_and_sum(values, plan)
+        # The same in one pass, with no [rows, k, ...] tensor in between.
+        bags = _beside(plan.positions, values).view(-1, plan.k)
+        table = _with_zero_row(values, plan).reshape(-1, values[0].numel())
+        summed = functional.embedding_bag(bags, table, mode="sum")
+        return summed.view(-1, *values.shape[1:]).detach()  # as a view, it could not be changed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _gather(grad, ctx.plan), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _sum_slots(tangent, ctx.plan)

@@ -1,0 +1,111 @@
+"""A stream's rows, grouped by branch, and the way back from the branches' outputs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import dispatch, streams
+from .choice import Key, read_slots, refuse_first_bad_index, whole_batch_choice
+from .outputs import join, weigh
+from .streams import Shape
+
+Inputs = tuple[Any, dict[str, Any]]  # a stream with one row dimension, and its per-row keywords
+
+
+@dataclass(slots=True)
+class Groups:
+    """The inputs of the branches that have to run."""
+
+    inputs: dict[int, Inputs]  # by the branch's number
+    counts: list[int]  # rows per branch
+    source: Inputs  # all the rows, in their order
+    row_shape: Shape
+    plan: dispatch.Plan | None = None  # None when one branch has all the rows, in their order
+    weight: Tensor | None = None  # [rows * k]
+    keeps_rows: bool = True  # whether each branch must return the rows that it got
+
+
+def group(
+    stream: Any, per_row: dict[str, Any], routing: Any, keys: Sequence[Key], row_dims: int
+) -> Groups:
+    """Check `routing` against the stream, and split the stream as it says."""
+    choice = whole_batch_choice(routing, keys)
+    if choice is None or row_dims != 1 or per_row:
+        shape = streams.row_shape(stream, row_dims, per_row)
+    else:  # exactly branch(stream), which asks nothing of the stream
+        shape = next(((x.shape[0],) for x in streams.tensors_in(stream) if x.ndim), (1,))
+    source = streams.merge_row_dims((stream, per_row), shape)
+    if choice is None:
+        return _by_row(source, routing, shape, len(keys))
+
+    n_rows = math.prod(shape)
+    counts = [n_rows if number == choice else 0 for number in range(len(keys))]
+    # One index for one row may as well be a per-row router's, on the last batch of an epoch.
+    maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
+    inputs = streams.copy_of(source) if maybe_per_row else source
+    return Groups({choice: inputs}, counts, source, shape, keeps_rows=len(shape) != 1)
+
+
+def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Groups:
+    slots = read_slots(routing, shape, n_branches)
+    tally = dispatch.tally(
+        slots.index, slots.keep, n_branches, lambda: refuse_first_bad_index(slots, n_branches)
+    )
+    if torch.compiler.is_compiling():  # the counts are symbols, so every branch has to run
+        busy = list(range(n_branches))
+    else:
+        # With no rows at all, the first branch runs to give the output its shape.
+        busy = [number for number, count in enumerate(tally.counts) if count] or [0]
+    if len(busy) == 1 and slots.k == 1 and tally.dropped is None:
+        # A copy, or a branch that works in place would change the caller's stream only on the
+        # days when all rows agree.
+        inputs = {busy[0]: streams.copy_of(source)}
+        return Groups(inputs, tally.counts, source, shape, weight=slots.weight)
+
+    plan = dispatch.plan(tally, slots.k)
+    stream, per_row = source
+    stream_parts = _split(stream, plan, busy)
+    per_row_parts = _split(per_row, plan, busy) if per_row else [per_row] * len(busy)
+    inputs = dict(zip(busy, zip(stream_parts, per_row_parts, strict=True), strict=True))
+    return Groups(inputs, tally.counts, source, shape, plan, slots.weight)
+
+
+def _split(stream: Any, plan: dispatch.Plan, busy: list[int]) -> list[Any]:
+    leaves, structure = streams.flatten(stream)
+    parts = [None if leaf is None else dispatch.dispatch(leaf, plan) for leaf in leaves]
+    return [
+        streams.unflatten([None if part is None else part[number] for part in parts], structure)
+        for number in busy
+    ]
+
+
+def combined(outputs: dict[Key, Any], groups: Groups) -> Any:
+    """The branches' outputs as one stream, with the rows in their order and their shape."""
+    if groups.plan is None:
+        (output,) = outputs.values()
+        output = weigh(output, groups.weight)
+    else:
+        output = join(outputs, groups.plan, groups.weight)
+    return streams.restore_row_dims(output, groups.row_shape)
+
+
+def apart(outputs: dict[Key, Any], groups: Groups, keys: Sequence[Key]) -> dict[Key, Any]:
+    """Each branch's weighted output, beside the numbers of the rows that it is for."""
+    plan, weight = groups.plan, groups.weight
+    device = next((x.device for x in streams.tensors_in(groups.source)), None)
+    if plan is None:
+        rows = torch.arange(math.prod(groups.row_shape), device=device)
+        return {key: (rows, weigh(output, weight)) for key, output in outputs.items()}
+    row_parts = plan.rows.to(device).clone().split_with_sizes(plan.counts)  # backward needs ours
+    weight_parts: Sequence[Tensor | None] = [None] * len(keys)
+    if weight is not None:
+        weight_parts = dispatch.kept_weights(weight, plan).split_with_sizes(plan.counts)
+    return {
+        key: (rows, weigh(outputs[key], weights))
+        for key, rows, weights in zip(keys, row_parts, weight_parts, strict=True)
+        if key in outputs
+    }

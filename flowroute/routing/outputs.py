@@ -1,0 +1,90 @@
+"""What the branches return: checking that it fits together, and joining it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import FlowError, count_of, kind_of
+from .choice import Key
+from .dispatch import Plan, combine, narrow_to, scale
+from .streams import flatten, map_tensors, path_to, unflatten
+
+_COMBINE_FALSE = "Make them agree, or pass combine=False to get each branch's output apart."
+
+
+def check_rows(output: Any, n_rows: int, key: Key) -> None:
+    """Refuse an output that does not have one row for each row that its branch got."""
+    leaves = flatten(output)[0]
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            if leaf.ndim and leaf.shape[0] == n_rows:
+                continue
+            found = count_of(leaf.shape[0], "row") if leaf.ndim else "a scalar"
+            found += f" (shape {tuple(leaf.shape)})"
+        elif leaf is None:
+            continue
+        else:
+            found = kind_of(leaf)
+        path = path_to(output, position)
+        raise FlowError(
+            f"Branch {key!r} got {count_of(n_rows, 'row')} and returned {found}"
+            f"{f' at output{path}' if path else ''}. A branch must return tensors with one row "
+            "for each row that it gets, alone or in a tuple, list or dict."
+        )
+
+
+def weigh(output: Any, weight: Tensor | None) -> Any:
+    """One branch's output, with each row times its weight."""
+    if weight is None:
+        return output
+    return map_tensors(lambda x: narrow_to(scale(x, weight), x.dtype), output)
+
+
+def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
+    """The outputs of the branches that ran, in order, as one stream in the rows' order."""
+    (first_key, first), *others = outputs.items()
+    leaves, structure = flatten(first)
+    columns = [[leaf] for leaf in leaves]
+    for key, output in others:
+        other_leaves = _leaves_like(structure, output)
+        if other_leaves is None or not all(map(_fit, leaves, other_leaves)):
+            raise FlowError(
+                f"Branches {first_key!r} and {key!r} return outputs that differ in shape, "
+                f"structure or device: {_sketch(first)} and {_sketch(output)}. {_COMBINE_FALSE}"
+            )
+        for column, leaf in zip(columns, other_leaves, strict=True):
+            column.append(leaf)
+    joined = [None if parts[0] is None else combine(parts, plan, weight) for parts in columns]
+    return unflatten(joined, structure)
+
+
+def _leaves_like(structure: Any, output: Any) -> list[Any] | None:
+    """The leaves of `output` in the order of `structure`, whatever the order of its dicts' keys."""
+    if structure is None:
+        return [output]
+    try:
+        return structure.flatten_up_to(output)  # type: ignore[no-any-return]
+    except ValueError:
+        return None
+
+
+def _fit(leaf: Any, other: Any) -> bool:
+    if isinstance(leaf, Tensor) and isinstance(other, Tensor):
+        return leaf.shape[1:] == other.shape[1:] and leaf.device == other.device
+    return leaf is None and other is None
+
+
+class _Outline:
+    """Stands for a tensor in the `repr` of a container."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(["rows", *map(str, self.tensor.shape[1:])])
+        return f"Tensor[{sizes}]" + ("" if self.tensor.is_cpu else f" on {self.tensor.device}")
+
+
+def _sketch(output: Any) -> str:
+    return repr(map_tensors(_Outline, output))

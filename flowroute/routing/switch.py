@@ -1,0 +1,199 @@
+"""`Switch`: route, dispatch, run, combine."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from .._callables import accepts, keywords_of, require_callable
+from .._torch import children_of, is_fsdp_managed
+from ..errors import FlowError, count_of, locate
+from . import calls, options
+from .choice import Key
+from .groups import Groups, Inputs, apart, combined, group
+from .idle import Idle, runs_when_idle, skips_idle_branches, tie, tieable_parameters
+from .outputs import check_rows
+from .streams import without_rows
+
+
+class Switch(nn.Module):
+    """Sends a batch, or each of its rows, to the branches that a router picks, and runs only those.
+
+    Args:
+        router: A module or function of the stream. It returns an int, a branch's name or a tensor
+            of one element for the whole batch; a tensor with one index per row; or a `Routing`.
+        branches: Two or more modules or functions, in a list or in a dict by name.
+        row_dims: How many leading dimensions count rows: 1 for samples, 2 for the tokens of
+            `[B, T, D]`, -1 for all but the last. A branch sees them as one dimension.
+        per_row: Keyword arguments that go to the branches, split with the rows.
+        whole: Keyword arguments that go to the branches as they are.
+        idle: What becomes of a branch with no rows. "skip": its gradients stay None. "zero": they
+            are zeros. "run": it is called on zero rows. "auto": "skip" in one process, and
+            whichever keeps the ranks in step under `torch.distributed`.
+        combine: If false, return `{branch: (rows, output)}` for the branches that got rows.
+
+    >>> switch = Switch(lambda x: x > 0, [torch.neg, torch.sqrt])
+    >>> switch(torch.tensor([-1.0, 4.0, -3.0, 9.0]))
+    tensor([1., 2., 3., 3.])
+    """
+
+    def __init__(
+        self,
+        router: Callable[..., Any],
+        branches: options.Branches,
+        *,
+        row_dims: int = 1,
+        per_row: Iterable[str] = (),
+        whole: Iterable[str] = (),
+        idle: Idle = "auto",
+        combine: bool = True,
+    ) -> None:
+        super().__init__()
+        require_callable(router, "The router")
+        options.check_row_dims(row_dims)
+        if idle not in get_args(Idle):
+            raise FlowError(f"idle is {idle!r}. Use 'auto', 'skip', 'zero' or 'run'.")
+        self.router = router
+        self.branches = options.branch_container(branches)
+        self.row_dims = row_dims
+        self.per_row, self.whole = options.keyword_lists(per_row, whole)
+        self.idle = idle
+        self.combine = combine
+
+    def forward(self, stream: Any, **kwargs: Any) -> Any:
+        if "routing" in kwargs:
+            raise FlowError(
+                "The keyword 'routing' is taken by Switch.run. Give yours another name, or call "
+                "switch.run(stream, routing) to bypass the router."
+            )
+        return self.run(stream, self.route(stream, **kwargs), **kwargs)
+
+    def route(self, stream: Any, **kwargs: Any) -> Any:
+        """Ask the router, which sees the stream as it came and the keywords that it accepts."""
+        router = self.router
+        if kwargs:
+            self._check_keywords(kwargs, unless_open="run")
+            kwargs = {name: value for name, value in kwargs.items() if accepts(router, name)}
+        try:
+            return router(stream, **kwargs)
+        except Exception as error:
+            locate(error, "the router")
+            raise
+
+    def run(self, stream: Any, routing: Any, **kwargs: Any) -> Any:
+        """Run the branches that `routing` picks. It is anything that a router may return."""
+        per_row, whole = {}, {}
+        if kwargs:
+            self._check_keywords(kwargs, unless_open="route")
+            per_row = {name: kwargs[name] for name in self.per_row if name in kwargs}
+            whole = {name: kwargs[name] for name in self.whole if name in kwargs}
+        keys, branches = self._keys_and_branches()
+        groups = group(stream, per_row, routing, keys, self.row_dims)
+        if calls.OPEN.records:
+            calls.report(self, self.router, routing, groups.counts)
+
+        skips = skips_idle_branches(self.idle)
+        outputs: dict[Key, Any] = {}
+        idle: list[Any] = []  # for each idle branch, what is owed a zero gradient
+        # In the order of the branches, so that every rank meets their collectives in step.
+        for number, (key, branch) in enumerate(zip(keys, branches, strict=True)):
+            if number in groups.inputs:
+                count = groups.counts[number]
+                outputs[key] = _call(key, branch, groups.inputs.pop(number), whole, count)
+                if groups.keeps_rows:
+                    check_rows(outputs[key], count, key)
+            elif skips and not torch.compiler.is_compiling():
+                continue
+            elif runs_when_idle(branch, self.idle):
+                idle.append(_call(key, branch, without_rows(groups.source), whole, None))
+            else:
+                idle.append(list(branch.parameters()))
+
+        output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
+        if (idle or not skips) and torch.is_grad_enabled():
+            output = tie(output, idle + self._also_owed_zeros(groups, whole, bool(idle), skips))
+        return output
+
+    def _also_owed_zeros(
+        self, groups: Groups, whole: dict[str, Any], any_idle: bool, skips: bool
+    ) -> list[Any]:
+        """Besides idle branches, what may get a gradient on another rank and none on this one."""
+        if skips:
+            return []
+        owed: list[Any] = []
+        if groups.weight is None or not groups.weight.requires_grad:  # as with any argmax
+            owed += tieable_parameters(self.router)
+        if is_fsdp_managed(self):
+            # A parameter that its branch never uses gets zeros where the branch is idle, and
+            # FSDP needs the same of the ranks where it is not.
+            owed += [tieable_parameters(branch) for branch in self._keys_and_branches()[1]]
+        if any_idle or is_fsdp_managed(self):  # only an idle branch may be using an input
+            owed += [groups.source, whole]
+        return owed
+
+    def _keys_and_branches(self) -> tuple[list[Key], list[nn.Module]]:
+        container = self.branches
+        children = children_of(container)
+        keys = children if isinstance(container, nn.ModuleDict) else range(len(children))
+        return list(keys), list(children.values())
+
+    def _check_keywords(self, kwargs: dict[str, Any], *, unless_open: str) -> None:
+        """Refuse a keyword that nobody takes, unless a subclass's `**kwargs` may be taking it."""
+        for name in kwargs:
+            if self._uses(name) or self._is_open(unless_open):
+                continue
+            if any(accepts(branch, name) for branch in self._keys_and_branches()[1]):
+                remedy = "A branch would: list it in `per_row` or `whole`."
+            else:
+                remedy = "Check its spelling, or add it to the signature of one of them."
+            raise FlowError(f"Neither the router nor a branch gets the keyword {name!r}. {remedy}")
+
+    def _uses(self, keyword: str) -> bool:
+        if accepts(self.router, keyword):
+            return True
+        listed = keyword in self.per_row or keyword in self.whole
+        if listed and any(accepts(branch, keyword) for branch in self._keys_and_branches()[1]):
+            return True
+        # A subclass may name a keyword of its own.
+        signatures = [keywords_of(self.route), keywords_of(self.run)]
+        return keyword != "routing" and any(s and keyword in s.named for s in signatures)
+
+    def _is_open(self, method: str) -> bool:
+        """Whether a subclass overrides `method`, with `**kwargs` that it may read anything from."""
+        if getattr(type(self), method) is getattr(Switch, method):
+            return False
+        keywords = keywords_of(getattr(self, method))
+        return keywords is None or keywords.variadic
+
+    def _accepts(self, keyword: str) -> bool:
+        return self._uses(keyword) or self._is_open("route") or self._is_open("run")
+
+    def extra_repr(self) -> str:
+        defaults = {"row_dims": 1, "per_row": (), "whole": (), "idle": "auto", "combine": True}
+        shown = [f"{k}={getattr(self, k)!r}" for k, v in defaults.items() if getattr(self, k) != v]
+        if not isinstance(self.router, nn.Module):
+            shown.insert(0, f"router={getattr(self.router, '__name__', self.router)}")
+        return ", ".join(shown)
+
+
+def _call(
+    key: Key, branch: nn.Module, inputs: Inputs, whole: dict[str, Any], n_rows: int | None
+) -> Any:
+    """Call one branch with the keywords that it accepts. `n_rows` is None if it is idle."""
+    stream, kwargs = inputs
+    if kwargs or whole:
+        kwargs = {name: x for name, x in (kwargs | whole).items() if accepts(branch, name)}
+    try:
+        return branch(stream, **kwargs)
+    except Exception as error:
+        detail = f", which got {count_of(n_rows or 0, 'row')}"
+        if n_rows is None:
+            detail += ": it is idle, and the switch's `idle` setting runs it all the same"
+        elif n_rows == 0:
+            detail += (
+                ": the stream has no rows or no slot was kept, so it runs on zero rows to give "
+                "the output its shape"
+            )
+        locate(error, f"branch {key!r}", detail)
+        raise
