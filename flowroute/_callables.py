@@ -51,22 +51,20 @@ class Keywords(NamedTuple):
         return self.variadic or keyword in self.named
 
 
-_method_keywords: weakref.WeakKeyDictionary[Any, Keywords | None] = weakref.WeakKeyDictionary()
-_function_keywords: weakref.WeakKeyDictionary[Any, Keywords | None] = weakref.WeakKeyDictionary()
+# Reading a signature costs more than a small layer does, and a switch asks on every call.
+_cache: weakref.WeakKeyDictionary[Any, dict[bool, Keywords | None]] = weakref.WeakKeyDictionary()
 
 
 def keywords_of(function: Callable[..., Any]) -> Keywords | None:
     """The keywords in a signature, or None for a built-in that has no signature."""
-    if torch.compiler.is_compiling() or not isinstance(function, (MethodType, FunctionType)):
+    bound = type(function) is MethodType
+    key = function.__func__ if bound else function  # type: ignore[attr-defined]
+    if type(key) is not FunctionType or torch.compiler.is_compiling():
         return _read_signature(function)
-    # Reading a signature costs more than a small layer does, and a switch asks on every call.
-    if isinstance(function, MethodType):
-        cache, key = _method_keywords, function.__func__
-    else:
-        cache, key = _function_keywords, function
-    if key not in cache:
-        cache[key] = _read_signature(function)
-    return cache[key]
+    try:
+        return _cache[key][bound]
+    except KeyError:
+        return _cache.setdefault(key, {}).setdefault(bound, _read_signature(function))
 
 
 def _read_signature(function: Callable[..., Any]) -> Keywords | None:

@@ -16,6 +16,7 @@ __all__ = [
     "class_of",
     "in_backward",
     "in_function_forward",
+    "is_any_autocast_on",
     "is_dtensor",
     "is_fsdp_managed",
     "is_fsdp_unit",
@@ -37,6 +38,7 @@ _WRAPPERS = (
 )
 
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -46,8 +48,11 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 def unwrap(target: Any) -> Any:
     """The module inside the wrappers of `torch.compile`, DDP and activation checkpointing."""
+    children = getattr(target, "_modules", None)
+    if not children or not isinstance(target, nn.Module):
+        return target
     for module, name, attribute in _WRAPPERS:
-        if _is_instance(target, module, name):
+        if attribute in children and _is_instance(target, module, name):
             return unwrap(getattr(target, attribute))
     return target
 
@@ -75,7 +80,7 @@ def class_of(module: nn.Module) -> type:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The live mapping of a module's children. Unlike `named_children`, it keeps repeats."""
-    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+    return getattr(module, "_modules", {})  # missing while a cyclic pickle is half loaded
 
 
 def is_transformed() -> bool:

@@ -133,7 +133,9 @@ class _Writer:
             value = self._variables[port]
             known = keyword in self._inputs
             arguments.append(f"{keyword}={value}" if known else f"**{{{keyword!r}: {value}}}")
-        call = f"{self._own('nodes')}[{node.name!r}]({', '.join(arguments)})"
+        # Spelling out __call__ skips a detour through C. That pays for the frame of Flow.forward,
+        # and hooks fire all the same.
+        call = f"{self._own('nodes')}[{node.name!r}].__call__({', '.join(arguments)})"
 
         spent = self._release([p for p in dict.fromkeys(reads(node)) if self._last_read[p] == step])
         outputs = writes(node)

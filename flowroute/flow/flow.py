@@ -32,9 +32,9 @@ class Flow(nn.Module):
     >>> print(Net(8).code)
     def forward(self, x):
         nodes = self._modules
-        v0 = nodes['linear'](x)
-        v1 = nodes['gelu'](v0)
-        v0 = nodes['add'](v1, v0)
+        v0 = nodes['linear'].__call__(x)
+        v1 = nodes['gelu'].__call__(v0)
+        v0 = nodes['add'].__call__(v1, v0)
         del v1
         return v0
     <BLANKLINE>

@@ -96,6 +96,8 @@ def whole_batch_choice(routing: Any, keys: Sequence[Key]) -> int | None:
 def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots:
     """Check the types and shapes in a per-row routing. Its values stay on the device."""
     if isinstance(routing, Tensor):
+        if routing.shape == rows and len(rows) == 1 and routing.dtype == torch.int64:
+            return Slots(routing, None, None, 1, rows)
         index, weight, keep, scores = routing, None, None, None
     else:
         index, weight, keep, scores = routing.index, routing.weight, routing.keep, routing.scores
@@ -208,5 +210,7 @@ def _refuse_value(value: complex, place: str, n_branches: int) -> NoReturn:
         fault, remedy = "is negative", f"{remedy} To leave rows out, use Routing's `keep`."
     else:
         fault = f"is too large for {n_branches} branches"
-    shown = f"{value:.8g}" if isinstance(value, float) else str(value)
+    shown = str(value)
+    if isinstance(value, float) and not (fault == "is fractional" and round(value, 4).is_integer()):
+        shown = f"{value:g}"  # 0.3, and not the 0.30000001192092896 that float32 makes of it
     raise FlowError(f"The router's index {shown} for {place} {fault}. {remedy}")

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._torch import check, is_transformed, without_autocast
+from .._torch import check, is_any_autocast_on, is_transformed, without_autocast
 
 # From about this many elements, a backward pass that gathers repays the cost of an
 # autograd.Function. Below it, autograd's own zero-and-scatter is quicker.
@@ -26,7 +26,7 @@ _LARGE = 1 << 17
 class Tally:
     """How many slots each branch got. Taking it is the one read from the device."""
 
-    bins: Tensor  # [slots]: 1 + the branch; dropped slots are in a later bin than any branch
+    bins: Tensor  # [slots]: the branch, or for a dropped slot a number past every branch
     counts: list[int]  # kept slots per branch
     dropped: int | None  # None when no slot can have been dropped
 
@@ -35,23 +35,33 @@ def tally(
     index: Tensor, keep: Tensor | None, n_branches: int, refuse: Callable[[], NoReturn]
 ) -> Tally:
     """Count `index` [slots] by branch, and call `refuse` if a kept slot names no branch."""
-    too_large, dropped = n_branches + 1, n_branches + 2
-    bins = _as_int64(index, n_branches).clamp(-1, n_branches).add_(1)
+    bad, dropped = n_branches, n_branches + 1
+    bins = _as_int64(index, n_branches).clamp_max(bad)
     if keep is not None:
         bins = torch.where(keep, bins, dropped)
     compiling = torch.compiler.is_compiling()
-    if bins.is_cpu and not compiling:
-        sizes = torch.bincount(bins, minlength=dropped + 1).tolist()
-    else:  # bincount would read its input's range from the device
-        sizes = bins.new_zeros(dropped + 1).scatter_add_(0, bins, torch.ones_like(bins)).tolist()
+    sizes = _count_on_cpu(bins, bad) if bins.is_cpu and not compiling else _count(bins, bad)
     if compiling:
         for size in sizes:
             check(size >= 0)
-        check(sizes[0] + sizes[too_large] == 0)
-    elif sizes[0] or sizes[too_large]:
+        check(sizes[bad] == 0)
+    elif sizes[bad]:
         refuse()
     may_drop = keep is not None and (compiling or sizes[dropped] > 0)
-    return Tally(bins, sizes[1:too_large], sizes[dropped] if may_drop else None)
+    return Tally(bins, sizes[:bad], sizes[dropped] if may_drop else None)
+
+
+def _count(bins: Tensor, bad: int) -> list[int]:
+    """The size of each bin, with negative numbers in `bad`. bincount would read twice more."""
+    bins = bins.masked_fill(bins < 0, bad)
+    return bins.new_zeros(bad + 2).scatter_add_(0, bins, torch.ones_like(bins)).tolist()
+
+
+def _count_on_cpu(bins: Tensor, bad: int) -> list[int]:
+    try:
+        return bins.bincount(minlength=bad + 2).tolist()
+    except RuntimeError:  # a negative number
+        return _count(bins, bad)
 
 
 def _as_int64(index: Tensor, n_branches: int) -> Tensor:
@@ -80,11 +90,11 @@ def plan(counted: Tally, k: int) -> Plan:
     """Sort the slots by branch. The sort is stable, so a branch gets its rows in their order."""
     bins = counted.bins
     if bins.shape[0] >= 1 << 15:  # torch sorts these by radix, with one pass per byte
-        n_bins = len(counted.counts) + 3
+        n_bins = len(counted.counts) + 2
         bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
-    slots = bins.sort(stable=True).indices
+    slots = bins.argsort(stable=True)
     ranks = torch.arange(slots.shape[0], device=slots.device)
-    positions = torch.empty_like(slots).scatter_(0, slots, ranks)
+    positions = ranks.scatter(0, slots, ranks)
     if counted.dropped is not None:
         kept = sum(counted.counts)
         slots = slots.split_with_sizes([kept, counted.dropped])[0]
@@ -96,7 +106,7 @@ def plan(counted: Tally, k: int) -> Plan:
 def dispatch(values: Tensor, plan: Plan) -> Sequence[Tensor]:
     """[rows, ...] -> one [count, ...] per branch, which the branch is free to change in place."""
     gathered = _gather(values, plan)
-    if torch.compiler.is_compiling():
+    if is_transformed():
         return [part.clone() for part in gathered.split_with_sizes(plan.counts)]
     # Autograd forbids in-place changes to the views of a plain split. These parts are not tracked
     # as views, which is safe as long as nobody changes `gathered` itself, and nobody else has it.
@@ -130,13 +140,15 @@ def narrow_to(weighted: Tensor, dtype: torch.dtype) -> Tensor:
 def _cat(parts: list[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
+    if not is_any_autocast_on():
+        return torch.cat(parts)
     # Plain cat promotes mixed types. Autocast's refuses the 16-bit type that it doesn't cast to.
     with without_autocast(parts[0].device.type):
         return torch.cat(parts)
 
 
 def _beside(small: Tensor, values: Tensor) -> Tensor:
-    return small if small.device == values.device else small.to(values.device)
+    return small if small.is_cpu and values.is_cpu else small.to(values.device)
 
 
 # `_gather` and `_sum_slots` are linear, and each is the other's backward. Saying so spares autograd
@@ -154,13 +166,18 @@ def _sum_slots(values: Tensor, plan: Plan) -> Tensor:
     """[kept, ...] -> [rows, ...]"""
     if _plain_autograd_suffices(values, plan):
         return _select_and_sum(values, plan)
-    return _SumSlots.apply(values, plan)  # type: ignore[no-any-return]
+    if plan.k == 1 or values.ndim == 2:
+        return _SumSlots.apply(values, plan)  # type: ignore[no-any-return]
+    # Reshaped out here, since a view made inside a Function can't be changed in place later.
+    features = values.shape[1:]
+    summed: Tensor = _SumSlots.apply(values.reshape(values.shape[0], features.numel()), plan)
+    return summed.reshape(summed.shape[0], *features)
 
 
 def _plain_autograd_suffices(values: Tensor, plan: Plan) -> bool:
-    return is_transformed() or (
-        plan.k == 1 and not (values.requires_grad and values.numel() >= _LARGE)
-    )
+    if plan.k == 1 and not values.requires_grad:
+        return True
+    return is_transformed() or (plan.k == 1 and values.numel() < _LARGE)
 
 
 def _select_and_sum(values: Tensor, plan: Plan) -> Tensor:
@@ -199,9 +216,7 @@ class _SumSlots(torch.autograd.Function):
             return _select_and_sum(values, plan)
         # The same in one pass, with no [rows, k, ...] tensor in between.
         bags = _beside(plan.positions, values).view(-1, plan.k)
-        table = _with_zero_row(values, plan).reshape(-1, values[0].numel())
-        summed = functional.embedding_bag(bags, table, mode="sum")
-        return summed.view(-1, *values.shape[1:]).detach()  # as a view, it could not be changed
+        return functional.embedding_bag(bags, _with_zero_row(values, plan), mode="sum")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

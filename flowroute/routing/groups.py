@@ -68,18 +68,21 @@ def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Grou
 
     plan = dispatch.plan(tally, slots.k)
     stream, per_row = source
-    stream_parts = _split(stream, plan, busy)
-    per_row_parts = _split(per_row, plan, busy) if per_row else [per_row] * len(busy)
-    inputs = dict(zip(busy, zip(stream_parts, per_row_parts, strict=True), strict=True))
+    parts = _split(stream, plan)
+    per_row_parts = _split(per_row, plan) if per_row else [per_row] * n_branches
+    inputs = {number: (parts[number], per_row_parts[number]) for number in busy}
     return Groups(inputs, tally.counts, source, shape, plan, slots.weight)
 
 
-def _split(stream: Any, plan: dispatch.Plan, busy: list[int]) -> list[Any]:
+def _split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
+    """One stream for each branch."""
+    if isinstance(stream, Tensor):
+        return dispatch.dispatch(stream, plan)
     leaves, structure = streams.flatten(stream)
     parts = [None if leaf is None else dispatch.dispatch(leaf, plan) for leaf in leaves]
     return [
         streams.unflatten([None if part is None else part[number] for part in parts], structure)
-        for number in busy
+        for number in range(len(plan.counts))
     ]
 
 

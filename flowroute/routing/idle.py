@@ -26,22 +26,13 @@ def skips_idle_branches(idle: Idle) -> bool:
 
 def runs_when_idle(branch: nn.Module, idle: Idle) -> bool:
     """Whether a branch with no rows is called all the same."""
-    return idle == "run" or (idle == "auto" and _is_distributed() and _communicates(branch))
-
-
-def tieable_parameters(target: Any) -> list[nn.Parameter]:
-    """The parameters of a router or branch, unless their gradients are other ranks' business."""
-    if not isinstance(target, nn.Module) or _communicates(target):
-        return []
-    return list(target.parameters())
+    if idle == "auto" and _is_distributed():
+        return any(_other_ranks_wait_for(module) for module in branch.modules())
+    return idle == "run"
 
 
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def _communicates(module: nn.Module) -> bool:
-    return any(_other_ranks_wait_for(inner) for inner in module.modules())
 
 
 def _other_ranks_wait_for(module: nn.Module) -> bool:
@@ -62,7 +53,7 @@ def tie(output: Any, loose: Iterable[Any]) -> Any:
         tensor
         for value in loose
         for tensor in tensors_in(value)
-        if tensor.requires_grad and not nn.parameter.is_lazy(tensor)
+        if tensor.requires_grad and not isinstance(tensor, nn.UninitializedParameter)
     ]
     if not anchors:
         return output

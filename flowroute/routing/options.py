@@ -1,6 +1,6 @@
 """Checking the arguments that a switch is built with."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -8,7 +8,8 @@ from torch import nn
 from .._callables import as_module
 from ..errors import FlowError, kind_of
 
-Branches = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] | nn.ModuleDict
+# Any, since a type checker takes a mix of modules and functions for `object`.
+Branches = Iterable[Any] | Mapping[str, Any] | nn.ModuleDict
 
 
 def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict:

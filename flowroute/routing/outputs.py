@@ -15,23 +15,34 @@ _COMBINE_FALSE = "Make them agree, or pass combine=False to get each branch's ou
 
 def check_rows(output: Any, n_rows: int, key: Key) -> None:
     """Refuse an output that does not have one row for each row that its branch got."""
+    if isinstance(output, Tensor) and output.ndim and output.size(0) == n_rows:
+        return
+    fault = _fault_in(output, n_rows)
+    if fault:
+        raise FlowError(
+            f"Branch {key!r} got {count_of(n_rows, 'row')} and returned {fault}. A branch must "
+            "return tensors with one row for each row that it gets, alone or in a tuple, list or "
+            "dict."
+        )
+
+
+def _fault_in(output: Any, n_rows: int) -> str | None:
     leaves = flatten(output)[0]
+    if all(leaf is None for leaf in leaves):
+        return "no tensor"
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
-            if leaf.ndim and leaf.shape[0] == n_rows:
+            if leaf.ndim and leaf.size(0) == n_rows:
                 continue
-            found = count_of(leaf.shape[0], "row") if leaf.ndim else "a scalar"
+            found = count_of(leaf.size(0), "row") if leaf.ndim else "a scalar"
             found += f" (shape {tuple(leaf.shape)})"
         elif leaf is None:
             continue
         else:
             found = kind_of(leaf)
         path = path_to(output, position)
-        raise FlowError(
-            f"Branch {key!r} got {count_of(n_rows, 'row')} and returned {found}"
-            f"{f' at output{path}' if path else ''}. A branch must return tensors with one row "
-            "for each row that it gets, alone or in a tuple, list or dict."
-        )
+        return f"{found} at output{path}" if path else found
+    return None
 
 
 def weigh(output: Any, weight: Tensor | None) -> Any:
@@ -43,6 +54,9 @@ def weigh(output: Any, weight: Tensor | None) -> Any:
 
 def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
     """The outputs of the branches that ran, in order, as one stream in the rows' order."""
+    parts = list(outputs.values())
+    if _are_like_tensors(parts):
+        return combine(parts, plan, weight)
     (first_key, first), *others = outputs.items()
     leaves, structure = flatten(first)
     columns = [[leaf] for leaf in leaves]
@@ -55,7 +69,7 @@ def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
             )
         for column, leaf in zip(columns, other_leaves, strict=True):
             column.append(leaf)
-    joined = [None if parts[0] is None else combine(parts, plan, weight) for parts in columns]
+    joined = [None if column[0] is None else combine(column, plan, weight) for column in columns]
     return unflatten(joined, structure)
 
 
@@ -69,10 +83,20 @@ def _leaves_like(structure: Any, output: Any) -> list[Any] | None:
         return None
 
 
+def _are_like_tensors(parts: list[Any]) -> bool:
+    """Whether all are tensors that differ in nothing but their rows and their type."""
+    first = parts[0]
+    if not isinstance(first, Tensor):
+        return False
+    features, device = first.shape[1:], first.device
+    for part in parts[1:]:
+        if not isinstance(part, Tensor) or part.shape[1:] != features or part.device != device:
+            return False
+    return True
+
+
 def _fit(leaf: Any, other: Any) -> bool:
-    if isinstance(leaf, Tensor) and isinstance(other, Tensor):
-        return leaf.shape[1:] == other.shape[1:] and leaf.device == other.device
-    return leaf is None and other is None
+    return (leaf is None and other is None) or _are_like_tensors([leaf, other])
 
 
 class _Outline:

@@ -46,6 +46,8 @@ def path_to(stream: Any, position: int) -> str:
 
 def row_shape(stream: Any, row_dims: int, per_row: Mapping[str, Any]) -> Shape:
     """The leading dimensions that count rows, which every leaf must share."""
+    if row_dims == 1 and not per_row and isinstance(stream, Tensor) and stream.ndim:
+        return (stream.size(0),)
     leaves = _checked_leaves(stream, "stream")
     ranks = [-1 if leaf is None else leaf.ndim for leaf in leaves]
     if max(ranks, default=-1) < 0:

@@ -12,7 +12,7 @@ from ..errors import FlowError, count_of, locate
 from . import calls, options
 from .choice import Key
 from .groups import Groups, Inputs, apart, combined, group
-from .idle import Idle, runs_when_idle, skips_idle_branches, tie, tieable_parameters
+from .idle import Idle, runs_when_idle, skips_idle_branches, tie
 from .outputs import check_rows
 from .streams import without_rows
 
@@ -71,12 +71,12 @@ class Switch(nn.Module):
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
         """Ask the router, which sees the stream as it came and the keywords that it accepts."""
-        router = self.router
-        if kwargs:
+        router = self._child("router")
+        taken = {name: value for name, value in kwargs.items() if accepts(router, name)}
+        if len(taken) < len(kwargs):
             self._check_keywords(kwargs, unless_open="run")
-            kwargs = {name: value for name, value in kwargs.items() if accepts(router, name)}
         try:
-            return router(stream, **kwargs)
+            return router(stream, **taken)
         except Exception as error:
             locate(error, "the router")
             raise
@@ -122,18 +122,25 @@ class Switch(nn.Module):
         if skips:
             return []
         owed: list[Any] = []
-        if groups.weight is None or not groups.weight.requires_grad:  # as with any argmax
-            owed += tieable_parameters(self.router)
+        router_has_gradient = groups.weight is not None and groups.weight.requires_grad
+        if isinstance(self.router, nn.Module) and not router_has_gradient:  # as with any argmax
+            owed += self.router.parameters()
         if is_fsdp_managed(self):
             # A parameter that its branch never uses gets zeros where the branch is idle, and
             # FSDP needs the same of the ranks where it is not.
-            owed += [tieable_parameters(branch) for branch in self._keys_and_branches()[1]]
+            for branch in self._keys_and_branches()[1]:
+                owed += [] if runs_when_idle(branch, self.idle) else branch.parameters()
         if any_idle or is_fsdp_managed(self):  # only an idle branch may be using an input
             owed += [groups.source, whole]
         return owed
 
+    def _child(self, name: str) -> Any:
+        """`self.<name>`, without the failed lookup that nn.Module's attributes each begin with."""
+        child = self._modules.get(name)
+        return getattr(self, name) if child is None else child
+
     def _keys_and_branches(self) -> tuple[list[Key], list[nn.Module]]:
-        container = self.branches
+        container = self._child("branches")
         children = children_of(container)
         keys = children if isinstance(container, nn.ModuleDict) else range(len(children))
         return list(keys), list(children.values())
@@ -150,7 +157,7 @@ class Switch(nn.Module):
             raise FlowError(f"Neither the router nor a branch gets the keyword {name!r}. {remedy}")
 
     def _uses(self, keyword: str) -> bool:
-        if accepts(self.router, keyword):
+        if accepts(self._child("router"), keyword):
             return True
         listed = keyword in self.per_row or keyword in self.whole
         if listed and any(accepts(branch, keyword) for branch in self._keys_and_branches()[1]):

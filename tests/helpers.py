@@ -1,0 +1,49 @@
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flowroute import Switch
+
+
+def routed(routing, branches, **options):
+    """A switch whose router always returns `routing`."""
+    return Switch(lambda stream: routing, branches, **options)
+
+
+def linears(n, width=4, device=None):
+    return [nn.Linear(width, width, device=device) for _ in range(n)]
+
+
+class Spy(nn.Module):
+    """Returns its stream, and remembers it."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, stream):
+        self.seen.append(stream)
+        return stream
+
+
+class Operators(TorchDispatchMode):
+    """Counts the ATen operators that run, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def gradients(output, sources):
+    """The gradients of a fixed random projection of `output`, with zeros in place of None."""
+    generator = torch.Generator().manual_seed(0)
+    projection = torch.randn(output.shape, generator=generator).to(output)
+    if not output.requires_grad:
+        return [torch.zeros_like(source) for source in sources]
+    return list(torch.autograd.grad(output, sources, projection, materialize_grads=True))

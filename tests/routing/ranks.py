@@ -1,0 +1,171 @@
+"""Models whose ranks choose different branches, and the training that each process runs."""
+
+import datetime
+import itertools
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from flowroute import FlowBuilder, Routing, Switch, record
+from flowroute.routers import ArgmaxRouter, InputRouter, TopKRouter
+
+from ..helpers import linears
+
+WORLD = 2
+STEPS = 3
+WIDTH = 4
+
+
+def around(router, branches, idle, **options):
+    builder = FlowBuilder(nn.Linear(WIDTH, WIDTH)).input("to")
+    builder.switch(router, branches, idle=idle, **options)
+    if isinstance(router, InputRouter):
+        builder.using("to")
+    return builder.through(nn.Linear(WIDTH, 1)).build()
+
+
+def plain(idle):
+    return around(InputRouter("to"), linears(4), idle)
+
+
+def nested(idle):
+    inner = Switch(InputRouter("to"), linears(3), idle=idle)
+    return around(InputRouter("to"), [*linears(2), inner], idle, per_row=["to"])
+
+
+def without_parameters(idle):
+    switch = Switch(InputRouter("to"), [nn.Tanh(), *linears(2)], idle=idle)
+    return FlowBuilder(switch).input("to").using("to").build()
+
+
+def top_k(idle):
+    return around(TopKRouter(WIDTH, 12, k=2), linears(12), idle)
+
+
+def argmax(idle):
+    return around(ArgmaxRouter(nn.Linear(WIDTH, 6)), linears(6), idle)
+
+
+def private_input(idle):
+    """Only branch 2 uses the encoder."""
+    builder = FlowBuilder().fork(nn.Linear(WIDTH, WIDTH), name="memory").input("to")
+    branches = [*linears(2), lambda x, memory: x * memory]
+    builder.switch(InputRouter("to"), branches, per_row=["memory"], idle=idle)
+    return builder.using("to", "memory").build()
+
+
+def unused_parameter(idle):
+    model = plain(idle)
+    model.switch.branches[0].spare = nn.Parameter(torch.ones(WIDTH, WIDTH))
+    return model
+
+
+class Heads(nn.Module):
+    def __init__(self, idle):
+        super().__init__()
+        heads = [nn.Linear(WIDTH, n) for n in (2, 3, 5)]
+        self.switch = Switch(InputRouter("to"), heads, combine=False, idle=idle)
+
+    def forward(self, x, to):
+        return torch.cat([out.flatten() for _, out in self.switch(x, to=to).values()])
+
+
+def rows(*index):
+    return torch.tensor(index, dtype=torch.long)
+
+
+# name: (the model for a given `idle`, each rank's routing). The ranks swap routings every step.
+CASES = {
+    "per row": (plain, [rows(0, 1, 0), rows(2, 1, 2, 2)]),
+    "all rows agree": (plain, [rows(0, 0), rows(2, 2, 2)]),
+    "whole batch": (plain, [0, 2]),
+    "one rank uses every branch": (plain, [rows(0, 1, 2, 3), rows(1, 1)]),
+    "a rank with no rows": (plain, [rows(), rows(2, 1)]),
+    "a rank that keeps no slot": (plain, [Routing(rows(1, 1), keep=rows(0, 0) > 0), rows(2, 1)]),
+    "nested": (nested, [rows(0, 1), rows(2, 2, 0)]),
+    "a branch without parameters": (without_parameters, [rows(0, 0), rows(1, 2)]),
+    "top-k": (top_k, [rows(0, 0), rows(0, 0, 0)]),
+    "argmax": (argmax, [rows(0, 0), rows(0, 0, 0)]),
+    "an input of one branch": (private_input, [rows(0, 1), rows(2, 1)]),
+    "uncombined": (Heads, [rows(0, 1), rows(2, 2)]),
+    "an unused parameter": (unused_parameter, [rows(0, 1, 2, 3), rows(1, 2)]),
+}
+
+
+def ddp(model):
+    return DistributedDataParallel(model)
+
+
+def fsdp(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (WORLD,)))
+
+
+def fsdp_units(model):
+    """Each layer is a unit of its own, so that idle branches hold collectives."""
+    for module in model.modules():
+        if isinstance(module, (nn.Linear, TopKRouter)):
+            fsdp(module)
+    return fsdp(model)
+
+
+WRAPPERS = {wrap.__name__: wrap for wrap in (ddp, fsdp, fsdp_units)}
+# DDP refuses a parameter that no input would use, with or without a switch.
+RUNS = [
+    (case, wrapper)
+    for case, wrapper in itertools.product(CASES, WRAPPERS)
+    if case != "an unused parameter" or wrapper == "fsdp"
+]
+
+
+def batch(case, rank, step):
+    to = CASES[case][1][(rank + step) % WORLD]
+    n_rows = 3 if isinstance(to, int) else len(to.index if isinstance(to, Routing) else to)
+    generator = torch.Generator().manual_seed(step * WORLD + rank)
+    return torch.randn(n_rows, WIDTH, dtype=torch.float64, generator=generator), to
+
+
+def train(case, ranks, idle, wrap=lambda model: model):
+    """Every step's gradients, the last weights, and the record's paths."""
+    torch.manual_seed(0)
+    model = wrap(CASES[case][0](idle).double())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, weight_decay=0.1)
+    history = []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for rank in ranks:
+            with record(model) as rec:
+                out = model(*batch(case, rank, step))
+            ((out.square().sum() + rec.aux_loss) / len(ranks)).backward()
+        history.append([whole(p, p.grad) for p in model.parameters()])
+        optimizer.step()
+    return history, [whole(p, p) for p in model.parameters()], list(rec)
+
+
+def whole(parameter, tensor):
+    tensor = torch.zeros_like(parameter) if tensor is None else tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.clone()
+
+
+def main(rank, folder):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=(folder / "store").as_uri(),
+        rank=rank,
+        world_size=WORLD,
+        timeout=datetime.timedelta(seconds=30),  # a hang is a failure
+    )
+    results = {}
+    for case, wrapper in RUNS:
+        print(f"rank {rank}: {case}, {wrapper}", flush=True)
+        results[case, wrapper] = train(case, [rank], "auto", WRAPPERS[wrapper])
+    results["skip"] = train("all rows agree", [rank], "skip", fsdp)
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()

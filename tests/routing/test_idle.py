@@ -1,0 +1,74 @@
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from flowroute import FlowError, Switch
+from flowroute.routers import ArgmaxRouter
+
+from ..helpers import linears, routed
+
+ROUTINGS = {"whole": 0, "agreed": torch.zeros(4), "mixed": torch.tensor([0, 1, 1, 0])}
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+@pytest.mark.parametrize(
+    ("idle", "calls", "zeros"),
+    [("auto", [], False), ("skip", [], False), ("zero", [], True), ("run", [(0, 4)], True)],
+)
+def test_what_becomes_of_an_idle_branch(device, routing, idle, calls, zeros):
+    branches, shapes = linears(3, 4, device), []
+    branches[2].register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    x = torch.randn(4, 4, device=device)
+    out = routed(routing, branches, idle=idle)(x)
+    out.sum().backward()
+    assert torch.equal(out, routed(routing, branches, idle="skip")(x))
+    assert shapes == calls
+    for parameter in branches[2].parameters():
+        assert_close(parameter.grad, torch.zeros_like(parameter) if zeros else None)
+
+
+def test_zeros_arrive_through_whichever_output_is_used_and_despite_infinite_weights():
+    idle = nn.Linear(4, 4)
+    nn.init.constant_(idle.weight, torch.inf)
+    switch = routed(0, [lambda x: {"ids": x.long(), "a": x, "b": -x}, idle], idle="zero")
+    out = switch(torch.ones(2, 4))
+    out["b"].sum().backward()
+    assert out["b"].eq(-1).all()
+    assert idle.weight.grad.eq(0).all()
+
+
+def test_zero_gradients_accumulate_like_any_others():
+    switch = Switch(lambda x: int(x[0, 0]), linears(2), idle="zero")
+    for value in (0.0, 1.0):
+        switch(torch.full((3, 4), value)).sum().backward()
+    assert [branch.bias.grad.tolist() for branch in switch.branches] == [[3] * 4, [3] * 4]
+
+
+def test_frozen_and_lazy_parameters_are_left_alone():
+    frozen, lazy = nn.Linear(4, 4).requires_grad_(False), nn.LazyLinear(4)
+    routed(0, [nn.Linear(4, 4), frozen, lazy], idle="zero")(torch.ones(2, 4)).sum().backward()
+    assert frozen.weight.grad is None
+    assert lazy.has_uninitialized_params()
+
+
+def test_an_input_that_only_an_idle_branch_uses_gets_zeros():
+    encoder = nn.Linear(4, 4)
+    switch = routed(0, [nn.Linear(4, 4), lambda x, memory: x + memory], whole="memory", idle="zero")
+    switch(torch.ones(2, 4), memory=encoder(torch.ones(4))).sum().backward()
+    assert encoder.weight.grad.eq(0).all()
+
+
+@pytest.mark.parametrize(("idle", "zeros"), [("skip", False), ("zero", True)])
+def test_a_router_with_no_gradient_of_its_own_is_treated_as_idle(idle, zeros):
+    scorer = nn.Linear(4, 2)
+    Switch(ArgmaxRouter(scorer), linears(2), idle=idle)(torch.randn(9, 4)).sum().backward()
+    assert_close(scorer.bias.grad, torch.zeros(2) if zeros else None)
+
+
+def test_an_output_that_hides_its_tensors_is_refused_rather_than_left_untied():
+    switch = routed(0, [lambda x: types.SimpleNamespace(y=x), nn.Linear(4, 4)], idle="zero")
+    with pytest.raises(FlowError, match="SimpleNamespace, which has no visible tensor"):
+        switch(torch.ones(2, 4))

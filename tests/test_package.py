@@ -1,0 +1,72 @@
+"""The package as a user installs it, outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import flowroute
+
+from .test_examples import ROOT, python_blocks
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the working tree, so that a build leaves nothing in it."""
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*env")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=left_out)
+
+
+def as_wheel(source):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "wheels", source)
+    (wheel,) = (source / "wheels").glob("*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "All"]):
+        run("git", *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_copy_runs_the_readmes_first_example(source, tmp_path, package):
+    site = tmp_path / "site"
+    run(*PIP, "install", *OFFLINE, "--target", site, package(source))
+    shutil.rmtree(source)
+    script = python_blocks(ROOT / "README.md")[0] + "import flowroute; print(flowroute.__file__)"
+    printed = run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": site})
+    assert printed.splitlines()[-1] == str(site / "flowroute" / "__init__.py")
+    assert (site / "flowroute" / "py.typed").exists()
+    assert not (site / "tests").exists()
+
+
+def test_importing_loads_nothing_of_torch_or_any_package_that_torch_does_not():
+    script = (
+        "import sys, torch; before = set(sys.modules); import flowroute\n"
+        "new = {name.partition('.')[0] for name in set(sys.modules) - before}\n"
+        "print(*new - sys.stdlib_module_names)"
+    )
+    assert run(sys.executable, "-c", script).split() == ["flowroute"]
+
+
+def test_the_public_names():
+    assert set(flowroute.__all__) == {
+        *("Flow", "FlowBuilder", "FlowError", "Routing", "Switch", "record", "routers")
+    }
+    assert set(flowroute.routers.__all__) == {
+        *("ArgmaxRouter", "FixedRouter", "InputRouter", "TopKRouter")
+    }
+    assert issubclass(flowroute.FlowError, ValueError)
