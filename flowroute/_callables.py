@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ def require_callable(target: object, role: str) -> None:
         raise FlowError(f"{role} is {kind_of(target)}. Pass a module or a function.")
 
 
-def as_module(target: Callable[..., Any], role: str) -> nn.Module:
+def as_module(target: Any, role: str) -> nn.Module:
     require_callable(target, role)
     return target if isinstance(target, nn.Module) else Function(target)
 
@@ -68,6 +68,8 @@ def keywords_of(function: Callable[..., Any]) -> Keywords | None:
 
 
 def _read_signature(function: Callable[..., Any]) -> Keywords | None:
+    if isinstance(function, BuiltinFunctionType):
+        return None
     if isinstance(function, torch.ScriptMethod):
         return Keywords(tuple(arg.name for arg in function.schema.arguments[2:]), variadic=False)
     try:

@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "autocast_dtype",
     "check",
     "children_of",
     "class_of",
@@ -105,7 +106,17 @@ def in_function_forward() -> bool:
     )
 
 
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """The type that autocast casts to on this type of device, or None where it is off."""
+    if torch.compiler.is_compiling():  # torch 2.11 can't trace is_autocast_available
+        available = device != "meta"
+    else:
+        available = torch.amp.is_autocast_available(device)
+    enabled = available and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else None
+
+
 def without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()
+    if autocast_dtype(device) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device, enabled=False)

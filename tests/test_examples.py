@@ -18,7 +18,7 @@ def python_blocks(page):
     )
 
 
-@pytest.mark.parametrize("page", filter(python_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_and_prints_what_it_shows(page):
     names = {"__name__": "__main__"}
     for block in python_blocks(page):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch import autocast_dtype
 from ..errors import FlowError, kind_of
 from ..graph.graph import Input
 
@@ -70,13 +71,7 @@ def _has_shape(value: Tensor, shape: tuple[int | None, ...]) -> bool:
 
 def _is_autocast(value: Tensor, declared: torch.dtype) -> bool:
     """Whether `value` is what autocast makes of float32, as a nested flow gets from a layer."""
-    device = value.device.type
-    return (
-        declared == torch.float32
-        and torch.amp.is_autocast_available(device)
-        and torch.is_autocast_enabled(device)
-        and value.dtype == torch.get_autocast_dtype(device)
-    )
+    return declared == torch.float32 and value.dtype == autocast_dtype(value.device.type)
 
 
 def require(value: Any, name: str) -> None:

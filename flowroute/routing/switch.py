@@ -112,7 +112,7 @@ class Switch(nn.Module):
 
         output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
         if (idle or not skips) and torch.is_grad_enabled():
-            output = tie(output, idle + self._also_owed_zeros(groups, whole, bool(idle), skips))
+            output = tie(output, idle + self._also_owed_zeros(groups, whole, len(idle) > 0, skips))
         return output
 
     def _also_owed_zeros(
