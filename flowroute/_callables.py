@@ -1,9 +1,10 @@
 """Modules and plain functions, treated alike: wrapping them, and reading their keywords."""
 
+import functools
 import inspect
 import weakref
-from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,9 @@ class Function(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
+        # A method's module is not adopted like this, since it may be the one that holds us.
+        if isinstance(function, functools.partial) and isinstance(function.func, nn.Module):
+            self.module = function.func
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -32,7 +36,7 @@ def require_callable(target: object, role: str) -> None:
     if isinstance(target, type) and issubclass(target, nn.Module):
         name = target.__name__
         raise FlowError(f"{role} is the class {name}. Pass an instance: {name}(...).")
-    if not callable(target):
+    if isinstance(target, (nn.ModuleList, nn.ModuleDict)) or not callable(target):
         raise FlowError(f"{role} is {kind_of(target)}. Pass a module or a function.")
 
 
@@ -84,18 +88,67 @@ def _read_signature(function: Callable[..., Any]) -> Keywords | None:
     return Keywords(named, variadic=any(p.kind == p.VAR_KEYWORD for p in parameters))
 
 
-def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
-    """Whether `target(stream, keyword=...)` is a valid call.
-
-    A switch's or a flow's `**kwargs` does not stand for every keyword. Such a module has a method
-    `_accepts(keyword)` that says for which.
-    """
+def _callee(target: Any) -> Any:
+    """The module or function that gets the arguments in the end."""
     target = unwrap(target)
     if isinstance(target, Function):
         target = target.function
+    if type(target) is functools.partial and not target.args:
+        return _callee(target.func)
+    return target
+
+
+def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
+    """Whether `target(stream, keyword=...)` is a valid call.
+
+    A switch's or a flow's `**kwargs` does not stand for every keyword. Such a class has a method
+    `_accepts(keyword)` beside its `forward`, which says for which. A subclass that brings its own
+    `forward` is taken at its signature.
+    """
+    target = _callee(target)
     keywords = keywords_of(target.forward if isinstance(target, nn.Module) else target)
     if keywords is None:
         return if_unknown
     if keywords.variadic and hasattr(type(target), "_accepts"):
-        return keyword in keywords.named or target._accepts(keyword)
+        for cls in type(target).__mro__:
+            if "forward" in cls.__dict__:
+                return "_accepts" not in cls.__dict__ or target._accepts(keyword)
     return keywords.take(keyword)
+
+
+def takes_arguments(target: Any, count: int) -> bool:
+    """Whether `target` may be called with `count` positional arguments, as far as we can tell."""
+    target = _callee(target)
+    try:
+        signature = inspect.signature(target.forward if isinstance(target, nn.Module) else target)
+    except (TypeError, ValueError):
+        return True
+    try:
+        signature.bind_partial(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def reaches_parameters(function: Any, depth: int = 3) -> bool:
+    """Whether a method, closure or partial refers to a module or a tensor that may be trained."""
+    if isinstance(function, (nn.Module, torch.Tensor)):
+        return isinstance(function, nn.Module) or function.requires_grad
+    return depth > 0 and any(reaches_parameters(x, depth - 1) for x in _referents(function))
+
+
+def _referents(value: Any) -> Iterable[Any]:
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        try:
+            found = inspect.getclosurevars(value)
+        except ValueError:  # a variable of the closure has no value yet
+            return []
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return [*found.nonlocals.values(), *found.globals.values(), *defaults]
+    if isinstance(value, (list, tuple, dict)):
+        return value.values() if isinstance(value, dict) else value
+    return [] if isinstance(value, (type, ModuleType)) else getattr(value, "__dict__", {}).values()

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._callables import accepts, as_module
-from ..errors import FlowError, kind_of, locate
+from .._callables import accepts, as_module, takes_arguments
+from ..errors import FlowError, kind_of, locate, suggest
 from ..graph.graph import Port
 from ..routing.options import Branches
 from ..routing.switch import Switch
@@ -69,7 +69,7 @@ class FlowBuilder:
         return self
 
     def parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> Self:
-        """Add a parameter that the flow owns: a copy of a tensor, or an `nn.Parameter` itself."""
+        """Add a parameter that the flow owns: a copy of a tensor, or an `nn.Parameter` as it is."""
         if not isinstance(tensor, Tensor):
             raise FlowError(
                 f"Parameter {name!r} is {kind_of(tensor)}. Pass a tensor, or use .constant()."
@@ -192,10 +192,13 @@ class FlowBuilder:
         layer: nn.Module
         if isinstance(how, str):
             layer, default = Merge(str.__str__(how), dim), str.__str__(how)
-        elif dim != -1:
-            raise FlowError("`dim` is not passed to a merge of your own. Set it there instead.")
         else:
             layer, default = as_module(how, "The argument of .merge()"), None
+            if not takes_arguments(layer, len(draft.paths)):
+                raise FlowError(
+                    f"The argument of .merge() can't take {len(draft.paths)} paths. Give it one "
+                    "positional argument for each."
+                )
         with draft.atomic():
             draft.paths = (draft.add_node(layer, draft.paths, name, default_name=default),)
         return self
@@ -216,6 +219,7 @@ class FlowBuilder:
             stream = draft.stream("switch")
             name = draft.free_name("switch") if name is None else name
             try:
+                _check_options(options)
                 switch = Switch(router, branches, **options)
             except FlowError as error:
                 locate(error, f"node {name!r}")
@@ -239,6 +243,13 @@ class FlowBuilder:
         with self._draft.atomic():
             self._draft.add_value(names.port_name(name, "a parameter or constant"), value)
         return self
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    known = Switch.__init__.__kwdefaults__ or {}
+    for option in options:
+        if option not in known:
+            raise FlowError(f"A switch has no option {option!r}. {suggest(option, known)}")
 
 
 def _port_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:

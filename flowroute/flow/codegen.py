@@ -11,14 +11,18 @@ import linecache
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
+
+import torch
 
 from ..errors import FlowError, kind_of
 from ..graph.graph import Graph, Input, Node, Port, reads, results, writes
-from ..routing.streams import copy_of
+from ..routing.streams import map_tensors
 from .inputs import check_input, is_constrained, require
 
 _serial = itertools.count(1)
+_compiled: weakref.WeakValueDictionary[str, CodeType] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,27 +30,36 @@ class Program:
     code: str
     function: Callable[..., Any]  # takes the flow, then its inputs
     node_at: Mapping[int, str]  # by line number
+    compiled: CodeType
 
     def failed_node(self, error: BaseException) -> str | None:
         """The node that raised `error`, which the caller of `function` has just caught."""
         inner = error.__traceback__ and error.__traceback__.tb_next
-        if inner is None or inner.tb_frame.f_code.co_filename != self.function.__code__.co_filename:
+        if inner is None or inner.tb_frame.f_code.co_filename != self.compiled.co_filename:
             return None
         return self.node_at.get(inner.tb_lineno)
 
 
-def generate(graph: Graph, overwrites: Callable[[str], bool]) -> Program:
-    """`overwrites(node)` says whether that node needs a copy of a value that is read again."""
-    writer = _Writer(graph, overwrites)
+def generate(graph: Graph, copying: Collection[str]) -> Program:
+    """The nodes in `copying` get copies of their positional arguments."""
+    writer = _Writer(graph, set(copying))
     code = "\n".join(writer.lines) + "\n"
-    filename = f"<flow {next(_serial)}>"
+    compiled = _compile(code)
     scope: dict[str, Any] = {}
-    exec(compile(code, filename, "exec"), writer.helpers, scope)
-    function = scope["forward"]
-    # Tracebacks and debuggers read source from linecache.
-    linecache.cache[filename] = (len(code), None, [f"{x}\n" for x in writer.lines], filename)
-    weakref.finalize(function, linecache.cache.pop, filename, None)
-    return Program(code, function, writer.node_at)
+    exec(compiled, writer.helpers, scope)
+    return Program(code, scope["forward"], writer.node_at, compiled)
+
+
+def _compile(code: str) -> CodeType:
+    """Flows with the same code share one code object, by which `torch.compile` keeps its cache."""
+    compiled = _compiled.get(code)
+    if compiled is None:
+        filename = f"<flow {next(_serial)}>"
+        compiled = _compiled[code] = compile(code, filename, "exec")
+        # Tracebacks and debuggers read source from linecache.
+        linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+        weakref.finalize(compiled, linecache.cache.pop, filename, None)
+    return compiled
 
 
 def unpack(result: Any, names: tuple[str, ...]) -> Any:
@@ -66,6 +79,11 @@ def unpack(result: Any, names: tuple[str, ...]) -> Any:
     fields = getattr(type(result), "__match_args__", ())
     if all(name in fields for name in names):
         return [getattr(result, name) for name in names]
+    if any(name in fields and fields.index(name) != place for place, name in enumerate(names)):
+        raise FlowError(
+            f"`outputs` is {names}, but the result's fields are {fields}. Use its names, or name "
+            "its parts in its order."
+        )
     if len(result) != len(names):
         raise FlowError(
             f"`outputs` is {names}, but the result has length {len(result)}. Name every part."
@@ -73,16 +91,19 @@ def unpack(result: Any, names: tuple[str, ...]) -> Any:
     return result
 
 
+def _copy_of(value: Any) -> Any:
+    return map_tensors(torch.clone, value)
+
+
 class _Writer:
     """Writes the lines, reusing each variable once its value has been read for the last time."""
 
-    def __init__(self, graph: Graph, overwrites: Callable[[str], bool]) -> None:
+    def __init__(self, graph: Graph, copying: set[str]) -> None:
         self.lines: list[str] = []
         self.node_at: dict[int, str] = {}
         self.helpers: dict[str, Any] = {}
         self._inputs = {declared.name: declared for declared in graph._inputs}
-        self._values = set(graph._values)
-        self._overwrites = overwrites
+        self._copying = copying
         self._variables = {Port(name): name for name in self._inputs}
         self._numbers: dict[Port, int] = {}
         self._free: list[int] = []
@@ -128,7 +149,9 @@ class _Writer:
             self._line(f"{self._helper('check_input', check_input)}({name}, {self._input(name)})")
 
     def _call(self, node: Node, step: int) -> None:
-        arguments = [self._argument(port, node, step) for port in node._args]
+        arguments = [self._variables[port] for port in node._args]
+        if node.name in self._copying:
+            arguments = [f"{self._helper('copy_of', _copy_of)}({x})" for x in arguments]
         for keyword, port in node._kwargs:
             value = self._variables[port]
             known = keyword in self._inputs
@@ -152,12 +175,6 @@ class _Writer:
         dead = [variable for variable in spent if variable not in reused] + self._release(unread)
         if dead:
             self._line(f"del {', '.join(dead)}")
-
-    def _argument(self, port: Port, node: Node, step: int) -> str:
-        needed_again = self._last_read[port] > step or port.owner in self._values
-        if needed_again and self._overwrites(node.name):
-            return f"{self._helper('copy_of', copy_of)}({self._variables[port]})"
-        return self._variables[port]
 
     def _assign(self, port: Port) -> str:
         number = heapq.heappop(self._free) if self._free else next(self._next_number)

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
+from .._callables import as_module
 from .._torch import children_of
 from ..errors import FlowError, kind_of, locate
 from ..graph import storage
 from ..graph.graph import Graph, Input
+from . import in_place
 from .codegen import generate
 from .draft import Draft
-from .in_place import may_overwrite_input
 
 if TYPE_CHECKING:
     from .builder import FlowBuilder
@@ -55,11 +56,11 @@ class Flow(nn.Module):
                     "another."
                 )
             if isinstance(member, Tensor) and not isinstance(member, nn.Parameter):
-                self.register_buffer(name, member, persistent=name in draft.ports)
+                self.register_buffer(name, member)
             else:
                 super().__setattr__(name, member)
         self._graph = graph
-        self._generate()
+        self._plan_copies()
 
     @property
     def graph(self) -> Graph:
@@ -81,20 +82,33 @@ class Flow(nn.Module):
                 locate(error, f"node {node!r}")
             raise
 
+    def _plan_copies(self) -> None:
+        # Kept as state, so that a copy of the flow computes just what the original does.
+        self._copying = in_place.nodes_that_need_copies(self._graph, children_of(self))
+        self._generate()
+
     def _generate(self) -> None:
-        children = children_of(self)
-        self._program = generate(self._graph, lambda name: may_overwrite_input(children.get(name)))
+        self._program = generate(self._graph, self._copying)
 
     def _accepts(self, keyword: str) -> bool:
         return any(declared.name == keyword for declared in self._graph._inputs[1:])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = children_of(self).get(name)
-        super().__setattr__(name, value)
+        if name in ("graph", "code"):
+            raise FlowError(f"A flow's {name!r} is read-only. Choose another name.")
+        if "_program" in vars(self) and name in self._graph._nodes:
+            self.add_module(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if "_program" not in vars(self) or name not in self._graph._nodes:
+            return super().add_module(name, module)
+        old, new = children_of(self).get(name), as_module(module, f"The new node {name!r}")
+        super().add_module(name, new)
         # The code looks children up on every call. All that it fixes is who gets a copy.
-        is_node = "_program" in vars(self) and name in self._graph._nodes
-        if is_node and may_overwrite_input(old) != may_overwrite_input(value):
-            self._generate()
+        if not in_place.are_alike(old, new):
+            self._plan_copies()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to`, `.double` and the like convert a declared float type along with the weights."""

@@ -13,7 +13,7 @@ from .._torch import class_of
 from ..errors import FlowError
 
 # Nodes, parameters and constants are attributes of the flow.
-TAKEN = frozenset({*dir(nn.Module()), "graph", "code", "edit", "_graph", "_program", "_accepts"})
+TAKEN = frozenset(dir(nn.Module())) | {"graph", "code", "edit", "_graph", "_program", "_copying"}
 
 _MIXED_CASE_WORDS = "[PR]?ReLU|SiLU|GeLU|(?:Swi|Ge|Re)GLU|MoE|MoD|LoRA|RoPE|ViT"
 _WORD = re.compile(

@@ -95,7 +95,9 @@ class ArgmaxRouter(nn.Module):
                 f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else kind_of(scores)
             )
             raise FlowError(f"The scorer returned {found}. Return scores of [*rows, n_branches].")
-        return Routing(scores.argmax(-1), scores=scores)
+        best, index = scores.max(-1)
+        # NaN wins an argmax. No branch has the index -1, so the switch will look, and say why.
+        return Routing(index.masked_fill(best != best, -1), scores=scores)
 
     def _accepts(self, keyword: str) -> bool:
         return accepts(self.scorer, keyword)

@@ -60,6 +60,7 @@ class Slots:
     keep: Tensor | None
     k: int
     row_shape: Shape
+    scores: Tensor | None = None  # only to explain a bad index
 
 
 def whole_batch_choice(routing: Any, keys: Sequence[Key]) -> int | None:
@@ -120,14 +121,14 @@ def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots
         weight, keep = [None if x is None else x.reshape(1).expand(n_rows) for x in (weight, keep)]
         if scores is not None:
             _check_scores(scores, tuple(scores.shape[:-1]), n_branches)
-        return Slots(index.reshape(1).expand(n_rows), weight, keep, 1, rows)
+        return Slots(index.reshape(1).expand(n_rows), weight, keep, 1, rows, scores)
     elif n_rows == 0 and index.numel() == 0:
         k, led_by = 1, rows
     else:
         _refuse_shape(index, rows)
     if scores is not None:
         _check_scores(scores, led_by, n_branches)
-    return Slots(_flat(index), _flat(weight), _flat(keep), k, rows)
+    return Slots(_flat(index), _flat(weight), _flat(keep), k, rows, scores)
 
 
 def _flat(field: Any) -> Any:
@@ -194,6 +195,8 @@ def refuse_first_bad_index(slots: Slots, n_branches: int) -> NoReturn:
         place += f" (at {[int(i) for i in position]})"
     if slots.k > 1:
         place += f", slot {slot}"
+    if slots.scores is not None and slots.scores.reshape(-1, n_branches)[row].isnan().any():
+        raise FlowError(f"The router's scores for {place} are NaN. Check its input and weights.")
     _refuse_value(index[first].item(), place, n_branches)
 
 

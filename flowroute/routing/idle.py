@@ -6,15 +6,17 @@ rank gives every parameter a gradient, so whatever a call left out is tied to it
 zeros.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from types import BuiltinFunctionType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from .._callables import Function, reaches_parameters
 from .._torch import is_dtensor, is_fsdp_unit, is_transformed
 from ..errors import FlowError, kind_of
-from .streams import flatten, tensors_in, unflatten
+from .streams import flatten, leaves_like, tensors_in, unflatten
 
 Idle = Literal["auto", "skip", "zero", "run"]
 
@@ -42,35 +44,59 @@ def _other_ranks_wait_for(module: nn.Module) -> bool:
         or any(is_dtensor(parameter) for parameter in module.parameters(recurse=False))
         # DDP expects a sparse gradient from these, which only their own backward gives.
         or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse)
+        # A method or closure, whose parameters only its own backward pass can find.
+        or (isinstance(module, Function) and _may_hide_parameters(module))
         # A nested switch whose author knows of collectives that we can't see.
         or getattr(module, "idle", None) == "run"
     )
 
 
-def tie(output: Any, loose: Iterable[Any]) -> Any:
-    """A copy of `output` whose backward pass gives zeros to every tensor in `loose`."""
-    anchors = [
+def _may_hide_parameters(module: Function) -> bool:
+    if hasattr(module, "module") or isinstance(module.function, BuiltinFunctionType):
+        return False
+    return torch.compiler.is_compiling() or reaches_parameters(module.function)
+
+
+def tie(output: Any, idle_outputs: list[Any], loose: list[Any]) -> Any:
+    """A copy of `output` whose backward pass gives zeros to the tensors in the other two."""
+    leaves, structure = flatten(output)
+    # Where an idle branch's output matches ours, it gets zeros for just the parts that the loss
+    # uses, as it gets gradients for just those on a rank where it is busy.
+    twins = [leaves_like(structure, idle_output) for idle_output in idle_outputs]
+    loose = [*loose, *(x for x, twin in zip(idle_outputs, twins, strict=True) if twin is None)]
+    for i, leaf in enumerate(leaves):
+        anchors = _trainable([twin[i] for twin in twins if twin is not None])
+        if anchors and _can_have_gradient(leaf):
+            (leaves[i],) = _attach([leaf], anchors)
+        else:
+            loose += anchors
+
+    anchors = _trainable(loose)
+    floats = [i for i, leaf in enumerate(leaves) if _can_have_gradient(leaf)]
+    # What a branch has detached stays detached, if anything else can carry the zeros.
+    carriers = [i for i in floats if leaves[i].requires_grad] or floats
+    if anchors and carriers:
+        for i, tied in zip(carriers, _attach([leaves[i] for i in carriers], anchors), strict=True):
+            leaves[i] = tied
+    elif anchors:
+        _refuse_hidden_tensors(leaves)
+    return unflatten(leaves, structure)
+
+
+def _trainable(values: list[Any]) -> list[Tensor]:
+    return [
         tensor
-        for value in loose
+        for value in values
         for tensor in tensors_in(value)
         if tensor.requires_grad and not isinstance(tensor, nn.UninitializedParameter)
     ]
-    if not anchors:
-        return output
-    leaves, structure = flatten(output)
-    floats = [i for i, leaf in enumerate(leaves) if _can_have_gradient(leaf)]
-    if not floats:
-        _refuse_hidden_tensors(leaves)
-        return output
-    carriers = [leaves[i] for i in floats]
-    if is_transformed():
-        zero = sum(x.unsqueeze(0)[:0].sum().real.float() for x in (*carriers, *anchors))
-        tied = [x + torch.as_tensor(zero).to(x) for x in carriers]
-    else:
-        tied = _Tie.apply(len(carriers), *carriers, *anchors)
-    for i, tensor in zip(floats, tied, strict=True):
-        leaves[i] = tensor
-    return unflatten(leaves, structure)
+
+
+def _attach(carriers: list[Tensor], anchors: list[Tensor]) -> Sequence[Tensor]:
+    if not is_transformed():
+        return _Tie.apply(len(carriers), *carriers, *anchors)  # type: ignore[no-any-return]
+    zero = torch.stack([x.unsqueeze(0)[:0].sum().real.to(carriers[0]) for x in anchors]).sum()
+    return [x + zero.to(x) for x in carriers]
 
 
 def _can_have_gradient(leaf: Any) -> bool:
@@ -88,23 +114,27 @@ def _refuse_hidden_tensors(leaves: list[Any]) -> None:
 
 
 class _Tie(torch.autograd.Function):
-    """Copies its first `n` tensors. One node for all, so that using any reaches the others."""
+    """Copies its first `n` tensors. A gradient for any of them gives zeros to the rest."""
 
     @staticmethod
     def forward(ctx: Any, n: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.n = n
+        ctx.blanks = [_hollow(x) for x in tensors[:n]]
+        ctx.set_materialize_grads(False)  # zeros for an unused output could meet an inf upstream
         # Parameters live on anyway. Of an activation, keep the shape and not the memory.
         ctx.anchors = [x if x.is_leaf or is_dtensor(x) else _hollow(x) for x in tensors[n:]]
         return tuple(x.clone() for x in tensors[:n])  # a view could not be changed in place
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in grads):
+            return (None,) * (1 + len(grads) + len(ctx.anchors))
         zeros = [torch.zeros_like(x) if x.requires_grad else x for x in ctx.anchors]
         return None, *grads, *zeros
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.clone() for x in tangents[: ctx.n])
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        pairs = zip(tangents, ctx.blanks, strict=False)
+        return tuple((blank if x is None else x).clone() for x, blank in pairs)
 
 
 def _hollow(like: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import FlowError, count_of, kind_of
 from .choice import Key
 from .dispatch import Plan, combine, narrow_to, scale
-from .streams import flatten, map_tensors, path_to, unflatten
+from .streams import flatten, leaves_like, map_tensors, path_to, unflatten
 
 _COMBINE_FALSE = "Make them agree, or pass combine=False to get each branch's output apart."
 
@@ -61,7 +61,7 @@ def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
     leaves, structure = flatten(first)
     columns = [[leaf] for leaf in leaves]
     for key, output in others:
-        other_leaves = _leaves_like(structure, output)
+        other_leaves = leaves_like(structure, output)
         if other_leaves is None or not all(map(_fit, leaves, other_leaves)):
             raise FlowError(
                 f"Branches {first_key!r} and {key!r} return outputs that differ in shape, "
@@ -71,16 +71,6 @@ def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
             column.append(leaf)
     joined = [None if column[0] is None else combine(column, plan, weight) for column in columns]
     return unflatten(joined, structure)
-
-
-def _leaves_like(structure: Any, output: Any) -> list[Any] | None:
-    """The leaves of `output` in the order of `structure`, whatever the order of its dicts' keys."""
-    if structure is None:
-        return [output]
-    try:
-        return structure.flatten_up_to(output)  # type: ignore[no-any-return]
-    except ValueError:
-        return None
 
 
 def _are_like_tensors(parts: list[Any]) -> bool:

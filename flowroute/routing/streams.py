@@ -30,6 +30,16 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return leaves[0] if structure is None else pytree.tree_unflatten(leaves, structure)
 
 
+def leaves_like(structure: Any, stream: Any) -> list[Any] | None:
+    """What `stream` has at the leaves of `structure`, matching dicts by key. None if it differs."""
+    if structure is None:
+        return [stream]
+    try:
+        return structure.flatten_up_to(stream)  # type: ignore[no-any-return]
+    except ValueError:
+        return None
+
+
 def tensors_in(stream: Any) -> list[Tensor]:
     return [leaf for leaf in flatten(stream)[0] if isinstance(leaf, Tensor)]
 
@@ -107,7 +117,8 @@ def restore_row_dims(stream: Any, shape: Shape) -> Any:
 
 
 def copy_of(stream: Any) -> Any:
-    return map_tensors(torch.clone, stream)
+    """A copy that is contiguous, as gathered rows are."""
+    return map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), stream)
 
 
 def without_rows(stream: Any) -> Any:

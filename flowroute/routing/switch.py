@@ -73,8 +73,9 @@ class Switch(nn.Module):
         """Ask the router, which sees the stream as it came and the keywords that it accepts."""
         router = self._child("router")
         taken = {name: value for name, value in kwargs.items() if accepts(router, name)}
-        if len(taken) < len(kwargs):
-            self._check_keywords(kwargs, unless_open="run")
+        # An overriding `run` may take keywords out, so leave the check to ours if that makes one.
+        if len(taken) < len(kwargs) and (self._is_open("route") or not self._is_open("run")):
+            self._check_keywords(kwargs)
         try:
             return router(stream, **taken)
         except Exception as error:
@@ -85,7 +86,8 @@ class Switch(nn.Module):
         """Run the branches that `routing` picks. It is anything that a router may return."""
         per_row, whole = {}, {}
         if kwargs:
-            self._check_keywords(kwargs, unless_open="route")
+            if not self._is_open("route"):
+                self._check_keywords(kwargs)
             per_row = {name: kwargs[name] for name in self.per_row if name in kwargs}
             whole = {name: kwargs[name] for name in self.whole if name in kwargs}
         keys, branches = self._keys_and_branches()
@@ -95,7 +97,8 @@ class Switch(nn.Module):
 
         skips = skips_idle_branches(self.idle)
         outputs: dict[Key, Any] = {}
-        idle: list[Any] = []  # for each idle branch, what is owed a zero gradient
+        idle_outputs: list[Any] = []
+        left_out: list[Any] = []  # the parameters of each idle branch that is not called
         # In the order of the branches, so that every rank meets their collectives in step.
         for number, (key, branch) in enumerate(zip(keys, branches, strict=True)):
             if number in groups.inputs:
@@ -106,21 +109,19 @@ class Switch(nn.Module):
             elif skips and not torch.compiler.is_compiling():
                 continue
             elif runs_when_idle(branch, self.idle):
-                idle.append(_call(key, branch, without_rows(groups.source), whole, None))
+                idle_outputs.append(_call(key, branch, without_rows(groups.source), whole, None))
             else:
-                idle.append(list(branch.parameters()))
+                left_out.append(list(branch.parameters()))
 
         output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
-        if (idle or not skips) and torch.is_grad_enabled():
-            output = tie(output, idle + self._also_owed_zeros(groups, whole, len(idle) > 0, skips))
+        if (left_out or not skips) and torch.is_grad_enabled():
+            if not skips:
+                left_out += self._also_owed_zeros(groups, whole, len(outputs) < len(keys))
+            output = tie(output, idle_outputs, left_out)
         return output
 
-    def _also_owed_zeros(
-        self, groups: Groups, whole: dict[str, Any], any_idle: bool, skips: bool
-    ) -> list[Any]:
+    def _also_owed_zeros(self, groups: Groups, whole: dict[str, Any], any_idle: bool) -> list[Any]:
         """Besides idle branches, what may get a gradient on another rank and none on this one."""
-        if skips:
-            return []
         owed: list[Any] = []
         router_has_gradient = groups.weight is not None and groups.weight.requires_grad
         if isinstance(self.router, nn.Module) and not router_has_gradient:  # as with any argmax
@@ -145,10 +146,9 @@ class Switch(nn.Module):
         keys = children if isinstance(container, nn.ModuleDict) else range(len(children))
         return list(keys), list(children.values())
 
-    def _check_keywords(self, kwargs: dict[str, Any], *, unless_open: str) -> None:
-        """Refuse a keyword that nobody takes, unless a subclass's `**kwargs` may be taking it."""
+    def _check_keywords(self, kwargs: dict[str, Any]) -> None:
         for name in kwargs:
-            if self._uses(name) or self._is_open(unless_open):
+            if self._uses(name):
                 continue
             if any(accepts(branch, name) for branch in self._keys_and_branches()[1]):
                 remedy = "A branch would: list it in `per_row` or `whole`."

@@ -123,6 +123,22 @@ def test_a_result_that_does_not_fit_its_outputs_is_refused(node, words):
         FlowBuilder().through(node, name="parts", outputs=("a", "b")).build()(torch.ones(2))
 
 
+def test_a_mistyped_field_does_not_fall_back_to_positions():
+    flow = FlowBuilder().through(lambda x: x.max(0), outputs=("indices", "value")).build()
+    with pytest.raises(FlowError, match="fields are"):
+        flow(torch.ones(2))
+
+
+def test_a_partial_of_a_module_brings_its_weights_and_its_signature():
+    attention = nn.MultiheadAttention(2, 1)
+    builder = FlowBuilder(functools.partial(attention, need_weights=False))
+    with pytest.raises(FlowError, match="accepts no keyword 'keys'"):
+        builder.using(keys="x")
+    flow = builder.using(key="x", value="x").build()
+    assert list(flow.parameters()) == list(attention.parameters())
+    assert flow(torch.ones(3, 2))[1] is None
+
+
 def test_adding_tuples_is_refused_rather_than_concatenating_them():
     with pytest.raises(FlowError, match="In node 'add': Path 0 is a tuple"):
         FlowBuilder().also(nn.Identity()).build()((torch.ones(2),))
@@ -247,6 +263,8 @@ MISTAKES = [
     (lambda b: b.through(nn.ReLU), "is the class ReLU. Pass an instance"),
     (lambda b: b.through(FlowBuilder()), "is a FlowBuilder"),
     (lambda b: b.also(abs, skip=3), "The skip of .also() is an int"),
+    (lambda b: b.through(nn.ModuleList()), "is a ModuleList"),
+    (lambda b: b.switch(abs, [abs, abs], rowdims=2), "Did you mean 'row_dims'?"),
     (lambda b: b.split(abs), "at least two modules"),
     (lambda b: b.split(abs, None), "Path 1 of .split() is None"),
     (lambda b: b.merge("add"), "no parallel paths to join"),
@@ -294,7 +312,7 @@ def test_a_mistake_is_refused_at_once_and_leaves_the_builder_as_it_was(mistake, 
         (lambda b: b.output("y"), ONE_STREAM),
         (lambda b: b.build(), ONE_STREAM),
         (lambda b: b.merge("concat"), "Did you mean 'cat'"),
-        (lambda b: b.merge(max, dim=0), "`dim` is not passed"),
+        (lambda b: b.merge(nn.ReLU()), "can't take 2 paths"),
     ],
 )
 def test_a_mistake_after_a_split_leaves_the_paths_open(mistake, words):

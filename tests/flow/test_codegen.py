@@ -9,11 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.testing import assert_close
 
 from flowroute import FlowBuilder
-
-from ..helpers import gradients
 
 
 def term(label):
@@ -115,7 +112,7 @@ def test_a_modules_error_keeps_its_type_and_shows_the_node_and_the_code():
 def test_the_source_of_a_deleted_flow_is_forgotten():
     gc.collect()
     before = set(linecache.cache)
-    flow = FlowBuilder(abs).build()
+    flow = FlowBuilder().through(abs, name="seen nowhere else").build()
     (filename,) = set(linecache.cache) - before
     del flow
     assert filename not in linecache.cache
@@ -132,37 +129,3 @@ def test_ten_thousand_nodes_meet_no_recursion_limit():
 
 def test_a_split_can_be_thousands_wide():
     assert FlowBuilder().split(*[abs] * 3_000).merge("add").build()(-1) == 3_000
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.act = nn.Linear(3, 3), nn.ReLU(inplace=True)
-
-    def forward(self, x):
-        return self.linear(self.act(x))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: nn.ReLU(inplace=True),
-        lambda: nn.Sequential(nn.Flatten(), nn.ReLU(inplace=True), nn.Linear(3, 3)),
-        lambda: FlowBuilder(nn.ReLU(inplace=True)).build(),
-        Block,
-    ],
-)
-@pytest.mark.parametrize("swapped_in", [False, True])
-def test_a_layer_that_works_in_place_does_not_spoil_a_residual(device, make, swapped_in):
-    main = make().to(device)
-    flow = FlowBuilder().also(nn.Tanh() if swapped_in else main, name="main").build()
-    flow.main = main
-    x = torch.randn(4, 3, device=device, requires_grad=True)
-    actual, expected = flow(x * 1), main(x * 1) + x
-    assert_close(actual, expected)
-    assert_close(gradients(actual, [x]), gradients(expected, [x]))
-
-
-def test_nothing_is_copied_where_working_in_place_is_harmless():
-    block = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True))
-    assert "copy" not in FlowBuilder().also(block).through(nn.ReLU(inplace=True)).build().code

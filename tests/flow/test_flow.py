@@ -113,6 +113,25 @@ def test_a_child_or_parameter_swapped_by_assignment_is_used(flow, x, device):
     assert "head.bias" not in flow.state_dict()
 
 
+def test_a_node_can_be_swapped_for_a_function_but_not_for_what_cannot_run():
+    flow = FlowBuilder(torch.relu).build()
+    flow.relu = torch.neg
+    with pytest.raises(FlowError, match="The new node 'relu' is None"):
+        flow.relu = None
+    with pytest.raises(FlowError, match="read-only"):
+        flow.graph = nn.ReLU()
+    assert flow(torch.ones(1)) == -1
+
+
+def test_a_subclass_with_kwargs_of_its_own_gets_every_keyword():
+    class Scaled(Flow):
+        def forward(self, x, **kwargs):
+            return super().forward(x) * kwargs.get("scale", 1)
+
+    branches = [Scaled(FlowBuilder(abs)), lambda x, scale: x]
+    assert Switch(lambda x: 0, branches, whole=["scale"])(-2, scale=10) == 20
+
+
 def test_functional_call_reaches_the_flows_own_parameters(flow, x, device):
     out = torch.func.functional_call(flow, {"gain": -torch.ones(4, device=device)}, x)
     assert_close(out, out[:1].expand_as(out))

@@ -48,11 +48,11 @@ def test_float32_admits_what_autocast_makes_of_it(device):
         assert flow(torch.ones(2, device=device)).dtype == torch.bfloat16
 
 
-def test_a_tensor_default_moves_with_the_flow_and_is_not_in_its_state_dict(device):
+def test_a_tensor_default_moves_with_the_flow_and_is_in_its_state_dict(device):
     flow = declared(default=torch.ones(2)).to(device, torch.float64)
     assert (flow().dtype, flow().device.type) == (torch.float64, device.type)
     assert flow(5) == 5
-    assert not flow.state_dict()
+    assert list(flow.state_dict()) == ["_default_x"]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,12 @@ def test_an_argmax_router_passes_on_the_keywords_of_its_scorer_and_no_others():
         switch(torch.ones(3, 2), bais=0)
 
 
+def test_nan_scores_are_refused(device):
+    scores = torch.tensor([[1, 0], [1, torch.nan]], device=device)
+    with pytest.raises(FlowError, match="scores for row 1 are NaN"):
+        Switch(ArgmaxRouter(nn.Identity()), SIGNS)(scores)
+
+
 def test_scores_for_the_whole_batch_pick_for_every_row():
     switch = Switch(ArgmaxRouter(lambda x: x.mean(0)), SIGNS)
     assert switch(torch.tensor([[1.0, 0.0], [0.0, 5.0]])).tolist() == [[-1, 0], [0, -5]]

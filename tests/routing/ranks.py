@@ -76,6 +76,37 @@ class Heads(nn.Module):
         return torch.cat([out.flatten() for _, out in self.switch(x, to=to).values()])
 
 
+class Borrowed(nn.Module):
+    """Branches that are a method and a closure, and so have no parameters that a switch can see."""
+
+    def __init__(self, idle):
+        super().__init__()
+        self.a, self.b, self.c = linears(3)
+        self.switch = Switch(
+            InputRouter("to"), [self.first, lambda x: self.b(x), self.c], idle=idle
+        )
+
+    def first(self, x):
+        return self.a(x)
+
+    def forward(self, x, to):
+        return self.switch(x, to=to)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.unused = nn.Bilinear(WIDTH, WIDTH, 2), nn.Bilinear(WIDTH, WIDTH, 2)
+
+    def forward(self, x):
+        return self.main(x, x), self.unused(x, x)
+
+
+def unused_output(idle):
+    switch = Switch(InputRouter("to"), [TwoHeads(), TwoHeads()], idle=idle)
+    return FlowBuilder().through(switch, outputs=("y", "unused")).input("to").using("to").build()
+
+
 def rows(*index):
     return torch.tensor(index, dtype=torch.long)
 
@@ -94,6 +125,8 @@ CASES = {
     "argmax": (argmax, [rows(0, 0), rows(0, 0, 0)]),
     "an input of one branch": (private_input, [rows(0, 1), rows(2, 1)]),
     "uncombined": (Heads, [rows(0, 1), rows(2, 2)]),
+    "methods and closures": (Borrowed, [rows(0, 2), rows(1, 2)]),
+    "an unused output": (unused_output, [rows(0, 1), rows(1, 1)]),
     "an unused parameter": (unused_parameter, [rows(0, 1, 2, 3), rows(1, 2)]),
 }
 
@@ -109,7 +142,7 @@ def fsdp(model):
 def fsdp_units(model):
     """Each layer is a unit of its own, so that idle branches hold collectives."""
     for module in model.modules():
-        if isinstance(module, (nn.Linear, TopKRouter)):
+        if isinstance(module, (nn.Linear, TopKRouter, TwoHeads)):
             fsdp(module)
     return fsdp(model)
 
@@ -119,7 +152,7 @@ WRAPPERS = {wrap.__name__: wrap for wrap in (ddp, fsdp, fsdp_units)}
 RUNS = [
     (case, wrapper)
     for case, wrapper in itertools.product(CASES, WRAPPERS)
-    if case != "an unused parameter" or wrapper == "fsdp"
+    if "unused" not in case or wrapper != "ddp"
 ]
 
 
@@ -134,7 +167,9 @@ def train(case, ranks, idle, wrap=lambda model: model):
     """Every step's gradients, the last weights, and the record's paths."""
     torch.manual_seed(0)
     model = wrap(CASES[case][0](idle).double())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, weight_decay=0.1)
+    # Decay tells a zero gradient from None. A head that no loss uses may have either.
+    decay = 0 if case == "an unused output" else 0.1
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, weight_decay=decay)
     history = []
     for step in range(STEPS):
         optimizer.zero_grad()

@@ -182,8 +182,13 @@ def test_a_subclass_that_passes_its_keywords_on_still_refuses_a_typo():
         def route(self, stream, **kwargs):
             return super().route(stream, **kwargs)
 
-    with pytest.raises(FlowError, match="'typo'"):
-        Logged(FixedRouter(0), TWO)(torch.ones(2), typo=1)
+    class Twice(Logged):
+        def run(self, stream, routing, **kwargs):
+            return super().run(stream, routing, **kwargs)
+
+    for cls in (Logged, Twice):
+        with pytest.raises(FlowError, match="'typo'"):
+            cls(FixedRouter(0), TWO)(torch.ones(2), typo=1)
 
 
 def test_a_branchs_keyword_that_is_not_listed_gets_the_remedy():

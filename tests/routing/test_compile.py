@@ -83,3 +83,11 @@ def test_a_record_around_a_compiled_switch_is_right(device):
             switch(x)
         assert_close(actual[""].counts, expected[""].counts)
         assert_close(*(gradients(r.aux_loss, [switch.router.weight]) for r in (actual, expected)))
+
+
+def test_flows_of_one_shape_share_their_compiled_code():
+    counter = CompileCounterWithBackend("eager")
+    for _ in range(10):
+        flow = FlowBuilder(nn.Linear(2, 2)).also(nn.ReLU()).build()
+        assert_same(flow, torch.compile(flow, fullgraph=True, backend=counter), torch.ones(2, 2))
+    assert counter.frame_count == 1

@@ -18,7 +18,8 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize(("case", "wrapper"), ranks.RUNS)
 def test_gradients_and_weights_equal_those_of_one_process(results, case, wrapper):
-    gradients, weights, paths = ranks.train(case, range(ranks.WORLD), "zero")
+    idle = "run" if case == "methods and closures" else "zero"  # "zero" can't see their parameters
+    gradients, weights, paths = ranks.train(case, range(ranks.WORLD), idle)
     for result in results:
         assert_close(result[case, wrapper][:2], (gradients, weights))
         assert result[case, wrapper][2] == paths

@@ -72,3 +72,16 @@ def test_an_output_that_hides_its_tensors_is_refused_rather_than_left_untied():
     switch = routed(0, [lambda x: types.SimpleNamespace(y=x), nn.Linear(4, 4)], idle="zero")
     with pytest.raises(FlowError, match="SimpleNamespace, which has no visible tensor"):
         switch(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("idle", ["zero", "run"])
+def test_an_unused_output_does_not_spoil_the_gradients(idle):
+    x = torch.zeros(4, 4, requires_grad=True)
+    branches = [lambda x: (x * 2, x.log()), lambda x: (x * 2, x.log()), lambda x: (x, x)]
+    routed(ROUTINGS["mixed"], branches, idle=idle)(x)[0].sum().backward()
+    assert x.grad.eq(2).all()
+
+
+def test_an_output_that_a_branch_detached_stays_detached():
+    switch = routed(0, [lambda x: (x, x.detach()), nn.Linear(4, 4)], idle="zero")
+    assert [x.requires_grad for x in switch(torch.ones(4, requires_grad=True))] == [True, False]

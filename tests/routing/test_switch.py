@@ -330,3 +330,10 @@ def test_printing_shows_a_function_router_and_the_options_that_were_set():
     text = repr(Switch(torch.signbit, SIGNS, row_dims=2))
     assert "router=signbit, row_dims=2\n" in text
     assert "Function(neg)" in text
+
+
+@pytest.mark.parametrize("index", [[0, 1, 0], [0, 0, 0]])
+def test_a_branch_gets_contiguous_rows_however_they_fell(index):
+    spy = Spy()
+    routed(torch.tensor(index), [spy, spy])(torch.randn(3, 4, 5).transpose(1, 2))
+    assert spy.seen[0].is_contiguous()
