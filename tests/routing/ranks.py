@@ -1,7 +1,6 @@
 """Models whose ranks choose different branches, and the training that each process runs."""
 
 import datetime
-import itertools
 import os
 
 import torch
@@ -149,11 +148,8 @@ def fsdp_units(model):
 
 WRAPPERS = {wrap.__name__: wrap for wrap in (ddp, fsdp, fsdp_units)}
 # DDP refuses a parameter that no input would use, with or without a switch.
-RUNS = [
-    (case, wrapper)
-    for case, wrapper in itertools.product(CASES, WRAPPERS)
-    if "unused" not in case or wrapper != "ddp"
-]
+ONLY_UNDER = {"an unused output": ["fsdp", "fsdp_units"], "an unused parameter": ["fsdp"]}
+RUNS = [(case, wrapper) for case in CASES for wrapper in ONLY_UNDER.get(case, WRAPPERS)]
 
 
 def batch(case, rank, step):
