@@ -14,9 +14,10 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-bench: $(VENV)/.demo
+bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.switch
 	$(BIN)/python -m benchmarks.flow
+	$(BIN)/python -m benchmarks.experts
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
@@ -31,5 +32,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
-	$(INSTALL) ".[demo,dev]"
+	$(INSTALL) ".[demo,dev,hf]"
 	@touch $@

@@ -16,9 +16,10 @@ def interleave(
     seconds: float,
     device: torch.device,
     reset: Callable[[], object] = lambda: None,
+    fewest: int = 9,
 ) -> Times:
-    """Time each contender once a round, in a new order every round, for about `seconds`."""
-    warm_up, fewest = 2, 9
+    """Time each contender once a round, in a new order every round, for `seconds` or more."""
+    warm_up = 1
     shuffle = random.Random(0)
     times: Times = {name: [] for name in contenders}
     deadline = time.perf_counter() + seconds

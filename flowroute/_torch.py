@@ -10,22 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils import _pytree as pytree
 
-__all__ = [
-    "autocast_dtype",
-    "check",
-    "children_of",
-    "class_of",
-    "in_backward",
-    "in_function_forward",
-    "is_any_autocast_on",
-    "is_dtensor",
-    "is_fsdp_managed",
-    "is_fsdp_unit",
-    "is_transformed",
-    "pytree",
-    "unwrap",
-    "without_autocast",
-]
+__all__ = ["pytree"]
 
 # (defining module, class, attribute that holds the wrapped module)
 _WRAPPERS = (
@@ -40,6 +25,8 @@ _WRAPPERS = (
 
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+# torch.compiler.disable, without its slow import
+never_compiled = torch._compile._disable_dynamo
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -87,6 +74,23 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def is_transformed() -> bool:
     """Whether `torch.compile` or `torch.func` is tracing. Both do best with plain operators."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(grad: torch.Tensor) -> bool:
+    """Whether a gradient comes from `autograd.grad(is_grads_batched=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def cpu_has_matmul_for(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for it. torch emulates the others, slowly."""
+    if dtype.itemsize > 2:
+        return True
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
 
 
 def in_backward() -> bool:

@@ -1,7 +1,10 @@
-"""The library's one error, and the helpers that word it."""
+"""The library's one error, and the helpers that word it and check plain arguments."""
 
 import difflib
-from collections.abc import Iterable
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 __all__ = ["FlowError"]
 
@@ -45,3 +48,39 @@ def kind_of(value: object) -> str:
         return "None"
     name = type(value).__name__
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+def require_size(value: Any, name: str) -> int:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or value < 1:
+        raise FlowError(f"{name} is {value!r}. Pass an int of 1 or more.")
+    return operator.index(value)
+
+
+def require_number(
+    value: Any, name: str, *, above: float | None = None, at_most: float = math.inf
+) -> float:
+    """A finite number that is at least 0, or with `above`, more than that."""
+    number = float(value) if hasattr(value, "__float__") else math.nan
+    if (
+        not (number >= 0 if above is None else number > above)
+        or number > at_most
+        or math.isinf(number)
+    ):
+        low = "0 or more" if above is None else f"above {above}"
+        high = "" if math.isinf(at_most) else f" and at most {at_most}"
+        raise FlowError(f"{name} is {value!r}. Pass a finite number, {low}{high}.")
+    return number
+
+
+def require_one_of(value: Any, name: str, allowed: Sequence[str]) -> str:
+    if value not in allowed:
+        raise FlowError(f"{name} is {value!r}. Use one of {', '.join(map(repr, allowed))}.")
+    return str(value)
+
+
+def require_options(options: Iterable[str], cls: type) -> None:
+    """Refuse an option that is passed on to `cls`, which has no such keyword."""
+    known = vars(cls)["__init__"].__kwdefaults__
+    for option in options:
+        if option not in known:
+            raise FlowError(f"{cls.__name__} has no option {option!r}. {suggest(option, known)}")

@@ -63,10 +63,13 @@ def test_importing_loads_nothing_of_torch_or_any_package_that_torch_does_not():
 
 
 def test_the_public_names():
-    assert set(flowroute.__all__) == {
-        *("Flow", "FlowBuilder", "FlowError", "Routing", "Switch", "record", "routers")
-    }
-    assert set(flowroute.routers.__all__) == {
-        *("ArgmaxRouter", "FixedRouter", "InputRouter", "TopKRouter")
-    }
+    assert " ".join(flowroute.__all__) == (
+        "Flow FlowBuilder FlowError GroupedMLP MixtureOfDepths MoE Routing SoftMoE Switch record "
+        "replay routers update_routers"
+    )
+    assert " ".join(flowroute.routers.__all__) == (
+        "ArgmaxRouter ExpertChoiceRouter FixedRouter GumbelRouter HashRouter InputRouter "
+        "SinkhornRouter ThresholdRouter TopKRouter"
+    )
+    assert flowroute.hf.__all__ == ["from_block", "register"]
     assert issubclass(flowroute.FlowError, ValueError)

@@ -1,6 +1,6 @@
 """What users stored with a released version must open in every later one.
 
-`stored/format_N.pt` was written by `write` when `storage.FORMAT` was N. Never write one again.
+`stored/NAME_N.pt` was written by `write` when `storage.FORMAT` was N. Never write one again.
 """
 
 from pathlib import Path
@@ -10,9 +10,28 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from flowroute import Flow, FlowBuilder, FlowError, record
+from flowroute import (
+    Flow,
+    FlowBuilder,
+    FlowError,
+    GroupedMLP,
+    MixtureOfDepths,
+    MoE,
+    SoftMoE,
+    record,
+)
 from flowroute.graph import storage
-from flowroute.routers import ArgmaxRouter, FixedRouter, InputRouter, TopKRouter
+from flowroute.routers import (
+    ArgmaxRouter,
+    ExpertChoiceRouter,
+    FixedRouter,
+    GumbelRouter,
+    HashRouter,
+    InputRouter,
+    SinkhornRouter,
+    ThresholdRouter,
+    TopKRouter,
+)
 
 FOLDER = Path(__file__).parent / "stored"
 
@@ -46,23 +65,39 @@ def one_of_everything():
     )
 
 
+def mixtures():
+    options = {"score": "sigmoid", "bias_rate": 0.1, "z_coef": 0.1, "capacity_factor": 1.25}
+    builder = FlowBuilder(MoE(3, 2, 4, shared=1, n_groups=2, k_groups=1, **options)).input("ids")
+    for router in (GumbelRouter, SinkhornRouter, ThresholdRouter, ExpertChoiceRouter):
+        builder.also(MoE(3, 2, 2, router=router(3, 2), gated=False, bias=True, activation="gelu"))
+    builder.also(MoE(3, 2, 2, router=HashRouter(2, seed=5))).using("ids")
+    builder.also(SoftMoE(3, GroupedMLP(3, 2, 2), slots=2))
+    return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
+
+
+MODELS = {
+    "flow": (one_of_everything, lambda: (torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))),
+    "mixtures": (mixtures, lambda: (torch.randn(2, 4, 3), torch.randint(99, (2, 4)))),
+}
+
+
 def observe(flow, inputs):
     with record(flow) as rec:
         return flow(*inputs), rec.aux_loss, {path: switch.counts for path, switch in rec.items()}
 
 
-def write():
-    flow, inputs = one_of_everything(), (torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))
+def write(name):
+    flow, inputs = (make() for make in MODELS[name])
     with torch.no_grad():
-        stored = {"flow": flow, "state": flow.state_dict(), "inputs": inputs}
+        stored = {"flow": flow, "state": flow.state_dict(), "inputs": inputs, "name": name}
         stored["observed"] = observe(flow, inputs)
-    with (FOLDER / f"format_{storage.FORMAT}.pt").open("xb") as file:
+    with (FOLDER / f"{name}_{storage.FORMAT}.pt").open("xb") as file:
         torch.save(stored, file)
 
 
-@pytest.fixture(params=range(1, storage.FORMAT + 1))
+@pytest.fixture(params=[f"{name}_{n + 1}.pt" for name in MODELS for n in range(storage.FORMAT)])
 def stored(request):
-    return torch.load(FOLDER / f"format_{request.param}.pt", weights_only=False)
+    return torch.load(FOLDER / request.param, weights_only=False)
 
 
 def test_a_stored_flow_gives_its_stored_results(stored):
@@ -70,7 +105,7 @@ def test_a_stored_flow_gives_its_stored_results(stored):
 
 
 def test_a_stored_state_dict_loads_into_the_same_verbs(stored):
-    flow = one_of_everything()
+    flow = MODELS[stored["name"]][0]()
     flow.load_state_dict(stored["state"])
     assert_close(observe(flow, stored["inputs"]), stored["observed"])
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import accepts, as_module, takes_arguments
-from ..errors import FlowError, kind_of, locate, suggest
+from ..errors import FlowError, kind_of, locate, require_options
 from ..graph.graph import Port
 from ..routing.options import Branches
 from ..routing.switch import Switch
@@ -219,7 +219,7 @@ class FlowBuilder:
             stream = draft.stream("switch")
             name = draft.free_name("switch") if name is None else name
             try:
-                _check_options(options)
+                require_options(options, Switch)
                 switch = Switch(router, branches, **options)
             except FlowError as error:
                 locate(error, f"node {name!r}")
@@ -243,13 +243,6 @@ class FlowBuilder:
         with self._draft.atomic():
             self._draft.add_value(names.port_name(name, "a parameter or constant"), value)
         return self
-
-
-def _check_options(options: dict[str, Any]) -> None:
-    known = Switch.__init__.__kwdefaults__ or {}
-    for option in options:
-        if option not in known:
-            raise FlowError(f"A switch has no option {option!r}. {suggest(option, known)}")
 
 
 def _port_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:

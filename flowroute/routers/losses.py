@@ -1,19 +1,54 @@
-"""Losses that keep a learned router from collapsing onto a few branches."""
+"""The routers' losses. Each leaves padding out, and is computed from a `Routing` alone."""
+
+import math
 
 import torch
 from torch import Tensor
 
+from ..routing.choice import Routing, real_rows
+from ..routing.dispatch import count_slots
+from .scoring import share_of_row
 
-def balance_loss(index: Tensor, scores: Tensor) -> Tensor:
-    """n times the sum over branches of (share of the slots) * (mean score).
 
-    This is the Switch Transformer's loss, with the share taken of all `rows * k` slots so that a
-    uniform load gives 1 whatever k is. The gradient flows through `scores` [*rows, n] alone.
+def balance_loss(routing: Routing, *, per_sequence: bool = False) -> Tensor:
+    """n times the sum over branches of (share of the slots) * (mean share of the score).
+
+    Taking the share of all slots makes a uniform load give 1 whatever k is. Dropped slots count.
+    With `per_sequence`, it is the mean of that over the runs of the last row dimension.
     """
-    n = scores.shape[-1]
-    slots = index.reshape(-1).long()
-    counts = slots.new_zeros(n).scatter_add_(0, slots, torch.ones_like(slots))
-    by_row = scores.reshape(-1, n)
-    share = counts.to(scores.dtype) / max(slots.shape[0], 1)
-    mean_score = by_row.sum(0) / max(by_row.shape[0], 1)
-    return n * (share * mean_score).sum()
+    assert routing.scores is not None
+    *rows, n = routing.scores.shape
+    length = rows[-1] if per_sequence and rows else math.prod(rows)
+    groups = math.prod(rows[:-1]) if per_sequence else 1
+    if groups * length == 0:
+        return routing.scores.sum()
+    real = real_rows(routing, tuple(rows)).reshape(groups, length, 1)
+    scores = share_of_row(routing.scores).reshape(groups, length, n).masked_fill(~real, 0)
+    mean_score = scores.sum(1) / real.sum(1).clamp(min=1)  # [groups, n]
+
+    index = routing.index.reshape(groups, -1).long()
+    counted = (index >= 0) & (index < n)  # a dropped slot may have any index
+    if routing.valid is not None:
+        counted = counted & routing.valid.reshape(groups, -1)
+    bins = index + n * torch.arange(groups, device=index.device)[:, None]
+    counts = count_slots(bins.reshape(-1), groups * n, counted.reshape(-1)).reshape(groups, n)
+    share = counts.to(scores.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
+    return n * (share * mean_score).sum() / real.any(1).sum().clamp(min=1)
+
+
+def z_loss(routing: Routing) -> Tensor:
+    """The mean squared logsumexp of the logits, which keeps them small."""
+    assert routing.logits is not None
+    return _mean_over_real_rows(routing.logits.logsumexp(-1).square(), routing)
+
+
+def entropy_loss(routing: Routing) -> Tensor:
+    """The mean entropy of a softmax of the logits, which makes a router decisive."""
+    assert routing.logits is not None
+    log_scores = routing.logits.log_softmax(-1)
+    return _mean_over_real_rows(-(log_scores.exp() * log_scores).sum(-1), routing)
+
+
+def _mean_over_real_rows(values: Tensor, routing: Routing) -> Tensor:
+    real = real_rows(routing, tuple(values.shape))
+    return values.masked_fill(~real, 0).sum() / real.sum().clamp(min=1)

@@ -1,36 +1,51 @@
-"""The learned router of a mixture of experts."""
+"""The usual router of a mixture of experts."""
 
-import math
-from typing import SupportsFloat
+from collections.abc import Callable
+from typing import Literal, Self
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from .._torch import without_autocast
-from ..errors import FlowError, kind_of
+from ..errors import FlowError, require_number, require_one_of, require_size
 from ..routing.choice import Routing
-from .losses import balance_loss
+from .capacity import capacity, fraction, within_capacity
+from .learned import LearnedRouter, Losses
+from .losses import balance_loss, z_loss
+from .scoring import chosen_scores, per_slot
 
 
-class TopKRouter(nn.Module):
-    """Scores the branches with a linear layer and a softmax, and sends each row to the best k.
+class TopKRouter(LearnedRouter):
+    """Scores the branches with a linear layer, and sends each row to the best k.
 
     The chosen scores weight the branches' outputs, which is how the router learns. They are
-    computed in float32 or wider, under autocast too: in bfloat16, close scores tie.
+    float32 or wider, under autocast and in a bfloat16 model too.
 
     Args:
         dim: The size of the stream's last dimension.
         n_branches: The number of the switch's branches.
         k: How many branches each row goes to.
+        score: "softmax" or "sigmoid" of the logits.
         normalize: Whether to rescale a row's k weights to sum to 1. By default only when k > 1,
             since a lone weight of 1 gives the router no gradient.
-        balance_coef: The coefficient of the "balance" loss in a record's `aux_loss`.
+        scale: Multiplies the weights, after that.
+        n_groups, k_groups: Split the branches into `n_groups` runs, and choose only from a row's
+            best `k_groups`.
+        group_best: A group's score is the sum of this many of its best. By default k // k_groups.
+        noise: In training, the deviation of Gaussian noise on the logits.
+        jitter: In training, the router's own copy of its input is scaled by 1 ± up to this.
+        bias_rate: Balance without a loss: the choice, but not the weights, sees `balance_bias`,
+            which `update_routers` moves by this much toward an even load.
+        balance_coef, z_coef: The coefficients of the "balance" and "z" losses in `aux_loss`.
+        balance: Take the balance loss over the whole "batch", or per "sequence".
+        capacity_factor: A branch takes at most this times its even share of the slots.
+        drop: Who keeps a place in a full branch: the earliest by "position", or the best "score".
 
     >>> routing = TopKRouter(16, 8, k=2)(torch.randn(4, 10, 16))
     >>> routing.index.shape, routing.scores.shape
     (torch.Size([4, 10, 2]), torch.Size([4, 10, 8]))
     """
+
+    balance_bias: Tensor | None
 
     def __init__(
         self,
@@ -38,59 +53,134 @@ class TopKRouter(nn.Module):
         n_branches: int,
         k: int = 1,
         *,
+        score: Literal["softmax", "sigmoid"] = "softmax",
         normalize: bool | None = None,
+        scale: float = 1.0,
+        n_groups: int = 1,
+        k_groups: int | None = None,
+        group_best: int | None = None,
+        noise: float = 0.0,
+        jitter: float = 0.0,
+        bias_rate: float | None = None,
         balance_coef: float = 0.01,
+        z_coef: float = 0.0,
+        balance: Literal["batch", "sequence"] = "batch",
+        capacity_factor: float | None = None,
+        drop: Literal["position", "score"] = "position",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        for name, size in (("dim", dim), ("n_branches", n_branches), ("k", k)):
-            if not hasattr(size, "__index__") or isinstance(size, bool) or size < 1:
-                raise FlowError(f"TopKRouter's {name} is {size!r}. Pass an int of 1 or more.")
-        if k > n_branches:
-            raise FlowError(f"k is {k}, but there are {n_branches} branches. Lower k.")
-        if not isinstance(balance_coef, SupportsFloat) or not 0 <= balance_coef < math.inf:
-            raise FlowError(f"balance_coef is {balance_coef!r}. Pass a finite number, 0 or more.")
-        self.dim, self.n_branches, self.k = int(dim), int(n_branches), int(k)
+        super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
+        self.k = self._check_k(k)
+        self.score = require_one_of(score, "score", ("softmax", "sigmoid"))
         self.normalize = normalize
-        self.balance_coef = balance_coef
-        self.weight = nn.Parameter(torch.empty(n_branches, dim, device=device, dtype=dtype))
-        self.reset_parameters()
+        self.scale = require_number(scale, "scale", above=0)
+        self.n_groups, self.k_groups, self.group_best = self._groups(n_groups, k_groups, group_best)
+        self.noise = require_number(noise, "noise")
+        self.jitter = require_number(jitter, "jitter", at_most=1)
+        self.z_coef = require_number(z_coef, "z_coef")
+        self.balance = require_one_of(balance, "balance", ("batch", "sequence"))
+        self.capacity_factor = capacity_factor
+        self.drop = require_one_of(drop, "drop", ("position", "score"))
+        self.bias_rate = None if bias_rate is None else require_number(bias_rate, "bias_rate")
+        bias = torch.zeros(self.n_branches, dtype=torch.float32, device=device)
+        self.register_buffer("balance_bias", None if bias_rate is None else bias)
+
+    def _groups(self, n_groups: int, k_groups: int | None, best: int | None) -> tuple[int, ...]:
+        if self.n_branches % require_size(n_groups, "n_groups"):
+            raise FlowError(
+                f"{self.n_branches} branches don't split into {n_groups} groups. Choose an "
+                "n_groups that divides them."
+            )
+        if k_groups is None and n_groups > 1:
+            raise FlowError("n_groups does nothing alone. Say how many to keep with k_groups.")
+        size = self.n_branches // n_groups
+        k_groups = 1 if k_groups is None else require_size(k_groups, "k_groups")
+        if not self.k <= k_groups * size <= self.n_branches:
+            raise FlowError(
+                f"k_groups is {k_groups} of {n_groups} groups of {size}, for k={self.k}. Keep "
+                "enough groups to hold k branches, and no more than there are."
+            )
+        best = max(self.k // k_groups, 1) if best is None else require_size(best, "group_best")
+        if best > size:
+            raise FlowError(f"group_best is {best}, but a group has {size} branches. Lower it.")
+        return n_groups, k_groups, best
+
+    @property
+    def capacity_factor(self) -> float | None:
+        """Set it to None to drop nothing, as is usual in evaluation."""
+        return None if self._capacity is None else self._capacity[0] / self._capacity[1]
+
+    @capacity_factor.setter
+    def capacity_factor(self, factor: float | None) -> None:
+        checked = None if factor is None else require_number(factor, "capacity_factor", above=0)
+        self._capacity = None if checked is None else fraction(checked)
 
     def reset_parameters(self) -> None:
-        """Draw the weight from the distribution that `nn.Linear` uses."""
-        bound = 1 / math.sqrt(self.dim)
-        nn.init.uniform_(self.weight, -bound, bound)
+        super().reset_parameters()
+        if self.balance_bias is not None:
+            self.balance_bias.zero_()
 
-    def forward(self, stream: Tensor) -> Routing:
-        self._check(stream)
-        wide = torch.float64 in (stream.dtype, self.weight.dtype)
-        dtype = torch.float64 if wide else torch.float32
-        with without_autocast(stream.device.type):
-            scores = functional.linear(stream.to(dtype), self.weight.to(dtype)).softmax(-1)
-            weight, index = scores.topk(self.k, dim=-1)  # [*rows, k]
-            if self.k > 1 if self.normalize is None else self.normalize:
-                weight = weight / weight.sum(-1, keepdim=True)
-        return Routing(index, weight, scores=scores)
+    def _logits(self, stream: Tensor) -> Tensor:
+        if self.training and self.jitter:
+            stream = stream.to(self._wide(stream))
+            stream = stream * torch.empty_like(stream).uniform_(1 - self.jitter, 1 + self.jitter)
+        return super()._logits(stream)
 
-    def losses(self, routing: Routing) -> dict[str, tuple[Tensor, float]]:
-        """`{name: (value, coefficient)}` for one call. A record asks for them when it is read."""
-        if routing.scores is None:  # someone else made this choice, and passed it to Switch.run
-            return {}
-        return {"balance": (balance_loss(routing.index, routing.scores), self.balance_coef)}
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        noisy = logits
+        if self.training and self.noise:
+            noisy = logits + self.noise * torch.randn_like(logits)
+        scores = noisy.softmax(-1) if self.score == "softmax" else noisy.sigmoid()
+        if self.balance_bias is None and self.k_groups == self.n_groups:
+            merit = noisy.detach()  # the same order, without the ties of saturated scores
+        else:
+            merit = scores.detach() + (0 if self.balance_bias is None else self.balance_bias)
+            merit = self._in_best_groups(merit)
+        index = merit.topk(self.k, dim=-1).indices  # [*rows, k]
+        keep = real = per_slot(valid, index)
+        if self._capacity is not None:
+            n_slots = index.numel() if real is None else real.sum()
+            limit = capacity(n_slots, self._capacity, self.n_branches)
+            by_score = scores.gather(-1, index) if self.drop == "score" else None
+            keep = within_capacity(index, real, self.n_branches, limit, by_score)
+        return Routing(index, keep=keep, scores=scores, logits=logits, valid=real)
 
-    def _check(self, stream: object) -> None:
-        if not isinstance(stream, Tensor):
-            raise FlowError(
-                f"TopKRouter scores one tensor, but the stream is {kind_of(stream)}. Pass the "
-                "other tensors as `per_row` keywords, or override Switch.route to pick one."
-            )
-        if stream.ndim == 0 or stream.shape[-1] != self.dim or not stream.is_floating_point():
-            raise FlowError(
-                f"TopKRouter needs floats of shape [*rows, {self.dim}], but the stream is "
-                f"{stream.dtype} of shape {tuple(stream.shape)}. Route features, and set `dim` to "
-                "their width."
-            )
+    def _in_best_groups(self, merit: Tensor) -> Tensor:
+        if self.k_groups == self.n_groups:
+            return merit
+        grouped: Tensor = merit.unflatten(-1, (self.n_groups, self.n_branches // self.n_groups))
+        totals = grouped.topk(self.group_best, dim=-1).values.sum(-1)  # [*rows, n_groups]
+        best = totals.topk(self.k_groups, dim=-1).indices
+        shut = torch.ones_like(totals, dtype=torch.bool).scatter(-1, best, False)
+        return grouped.masked_fill(shut[..., None], -torch.inf).flatten(-2)
+
+    def weigh(self, routing: Routing) -> Tensor:
+        normalize = self.k > 1 if self.normalize is None else self.normalize
+        weight = chosen_scores(routing, normalize=normalize)
+        return weight if self.scale == 1 else weight * self.scale
+
+    def _losses(self, routing: Routing) -> Losses:
+        balance = balance_loss(routing, per_sequence=self.balance == "sequence")
+        losses = {"balance": (balance, self.balance_coef)}
+        if self.z_coef and routing.logits is not None:
+            losses["z"] = (z_loss(routing), self.z_coef)
+        return losses
+
+    def update_from_load(self, load: Tensor) -> None:
+        """Raise the bias of the branches below the mean load, and lower that of those above it."""
+        if self.balance_bias is not None and self.bias_rate:
+            direction = (load.sum() - load * self.n_branches).sign()
+            self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The bias moves with `.to` but stays in float32: bfloat16 would round its steps away."""
+        before = self.balance_bias
+        super()._apply(fn, recurse)
+        after = self.balance_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.balance_bias = before.to(after.device, torch.float32)
+        return self
 
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, n_branches={self.n_branches}, k={self.k}"
+        return f"{super().extra_repr()}, k={self.k}"

@@ -1,33 +1,44 @@
 """How a switch's calls reach the records that are open, while the switch itself keeps nothing."""
 
+import dataclasses
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import in_backward, in_function_forward
+from .._torch import children_of, in_backward, in_function_forward, unwrap
+from ..errors import FlowError, kind_of
 from .choice import Routing
-
-Losses = Mapping[str, tuple[Tensor, float]]  # name: (value, coefficient)
+from .streams import Shape
 
 
 class Call(NamedTuple):
-    """What a record needs of one call to compute the router's losses later."""
+    """One call of a switch. All that a record tells is computed from these when it is read."""
 
-    losses: Callable[[Routing], Losses]
+    router: Any
     routing: Routing
-    training: bool  # in training mode, with gradients on
-    cut_from_gradient: bool  # in training mode, inside a reentrant checkpoint
+    row_shape: Shape
+    choice: int | None  # the branch that got the whole batch
+    training: bool  # the switch's mode
+    has_gradients: bool
+    is_cut: bool  # gradients are off because of a reentrant checkpoint
 
 
 class Log:
     """One switch's calls in one record."""
 
-    def __init__(self, n_branches: int) -> None:
-        self.counts = [0] * n_branches
-        self.calls: list[Call] = []
+    def __init__(self) -> None:
+        # (the last call, the chain before it). A compiled switch would guard on a list's length.
+        self.chain: tuple[Call, Any] | None = None
+
+    def calls(self) -> list[Call]:
+        calls, link = [], self.chain
+        while link is not None:
+            call, link = link
+            calls.append(call)
+        return calls[::-1]
 
 
 class _Open(threading.local):
@@ -40,30 +51,46 @@ class _Open(threading.local):
 OPEN = _Open()
 
 
-def report(switch: nn.Module, router: Any, routing: Any, counts: list[int]) -> None:
+def report(switch: nn.Module, routing: Any, row_shape: Shape, choice: int | None = None) -> None:
     """Add one call of `switch` to every open record that covers it."""
+    logs = [record[switch] for record in OPEN.records if switch in record]
     eager = not torch.compiler.is_compiling()
-    if eager and in_backward():  # a checkpoint is repeating a call that has been counted
+    if not logs or (eager and in_backward()):  # there, a checkpoint repeats a call that we have
         return
-    for logs in OPEN.records:
-        log = logs.get(switch)
-        if log is None:
-            continue
-        log.counts = [old + new for old, new in zip(log.counts, counts, strict=True)]
-        losses = getattr(router, "losses", None)
-        if not callable(losses):
-            continue
-        routing = _as_routing(routing, counts)
-        if routing.index.numel():  # a call with no rows has no loss to average
-            training = switch.training and torch.is_grad_enabled()
-            cut = switch.training and eager and in_function_forward()
-            log.calls.append(Call(losses, routing, training, cut))
+    if not isinstance(routing, Routing):
+        routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
+    router = unwrap(switch.router)
+    if eager:  # the caller may fill the same tensors again
+        keep = None if routing.keep is None else routing.keep.clone()
+        routing = dataclasses.replace(routing, index=routing.index.clone(), keep=keep)
+        routing = routing if hasattr(router, "losses") else detached(routing)
+    has_gradients = torch.is_grad_enabled()
+    # A compiled graph can't tell a reentrant checkpoint from no_grad.
+    is_cut = switch.training and (in_function_forward() if eager else not has_gradients)
+    call = Call(router, routing, row_shape, choice, switch.training, has_gradients, is_cut)
+    for log in logs:
+        log.chain = (call, log.chain)
 
 
-def _as_routing(routing: Any, counts: list[int]) -> Routing:
-    """Whatever the router returned, in the one form that its `losses` gets."""
-    if isinstance(routing, Routing):
-        return routing
-    if isinstance(routing, Tensor):
-        return Routing(routing)
-    return Routing(torch.full((sum(counts),), counts.index(max(counts))))
+def detached(routing: Routing) -> Routing:
+    tensors: dict[str, Any] = {
+        name: x.detach() for name, x in vars(routing).items() if isinstance(x, Tensor)
+    }
+    return dataclasses.replace(routing, **tensors)
+
+
+def modules_by_path(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, but for the wrappers of DDP, `torch.compile` and checkpointing."""
+    if not isinstance(model, nn.Module):
+        raise FlowError(f"The model is {kind_of(model)}. Pass the module that holds the switches.")
+    seen: set[int] = set()
+    stack = [("", model)]
+    while stack:
+        path, module = stack.pop()
+        module = unwrap(module)
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield path, module
+        prefix = f"{path}." if path else ""
+        stack += [(prefix + name, child) for name, child in reversed(children_of(module).items())]

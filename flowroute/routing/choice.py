@@ -33,6 +33,9 @@ class Routing:
         keep: Bool, shaped like `index`. A slot where it is false is not run and adds zero,
             whatever its index and weight are.
         scores: `[*rows, n_branches]`. For the router's `losses`; it does not change the output.
+        logits: Shaped like `scores`. What they were made from, for losses that need it.
+        valid: Bool, shaped like `index`. False for a slot that does not exist: padding, or one
+            that a row has no use for. It is not run either, but does not count as dropped.
 
     >>> from flowroute import Switch
     >>> both = Routing(torch.tensor([[0, 1]]), weight=torch.tensor([[0.75, 0.25]]))
@@ -45,10 +48,21 @@ class Routing:
     keep: Tensor | None = None
     _: KW_ONLY
     scores: Tensor | None = None
+    logits: Tensor | None = None
+    valid: Tensor | None = None
 
 
 # So that FSDP, checkpointing and export find the tensors in what a router returns.
 pytree.register_dataclass(Routing, serialized_type_name="flowroute.Routing")
+
+
+def real_rows(routing: Routing, rows: Shape) -> Tensor:
+    """[*rows]: which rows are not padding."""
+    if routing.valid is None or not routing.valid.numel():
+        return routing.index.new_ones(rows, dtype=torch.bool)
+    if routing.valid.numel() == 1:
+        return routing.valid.reshape(()).expand(rows)
+    return routing.valid.reshape(*rows, -1).any(-1)
 
 
 @dataclass(slots=True)
@@ -103,6 +117,8 @@ def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots
     else:
         index, weight, keep, scores = routing.index, routing.weight, routing.keep, routing.scores
         _check_fields(routing)
+        if routing.valid is not None and routing.valid is not keep:
+            keep = routing.valid if keep is None else keep & routing.valid.reshape(keep.shape)
     if index.is_complex():
         raise FlowError(f"The router's indices are {index.dtype}. Return integers.")
     n_rows = math.prod(rows)
@@ -136,13 +152,16 @@ def _flat(field: Any) -> Any:
 
 
 def _check_fields(routing: Routing) -> None:
-    index, weight, keep = routing.index, routing.weight, routing.keep
-    fields = {"index": index, "weight": weight, "keep": keep, "scores": routing.scores}
-    for name, field in fields.items():
-        if not isinstance(field, Tensor) and (field is not None or name == "index"):
-            raise FlowError(f"Routing.{name} is {kind_of(field)}. Pass a tensor.")
-    for name, field in (("weight", weight), ("keep", keep)):
+    index = routing.index
+    if not isinstance(index, Tensor):
+        raise FlowError(f"Routing.index is {kind_of(index)}. Pass a tensor.")
+    for name in ("weight", "keep", "valid", "scores", "logits"):
+        field = getattr(routing, name)
         if field is None:
+            continue
+        if not isinstance(field, Tensor):
+            raise FlowError(f"Routing.{name} is {kind_of(field)}. Pass a tensor.")
+        if name in ("scores", "logits"):
             continue
         shape, wanted = tuple(field.shape), tuple(index.shape)
         if shape != wanted and shape != (*wanted, 1) and (*shape, 1) != wanted:
@@ -150,13 +169,13 @@ def _check_fields(routing: Routing) -> None:
                 f"Routing.{name} has shape {shape}, but Routing.index has shape {wanted}. "
                 f"Give one {name} for each index."
             )
-    if keep is not None and (keep.dtype != torch.bool or keep.device != index.device):
-        raise FlowError(
-            f"Routing.keep is {keep.dtype} on {keep.device}. Pass torch.bool on the index's "
-            f"device, {index.device}."
-        )
-    if weight is not None and weight.is_complex():
-        raise FlowError(f"Routing.weight is {weight.dtype}. Pass real weights.")
+        if name == "weight" and field.is_complex():
+            raise FlowError(f"Routing.weight is {field.dtype}. Pass real weights.")
+        if name != "weight" and (field.dtype != torch.bool or field.device != index.device):
+            raise FlowError(
+                f"Routing.{name} is {field.dtype} on {field.device}. Pass torch.bool on the "
+                f"index's device, {index.device}."
+            )
 
 
 def _check_scores(scores: Tensor, rows: Shape, n_branches: int) -> None:

@@ -53,8 +53,21 @@ def tally(
 
 def _count(bins: Tensor, bad: int) -> list[int]:
     """The size of each bin, with negative numbers in `bad`. bincount would read twice more."""
-    bins = bins.masked_fill(bins < 0, bad)
-    return bins.new_zeros(bad + 2).scatter_add_(0, bins, torch.ones_like(bins)).tolist()
+    return count_slots(bins.masked_fill(bins < 0, bad), bad + 2).tolist()
+
+
+def count_slots(bins: Tensor, n_bins: int, counted: Tensor | None = None) -> Tensor:
+    """The bincount of `bins` [slots] where `counted`, with no read from the device."""
+    if counted is None:
+        return bins.new_zeros(n_bins).scatter_add_(0, bins, torch.ones_like(bins))
+    return bins.new_zeros(n_bins).scatter_add_(0, bins.masked_fill(~counted, 0), counted.long())
+
+
+def busy_branches(counts: list[int]) -> list[int]:
+    """The branches that have to run. With no rows at all, the first gives the output its shape."""
+    if torch.compiler.is_compiling():  # the counts are symbols
+        return list(range(len(counts)))
+    return [number for number, count in enumerate(counts) if count] or [0]
 
 
 def _count_on_cpu(bins: Tensor, bad: int) -> list[int]:

@@ -26,6 +26,7 @@ class Groups:
     row_shape: Shape
     plan: dispatch.Plan | None = None  # None when one branch has all the rows, in their order
     weight: Tensor | None = None  # [rows * k]
+    choice: int | None = None  # the branch that was chosen for the whole batch
     keeps_rows: bool = True  # whether each branch must return the rows that it got
 
 
@@ -47,7 +48,9 @@ def group(
     # One index for one row may as well be a per-row router's, on the last batch of an epoch.
     maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
     inputs = streams.copy_of(source) if maybe_per_row else source
-    return Groups({choice: inputs}, counts, source, shape, keeps_rows=len(shape) != 1)
+    return Groups(
+        {choice: inputs}, counts, source, shape, choice=choice, keeps_rows=len(shape) != 1
+    )
 
 
 def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Groups:
@@ -55,11 +58,7 @@ def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Grou
     tally = dispatch.tally(
         slots.index, slots.keep, n_branches, lambda: refuse_first_bad_index(slots, n_branches)
     )
-    if torch.compiler.is_compiling():  # the counts are symbols, so every branch has to run
-        busy = list(range(n_branches))
-    else:
-        # With no rows at all, the first branch runs to give the output its shape.
-        busy = [number for number, count in enumerate(tally.counts) if count] or [0]
+    busy = dispatch.busy_branches(tally.counts)
     if len(busy) == 1 and slots.k == 1 and tally.dropped is None:
         # A copy, or a branch that works in place would change the caller's stream only on the
         # days when all rows agree.

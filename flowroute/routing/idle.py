@@ -33,6 +33,13 @@ def runs_when_idle(branch: nn.Module, idle: Idle) -> bool:
     return idle == "run"
 
 
+def untrained_parameters(router: Any, weight: Tensor | None) -> list[nn.Parameter]:
+    """A router's parameters, if no gradient reaches them through its weights, as in an argmax."""
+    if not isinstance(router, nn.Module) or (weight is not None and weight.requires_grad):
+        return []
+    return list(router.parameters())
+
+
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -59,6 +66,8 @@ def _may_hide_parameters(module: Function) -> bool:
 
 def tie(output: Any, idle_outputs: list[Any], loose: list[Any]) -> Any:
     """A copy of `output` whose backward pass gives zeros to the tensors in the other two."""
+    if not idle_outputs and not loose:
+        return output
     leaves, structure = flatten(output)
     # Where an idle branch's output matches ours, it gets zeros for just the parts that the loss
     # uses, as it gets gradients for just those on a rank where it is busy.

@@ -7,14 +7,17 @@ from torch import nn
 
 from .._callables import as_module
 from ..errors import FlowError, kind_of
+from .stacked import StackedBranches
 
 # Any, since a type checker takes a mix of modules and functions for `object`.
-Branches = Iterable[Any] | Mapping[str, Any] | nn.ModuleDict
+Branches = Iterable[Any] | Mapping[str, Any] | nn.ModuleDict | StackedBranches
 
 
-def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict:
-    container: nn.ModuleList | nn.ModuleDict
-    if isinstance(branches, (Mapping, nn.ModuleDict)):
+def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict | StackedBranches:
+    container: nn.ModuleList | nn.ModuleDict | StackedBranches
+    if isinstance(branches, StackedBranches):
+        container = branches
+    elif isinstance(branches, (Mapping, nn.ModuleDict)):
         container = nn.ModuleDict()
         for name, branch in branches.items():
             _check_branch_name(name, container)

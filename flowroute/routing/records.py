@@ -1,72 +1,19 @@
-"""`record`: where the rows went, and the routers' losses."""
+"""`record`, and what a record is for: `replay` and `update_routers`."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import children_of, unwrap
+from .._torch import unwrap
 from ..errors import FlowError, kind_of, suggest
-from .calls import OPEN, Call, Log, Losses
+from . import calls, replays
 from .switch import Switch
+from .switch_record import SwitchRecord
 
-
-class SwitchRecord:
-    """What one switch did while a record was open."""
-
-    def __init__(self, path: str, log: Log) -> None:
-        self._path = path
-        self._log = log
-
-    @property
-    def counts(self) -> Tensor:
-        """Rows per branch over all calls, as int64 on the CPU. Dropped slots are left out."""
-        return torch.tensor(self._log.counts, dtype=torch.int64, device="cpu")
-
-    @property
-    def losses(self) -> dict[str, Tensor]:
-        """The router's losses by name, without their coefficients, averaged over the calls."""
-        return self._mean_losses(weighted=False)
-
-    def _mean_losses(self, *, weighted: bool) -> dict[str, Tensor]:
-        calls = self._log.calls
-        # An evaluation pass must not dilute the losses of the training passes beside it.
-        calls = [call for call in calls if call.training or call.cut_from_gradient] or calls
-        terms: dict[str, list[Tensor]] = {}
-        for call in calls:
-            for name, (value, coefficient) in self._losses_of(call).items():
-                if weighted and coefficient != 0:
-                    self._require_gradient(call, name)
-                if not weighted or coefficient != 0:
-                    terms.setdefault(name, []).append(value * coefficient if weighted else value)
-        return {name: torch.stack(values).mean(0) for name, values in terms.items()}
-
-    def _losses_of(self, call: Call) -> Losses:
-        losses = call.losses(call.routing)
-        if not isinstance(losses, Mapping) or not all(
-            isinstance(term, tuple) and len(term) == 2 and _is_scalar(term[0])
-            for term in losses.values()
-        ):
-            raise FlowError(
-                f"The router of switch {self._path!r} gave its losses in the wrong form. Return "
-                "{name: (value, coefficient)} from `losses`, each value a float tensor of shape ()."
-            )
-        return losses
-
-    def _require_gradient(self, call: Call, name: str) -> None:
-        if call.cut_from_gradient and torch.is_grad_enabled():
-            raise FlowError(
-                f"Switch {self._path!r} ran inside a reentrant checkpoint, which cuts its "
-                f"{name!r} loss from the gradient. Checkpoint with use_reentrant=False."
-            )
-
-    def __repr__(self) -> str:
-        return f"SwitchRecord(counts={self._log.counts})"
-
-
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+T = TypeVar("T")
 
 
 class _UnknownPathError(FlowError, KeyError):
@@ -112,37 +59,100 @@ def record(model: nn.Module) -> Iterator[Record]:
 
     Read the record inside the block or after it. Use one for each backward pass.
 
-    >>> from flowroute.routers import TopKRouter
-    >>> layer = Switch(TopKRouter(8, 4, k=2), [nn.Linear(8, 8) for _ in range(4)])
+    >>> from flowroute import MoE
+    >>> layer = MoE(8, 16, n_experts=4, k=2)
     >>> with record(layer) as rec:
     ...     out = layer(torch.randn(16, 8))
     >>> int(rec[""].counts.sum())
     32
     >>> (out.square().mean() + rec.aux_loss).backward()
     """
-    if not isinstance(model, nn.Module):
-        raise FlowError(f"record was given {kind_of(model)}. Pass the module that holds switches.")
-    switches = dict(_switches_in(model))
-    logs: dict[nn.Module, Log] = {switch: Log(len(switch.branches)) for switch in switches}
-    records = OPEN.records
-    records.append(logs)
-    try:
-        yield Record({path: SwitchRecord(path, logs[switch]) for switch, path in switches.items()})
-    finally:
-        records[:] = [other for other in records if other is not logs]
+    switches = _switches_in(model)
+    logs: dict[nn.Module, calls.Log] = {switch: calls.Log() for switch in switches.values()}
+    entries = {p: SwitchRecord(p, logs[s], _n_branches(s)) for p, s in switches.items()}
+    with _opened(logs, calls.OPEN.records):
+        yield Record(entries)
 
 
-def _switches_in(model: nn.Module) -> Iterator[tuple[Switch, str]]:
-    """Each switch with its first path, as `named_modules` gives it but for the wrappers."""
-    seen: set[int] = set()
-    stack = [(model, "")]
-    while stack:
-        module, path = stack.pop()
-        module = unwrap(module)
-        if module is None or id(module) in seen:
+@contextlib.contextmanager
+def replay(model: nn.Module, rec: Record) -> Iterator[None]:
+    """Have each switch make the choices in `rec` again, call by call, weighted by today's scores.
+
+    `model` may be another copy of the recorded one. With activation checkpointing, keep the
+    backward pass inside the block.
+
+    >>> from flowroute import MoE
+    >>> layer, x = MoE(8, 16, n_experts=4, k=2), torch.randn(16, 8)
+    >>> with record(layer) as before:
+    ...     _ = layer(x)
+    >>> layer.router.reset_parameters()
+    >>> with replay(layer, before), record(layer) as after:
+    ...     _ = layer(x)
+    >>> torch.equal(after[""].routings[0].index, before[""].routings[0].index)
+    True
+    """
+    tapes: dict[nn.Module, replays.Tape] = {
+        switch: replays.Tape(entry._path, entry._log.calls())
+        for switch, entry in _paired(model, rec)
+    }
+    with _opened(tapes, replays.OPEN):
+        yield
+
+
+@torch.no_grad()
+def update_routers(model: nn.Module, rec: Record, *more: Record) -> None:
+    """Move the routers' loss-free biases by the load in the records. Call it once per step.
+
+    It calls `update_from_load(load)` on each router that has it, with the slots that asked for
+    each branch in training mode, dropped ones included. Under gradient accumulation, pass the
+    record of every micro-batch.
+
+    >>> from flowroute import MoE
+    >>> layer = MoE(8, 16, n_experts=2, k=1, bias_rate=0.5)
+    >>> with record(layer) as rec:
+    ...     _ = layer(torch.ones(4, 8))
+    >>> update_routers(layer, rec)
+    >>> sorted(layer.router.balance_bias.tolist())
+    [-0.5, 0.5]
+    """
+    loads: dict[int, tuple[Any, Tensor]] = {}  # one update for a router that switches share
+    for one in (rec, *more):
+        for switch, entry in _paired(model, one):
+            router, trained = unwrap(switch.router), entry._training_calls()
+            if trained and hasattr(router, "update_from_load"):
+                load = entry._count(trained, with_dropped=True)[:-1]
+                loads[id(router)] = (router, load + loads.get(id(router), (router, 0))[1])
+    for router, load in loads.values():
+        router.update_from_load(load)
+
+
+def _switches_in(model: nn.Module) -> dict[str, Switch]:
+    return {path: m for path, m in calls.modules_by_path(model) if isinstance(m, Switch)}
+
+
+def _n_branches(switch: Switch) -> int:
+    return len(unwrap(switch.branches))
+
+
+def _paired(model: nn.Module, rec: Record) -> list[tuple[Switch, SwitchRecord]]:
+    if not isinstance(rec, Record):
+        raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
+    switches = _switches_in(model)
+    for path in [*switches, *rec]:
+        if path not in switches or path not in rec:
+            fault = f"only the {'model' if path in switches else 'record'} has a switch at {path!r}"
+        elif _n_branches(switches[path]) != rec[path]._n_branches:
+            fault = f"they differ in the number of branches at {path!r}"
+        else:
             continue
-        seen.add(id(module))
-        if isinstance(module, Switch):
-            yield module, path
-        prefix = f"{path}." if path else ""
-        stack += [(child, prefix + name) for name, child in reversed(children_of(module).items())]
+        raise FlowError(f"The record is not of this model: {fault}. Pass the model that it is of.")
+    return [(switch, rec[path]) for path, switch in switches.items()]
+
+
+@contextlib.contextmanager
+def _opened(item: T, among: list[T]) -> Iterator[None]:
+    among.append(item)
+    try:
+        yield
+    finally:
+        among[:] = [other for other in among if other is not item]

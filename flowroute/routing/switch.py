@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from .._callables import accepts, keywords_of, require_callable
-from .._torch import children_of, is_fsdp_managed
-from ..errors import FlowError, count_of, locate
-from . import calls, options
-from .choice import Key
+from .._torch import children_of, is_fsdp_managed, unwrap
+from ..errors import FlowError, count_of, locate, require_one_of
+from . import calls, keywords, options, replays
+from .choice import Key, whole_batch_choice
 from .groups import Groups, Inputs, apart, combined, group
-from .idle import Idle, runs_when_idle, skips_idle_branches, tie
+from .idle import Idle, runs_when_idle, skips_idle_branches, tie, untrained_parameters
 from .outputs import check_rows
+from .stacked import StackedBranches, run_stacked, slots_for
 from .streams import without_rows
 
 
@@ -23,7 +24,7 @@ class Switch(nn.Module):
     Args:
         router: A module or function of the stream. It returns an int, a branch's name or a tensor
             of one element for the whole batch; a tensor with one index per row; or a `Routing`.
-        branches: Two or more modules or functions, in a list or in a dict by name.
+        branches: Two or more modules or functions, in a list or a dict by name; or a `GroupedMLP`.
         row_dims: How many leading dimensions count rows: 1 for samples, 2 for the tokens of
             `[B, T, D]`, -1 for all but the last. A branch sees them as one dimension.
         per_row: Keyword arguments that go to the branches, split with the rows.
@@ -52,8 +53,12 @@ class Switch(nn.Module):
         super().__init__()
         require_callable(router, "The router")
         options.check_row_dims(row_dims)
-        if idle not in get_args(Idle):
-            raise FlowError(f"idle is {idle!r}. Use 'auto', 'skip', 'zero' or 'run'.")
+        require_one_of(idle, "idle", get_args(Idle))
+        if isinstance(branches, StackedBranches) and not combine:
+            raise FlowError(
+                "Stacked experts combine their outputs themselves. For combine=False, pass "
+                "experts.to_modules()."
+            )
         self.router = router
         self.branches = options.branch_container(branches)
         self.row_dims = row_dims
@@ -75,7 +80,7 @@ class Switch(nn.Module):
         taken = {name: value for name, value in kwargs.items() if accepts(router, name)}
         # An overriding `run` may take keywords out, so leave the check to ours if that makes one.
         if len(taken) < len(kwargs) and (self._is_open("route") or not self._is_open("run")):
-            self._check_keywords(kwargs)
+            keywords.check(self, kwargs)
         try:
             return router(stream, **taken)
         except Exception as error:
@@ -87,13 +92,22 @@ class Switch(nn.Module):
         per_row, whole = {}, {}
         if kwargs:
             if not self._is_open("route"):
-                self._check_keywords(kwargs)
+                keywords.check(self, kwargs)
             per_row = {name: kwargs[name] for name in self.per_row if name in kwargs}
             whole = {name: kwargs[name] for name in self.whole if name in kwargs}
+        if replays.OPEN:
+            routing = replays.replayed(self, stream, routing)
+        return self._run(stream, routing, per_row, whole)
+
+    def _run(
+        self, stream: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]
+    ) -> Any:
         keys, branches = self._keys_and_branches()
+        if not branches:
+            return self._run_stacked(stream, routing, keys)
         groups = group(stream, per_row, routing, keys, self.row_dims)
         if calls.OPEN.records:
-            calls.report(self, self.router, routing, groups.counts)
+            calls.report(self, routing, groups.row_shape, groups.choice)
 
         skips = skips_idle_branches(self.idle)
         outputs: dict[Key, Any] = {}
@@ -120,12 +134,19 @@ class Switch(nn.Module):
             output = tie(output, idle_outputs, left_out)
         return output
 
+    def _run_stacked(self, stream: Any, routing: Any, keys: list[Key]) -> Any:
+        choice = whole_batch_choice(routing, keys)
+        slots = slots_for(stream, routing, choice, self.row_dims, len(keys))
+        output = run_stacked(self._child("branches"), stream, slots)
+        if calls.OPEN.records:
+            calls.report(self, routing, slots.row_shape, choice)
+        if not skips_idle_branches(self.idle) and torch.is_grad_enabled():
+            return tie(output, [], untrained_parameters(self.router, slots.weight))
+        return output
+
     def _also_owed_zeros(self, groups: Groups, whole: dict[str, Any], any_idle: bool) -> list[Any]:
         """Besides idle branches, what may get a gradient on another rank and none on this one."""
-        owed: list[Any] = []
-        router_has_gradient = groups.weight is not None and groups.weight.requires_grad
-        if isinstance(self.router, nn.Module) and not router_has_gradient:  # as with any argmax
-            owed += self.router.parameters()
+        owed: list[Any] = untrained_parameters(self.router, groups.weight)
         if is_fsdp_managed(self):
             # A parameter that its branch never uses gets zeros where the branch is idle, and
             # FSDP needs the same of the ranks where it is not.
@@ -141,40 +162,23 @@ class Switch(nn.Module):
         return getattr(self, name) if child is None else child
 
     def _keys_and_branches(self) -> tuple[list[Key], list[nn.Module]]:
+        """The keys, and the branches one by one, of which stacked branches have none."""
         container = self._child("branches")
+        if not isinstance(container, (nn.ModuleList, nn.ModuleDict)):
+            return list(range(len(unwrap(container)))), []
         children = children_of(container)
         keys = children if isinstance(container, nn.ModuleDict) else range(len(children))
         return list(keys), list(children.values())
-
-    def _check_keywords(self, kwargs: dict[str, Any]) -> None:
-        for name in kwargs:
-            if self._uses(name):
-                continue
-            if any(accepts(branch, name) for branch in self._keys_and_branches()[1]):
-                remedy = "A branch would: list it in `per_row` or `whole`."
-            else:
-                remedy = "Check its spelling, or add it to the signature of one of them."
-            raise FlowError(f"Neither the router nor a branch gets the keyword {name!r}. {remedy}")
-
-    def _uses(self, keyword: str) -> bool:
-        if accepts(self._child("router"), keyword):
-            return True
-        listed = keyword in self.per_row or keyword in self.whole
-        if listed and any(accepts(branch, keyword) for branch in self._keys_and_branches()[1]):
-            return True
-        # A subclass may name a keyword of its own.
-        signatures = [keywords_of(self.route), keywords_of(self.run)]
-        return keyword != "routing" and any(s and keyword in s.named for s in signatures)
 
     def _is_open(self, method: str) -> bool:
         """Whether a subclass overrides `method`, with `**kwargs` that it may read anything from."""
         if getattr(type(self), method) is getattr(Switch, method):
             return False
-        keywords = keywords_of(getattr(self, method))
-        return keywords is None or keywords.variadic
+        signature = keywords_of(getattr(self, method))
+        return signature is None or signature.variadic
 
     def _accepts(self, keyword: str) -> bool:
-        return self._uses(keyword) or self._is_open("route") or self._is_open("run")
+        return keywords.is_used(self, keyword) or self._is_open("route") or self._is_open("run")
 
     def extra_repr(self) -> str:
         defaults = {"row_dims": 1, "per_row": (), "whole": (), "idle": "auto", "combine": True}

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from flowroute import FlowBuilder, Routing, Switch, record
+from flowroute import FlowBuilder, GroupedMLP, Routing, Switch, record
 from flowroute.routers import ArgmaxRouter, InputRouter, TopKRouter
 
 from ..helpers import linears
@@ -45,6 +45,10 @@ def without_parameters(idle):
 
 def top_k(idle):
     return around(TopKRouter(WIDTH, 12, k=2), linears(12), idle)
+
+
+def stacked(idle):
+    return around(InputRouter("to"), GroupedMLP(WIDTH, 3, 4, bias=True), idle)
 
 
 def argmax(idle):
@@ -121,6 +125,7 @@ CASES = {
     "nested": (nested, [rows(0, 1), rows(2, 2, 0)]),
     "a branch without parameters": (without_parameters, [rows(0, 0), rows(1, 2)]),
     "top-k": (top_k, [rows(0, 0), rows(0, 0, 0)]),
+    "stacked experts": (stacked, [rows(), rows(2, 1)]),
     "argmax": (argmax, [rows(0, 0), rows(0, 0, 0)]),
     "an input of one branch": (private_input, [rows(0, 1), rows(2, 1)]),
     "uncombined": (Heads, [rows(0, 1), rows(2, 2)]),
@@ -141,7 +146,7 @@ def fsdp(model):
 def fsdp_units(model):
     """Each layer is a unit of its own, so that idle branches hold collectives."""
     for module in model.modules():
-        if isinstance(module, (nn.Linear, TopKRouter, TwoHeads)):
+        if isinstance(module, (nn.Linear, TopKRouter, TwoHeads, GroupedMLP)):
             fsdp(module)
     return fsdp(model)
 

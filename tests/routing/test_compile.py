@@ -3,8 +3,9 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from flowroute import FlowBuilder, Routing, Switch, record
+from flowroute import FlowBuilder, FlowError, MoE, Routing, Switch, record
 from flowroute.routers import ArgmaxRouter, FixedRouter, InputRouter, TopKRouter
 
 from ..helpers import gradients, linears
@@ -91,3 +92,34 @@ def test_flows_of_one_shape_share_their_compiled_code():
         flow = FlowBuilder(nn.Linear(2, 2)).also(nn.ReLU()).build()
         assert_same(flow, torch.compile(flow, fullgraph=True, backend=counter), torch.ones(2, 2))
     assert counter.frame_count == 1
+
+
+def test_a_long_record_of_nested_compiled_switches_does_not_recompile_each_call(device):
+    inner = Switch(TopKRouter(4, 2), linears(2))
+    switch = Switch(lambda x: x[:, 0] > 0, [inner, torch.neg]).to(device)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled, figures = torch.compile(switch, fullgraph=True, backend=counter), []
+    batches = torch.randn(10, 6, 4, device=device)
+    for model in (compiled, switch):
+        with record(model) as rec:
+            for x in batches:
+                model(x)
+        figures.append([rec.aux_loss, rec[""].counts, rec["branches.0"].counts])
+    assert_close(*figures)
+    assert counter.frame_count <= 2
+
+
+def test_a_compiled_moe_equals_the_eager_one(device):
+    moe = MoE(4, 5, 3, capacity_factor=1.0, shared=1).to(device)
+    compiled = torch.compile(moe, fullgraph=True, backend="aot_eager")
+    x = torch.randn(2, 5, 4, device=device)
+    assert_same(moe, compiled, x, valid=x[..., 0] > -1)
+
+
+def test_a_reentrant_checkpoint_around_a_compiled_switch_is_refused():
+    switch = Switch(TopKRouter(4, 2), linears(2))
+    compiled = torch.compile(switch, fullgraph=True, backend="aot_eager")
+    with record(switch) as rec:
+        checkpoint(compiled, torch.randn(6, 4, requires_grad=True), use_reentrant=True)
+    with pytest.raises(FlowError, match="use_reentrant=False"):
+        _ = rec.aux_loss

@@ -1,5 +1,6 @@
 import copy
 import gc
+import math
 import threading
 import weakref
 
@@ -54,7 +55,7 @@ def test_an_unknown_path_suggests_the_closest():
         assert "expert" not in rec
     with pytest.raises(FlowError, match="^The model has no switch at 'expert'. Did you mean"):
         rec["expert"]
-    with pytest.raises(FlowError, match="record was given a list"), record([moe()]):
+    with pytest.raises(FlowError, match="The model is a list"), record([moe()]):
         pass
 
 
@@ -162,3 +163,21 @@ def test_nothing_of_a_forward_pass_outlives_its_record():
         assert scores[0]() is None
     finally:
         gc.enable()
+
+
+def test_dropped_share_imbalance_entropy_and_routings_span_the_calls(device):
+    switch, x = Switch(InputRouter("to"), [nn.Identity()] * 4), torch.ones(2, device=device)
+    index = torch.tensor([[0, 1], [0, -1]], device=device)
+    scores = torch.tensor([[2.0, 2, 0, 0], [1, 1, 1, 1]], device=device, requires_grad=True)
+    with record(switch) as rec:
+        assert rec[""].dropped == 0
+        assert math.isnan(rec[""].entropy)
+        switch(x, to=Routing(index, keep=index >= 0, scores=scores))
+        switch(x, to=Routing(index[:, 0], scores=scores * 0 - 1))  # logits
+        switch(x, to=3)
+    assert rec[""].counts.tolist() == [4, 1, 0, 2]
+    assert rec[""].dropped == 1 / 8
+    assert rec[""].imbalance == pytest.approx(4 / (7 / 4))
+    assert rec[""].entropy == pytest.approx((math.log(2) + 3 * math.log(4)) / 4)
+    assert [r.index.tolist() for r in rec[""].routings] == [index.tolist(), [0, 0], 3]
+    assert not rec[""].routings[0].scores.requires_grad

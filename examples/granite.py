@@ -1,0 +1,71 @@
+"""Run a real mixture-of-experts checkpoint with its stock experts and with flowroute's.
+
+It downloads 2.5 GB, and needs about 8 GB of memory in float32.
+"""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import trange
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import flowroute.hf
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+IMPLEMENTATIONS = ("eager", "grouped_mm", "flowroute")
+
+
+@torch.inference_mode()
+def generate(model: Any, prompt: Tensor, n_tokens: int) -> tuple[list[int], float, float]:
+    """Greedy tokens, the seconds that the prompt took, and the seconds per later token."""
+    tokens: list[int] = []
+    ids, cache, clock = prompt, None, [time.perf_counter()]
+    for _ in range(n_tokens):
+        out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        ids, cache = out.logits.argmax(-1), out.past_key_values
+        tokens.append(int(ids))
+        clock.append(time.perf_counter())
+    return tokens, clock[1] - clock[0], (clock[-1] - clock[1]) / (n_tokens - 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--tokens", type=int, default=16, help="how many to generate; 2 or more")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model.to(args.device).eval()
+    flowroute.hf.register()
+
+    request = f"Say in one sentence what this class does.\n\n{flowroute.Switch.__doc__}"
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": request}], add_generation_prompt=True, return_tensors="pt"
+    )
+    prompt = chat["input_ids"].to(args.device)
+    runs: dict[str, list[tuple[list[int], float, float]]] = {name: [] for name in IMPLEMENTATIONS}
+    for _ in trange(args.rounds, desc="rounds"):  # in turns, so that a busy machine slows all alike
+        for name in IMPLEMENTATIONS:
+            model.set_experts_implementation(name)
+            runs[name].append(generate(model, prompt, args.tokens))
+
+    print(f"\n{prompt.shape[1]} tokens of prompt. {tokenizer.decode(runs['flowroute'][0][0])!r}\n")
+    print(f"{'':<12}{'prefill, tokens/s':>20}{'decoding, tokens/s':>21}")
+    for name, results in runs.items():
+        prefill = statistics.median(seconds for _, seconds, _ in results)
+        decoding = statistics.median(seconds for _, _, seconds in results)
+        print(f"{name:<12}{prompt.shape[1] / prefill:>20.1f}{1 / decoding:>21.2f}")
+    if len({tuple(tokens) for results in runs.values() for tokens, _, _ in results}) > 1:
+        raise SystemExit("The implementations gave different tokens.")
+    print("\nAll gave the same tokens.")
+
+
+if __name__ == "__main__":
+    main()

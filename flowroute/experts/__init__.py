@@ -1,0 +1,1 @@
+"""Stacked experts, the ways to run them, and the layers that are made of them."""

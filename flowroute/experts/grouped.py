@@ -1,0 +1,106 @@
+"""`GroupedMLP`: many MLPs of one shape, stacked."""
+
+import math
+from collections.abc import Iterable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import require_size
+from ..routing.choice import Routing
+from ..routing.stacked import StackedBranches
+from . import activations, mlps
+from .activations import Unary
+from .plain import Weights
+from .run import run_experts
+
+
+class GroupedMLP(StackedBranches):
+    """`n_experts` MLPs in stacked weights. Pass it to a `Switch` as all of its branches.
+
+    A gated expert computes `down(activation(gate(x)) * up(x))`, a plain one
+    `down(activation(up(x)))`. The weights are laid out as in `transformers`: `gate_up_proj`
+    [n_experts, 2 * hidden, dim] with the gate first, or ungated `up_proj`, and `down_proj`
+    [n_experts, dim, hidden]. A bias adds `_bias` to the name.
+
+    `activation` is "silu", "gelu", "gelu_tanh" or "relu". Any other module or function works too,
+    more slowly.
+
+    >>> experts = GroupedMLP(8, 16, n_experts=4)
+    >>> index, weight = torch.tensor([[0, 3], [1, 2], [3, 1]]), torch.full((3, 2), 0.5)
+    >>> experts(torch.randn(3, 8), index, weight).shape
+    torch.Size([3, 8])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        n_experts: int,
+        *,
+        activation: str | Unary = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.hidden = require_size(dim, "dim"), require_size(hidden, "hidden")
+        self.n_experts = require_size(n_experts, "n_experts")
+        self.gated = gated
+        self.activation = activations.checked(activation)
+        up_shape = (self.n_experts, self.hidden * (2 if gated else 1), self.dim)
+        down_shape = (self.n_experts, self.dim, self.hidden)
+        shapes = (up_shape, down_shape, up_shape[:2], down_shape[:2])
+        for name, shape in zip(self._names(), shapes, strict=True):
+            wanted = bias or len(shape) == 3
+            stack = nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if wanted else None
+            self.register_parameter(name, stack)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw each expert from the distribution of its own `nn.Linear`."""
+        for stack, fan_in in zip(self._weights(), [self.dim, self.hidden] * 2, strict=True):
+            if stack is not None:
+                nn.init.uniform_(stack, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
+
+    def forward(
+        self, x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None = None
+    ) -> Tensor:
+        """[T, dim], with `index`, `weight` and `keep` of [T, k] -> [T, dim]."""
+        activation = activations.build(self.activation, self.gated)
+        return run_experts(x, Routing(index, weight, keep), self._weights(), activation)
+
+    @classmethod
+    def from_modules(cls, modules: Iterable[nn.Module]) -> Self:
+        """Stack copies of ordinary MLPs, having checked that the result computes what they do.
+
+        Each is an `nn.Sequential(Linear, activation, Linear)`, or a gated MLP with the layers
+        `gate_proj`, `up_proj` and `down_proj`, or `w1`, `w3` and `w2`.
+        """
+        weights, activation, gated = mlps.stack(list(modules))
+        n_experts, dim, hidden = weights.down.shape
+        experts = cls(dim, hidden, n_experts, activation=activation, gated=gated, device="meta")
+        for name, parameter in zip(experts._names(), weights, strict=True):
+            setattr(experts, name, parameter)
+        return experts
+
+    def to_modules(self) -> list[nn.Module]:
+        """A copy of each expert as an ordinary module, in a form that `from_modules` takes."""
+        return mlps.unstack(self._weights(), self.activation, self.gated)
+
+    def _names(self) -> tuple[str, ...]:
+        up = "gate_up_proj" if self.gated else "up_proj"
+        return up, "down_proj", f"{up}_bias", "down_proj_bias"
+
+    def _weights(self) -> Weights:
+        return Weights(*[getattr(self, name) for name in self._names()])
+
+    def __len__(self) -> int:
+        return self.n_experts
+
+    def extra_repr(self) -> str:
+        activation = f", activation={self.activation!r}" if isinstance(self.activation, str) else ""
+        sizes = f"dim={self.dim}, hidden={self.hidden}, n_experts={self.n_experts}"
+        return f"{sizes}{activation}, gated={self.gated}"

@@ -1,0 +1,159 @@
+"""Ordinary MLPs, and the way between a list of them and stacked weights."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._callables import as_module
+from .._torch import children_of, without_autocast
+from ..errors import FlowError
+from . import activations
+from .activations import Unary
+from .plain import Weights
+
+_GATED_LAYOUTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, gate: nn.Linear, up: nn.Linear, down: nn.Linear, act_fn: nn.Module) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj, self.act_fn = gate, up, down, act_fn
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
+
+
+def unstack(weights: Weights, activation: str | Unary, gated: bool) -> list[nn.Module]:
+    modules: list[nn.Module] = []
+    for e in range(weights.up.shape[0]):
+        if isinstance(activation, str):
+            act_fn = activations.NAMED[activation].module()
+        else:
+            act_fn = as_module(copy.deepcopy(activation), "The activation")
+        down = _linear(weights.down, weights.down_bias, e)
+        if gated:
+            hidden = down.in_features
+            gate = _linear(weights.up, weights.up_bias, (e, slice(hidden)))
+            up = _linear(weights.up, weights.up_bias, (e, slice(hidden, None)))
+            modules.append(GatedMLP(gate, up, down, act_fn))
+        else:
+            modules.append(nn.Sequential(_linear(weights.up, weights.up_bias, e), act_fn, down))
+    return modules
+
+
+def _linear(weights: Tensor, biases: Tensor | None, where: Any) -> nn.Linear:
+    out_features, in_features = weights[where].shape
+    layer = nn.Linear(in_features, out_features, bias=False, device="meta")
+    layer.weight = nn.Parameter(weights[where].detach().clone(), weights.requires_grad)
+    if biases is not None:
+        layer.bias = nn.Parameter(biases[where].detach().clone(), biases.requires_grad)
+    return layer
+
+
+class _Parts(NamedTuple):
+    ups: list[nn.Linear]  # the gate and up, or up alone
+    down: nn.Linear
+    activation: Any
+
+
+def stack(modules: list[nn.Module]) -> tuple[Weights, str | Unary, bool]:
+    """The stacked weights as parameters, the activation, and whether the MLPs are gated."""
+    if not modules:
+        raise FlowError("There are no MLPs to stack. Pass at least one.")
+    parts = [_parts_of(module, number) for number, module in enumerate(modules)]
+    for number, other in enumerate(parts):
+        if _layout(other) != _layout(parts[0]):
+            raise FlowError(
+                f"MLPs 0 and {number} differ in shape, type, device, biases or which weights are "
+                "frozen. Stack like ones, or pass these to a Switch as a list."
+            )
+    gated = len(parts[0].ups) == 2
+    # An activation that is no child, as in F.silu(self.w1(x)), is found by trying the named ones.
+    found = parts[0].activation
+    candidates = [*activations.NAMED, *([] if found is None else [activations.checked(found)])]
+    if parts[0].down.weight.is_meta:
+        raise FlowError(
+            "The MLPs are on the meta device, with no weights to copy. Load them first."
+        )
+    failed = 0
+    for activation in [candidates[-1], *candidates[:-1]] if found is not None else candidates:
+        function = activations.build(activation, gated).function
+        wrong = (
+            n
+            for n, (m, p) in enumerate(zip(modules, parts, strict=True))
+            if not _agrees(m, p, function)
+        )
+        first_wrong = next(wrong, None)
+        if first_wrong is None:
+            return _stacked(parts), activation, gated
+        failed = max(failed, first_wrong)
+    raise FlowError(
+        f"MLP {failed} computes something else than its layers would in a GroupedMLP with the "
+        "others' activation. Pass the MLPs to a Switch as a list."
+    )
+
+
+def _parts_of(module: nn.Module, number: int) -> _Parts:
+    children = dict(children_of(module))
+    layers: list[Any] = []
+    if isinstance(module, nn.Sequential) and len(module) == 3:
+        first, _, last = children
+        layers = [children.pop(first), children.pop(last)]
+    for layout in _GATED_LAYOUTS:
+        if all(name in children for name in layout):
+            layers = [children.pop(name) for name in layout]
+    if layers and all(isinstance(layer, nn.Linear) for layer in layers) and len(children) <= 1:
+        *ups, down = layers
+        activation = next(iter(children.values()), None)
+        known = {id(p) for layer in layers for p in (layer.weight, layer.bias)}
+        fits = all(up.weight.shape == down.weight.shape[::-1] for up in ups)
+        if fits and all(id(p) in known for p in module.parameters()):
+            return _Parts(ups, down, activation)
+    raise FlowError(
+        f"MLP {number} is a {type(module).__name__} that can't be stacked. Pass "
+        "nn.Sequential(Linear, activation, Linear), or a gated MLP of gate_proj, up_proj and "
+        "down_proj, from one width back to the same, with no other layer or parameter."
+    )
+
+
+def _layout(parts: _Parts) -> list[Any]:
+    tensors = [t for layer in (*parts.ups, parts.down) for t in (layer.weight, layer.bias)]
+    return [t if t is None else (t.shape, t.dtype, t.device, t.requires_grad) for t in tensors]
+
+
+def _stacked(parts: list[_Parts]) -> Weights:
+    def over_experts(layers: list[list[nn.Linear]], name: str) -> Any:
+        present = [getattr(layer, name) for layer in layers[0] if getattr(layer, name) is not None]
+        if not present:
+            return None
+        if len(present) < len(layers[0]) or len({t.requires_grad for t in present}) > 1:
+            raise FlowError(
+                f"The gate and up layers differ in having or freezing a {name}, but would share "
+                "one stack. Make them alike."
+            )
+        joined = [torch.cat([getattr(layer, name).detach() for layer in own]) for own in layers]
+        return nn.Parameter(torch.stack(joined), present[0].requires_grad)
+
+    ups, downs = [p.ups for p in parts], [[p.down] for p in parts]
+    return Weights(
+        *[over_experts(side, name) for name in ("weight", "bias") for side in (ups, downs)]
+    )
+
+
+@torch.no_grad()
+def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
+    """Whether `module` is its layers around `activation`, on small inputs and on large ones."""
+    like = parts.down.weight
+    probe = torch.randn(8, like.shape[0], generator=torch.Generator().manual_seed(0), device="cpu")
+    probe = (probe * torch.logspace(-1, 1.5, 8, device="cpu")[:, None]).to(like)
+    with without_autocast(like.device.type):
+        pre = torch.cat([functional.linear(probe, up.weight, up.bias) for up in parts.ups], dim=-1)
+        expected = functional.linear(activation(pre), parts.down.weight, parts.down.bias)
+        actual = module(probe)
+    if not isinstance(actual, Tensor) or actual.shape != expected.shape:
+        return False
+    tolerance = 32 * torch.finfo(like.dtype).eps if like.dtype.itemsize > 2 else 0.02
+    return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(1, True)).all())

@@ -1,0 +1,74 @@
+"""`MoE`: a learned router over stacked experts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FlowError, require_options, require_size
+from ..routers import TopKRouter
+from ..routing.choice import Routing, real_rows
+from ..routing.switch import Switch
+from .activations import Unary
+from .grouped import GroupedMLP
+
+
+class MoE(Switch):
+    """A mixture-of-experts layer: a `Switch(TopKRouter, GroupedMLP, row_dims=-1)`.
+
+    Args:
+        dim, hidden, n_experts, activation, gated, bias: As for `GroupedMLP`.
+        k: How many experts the default router picks for each row.
+        router: Any router, in place of the default.
+        shared: What every row goes through as well: a number of experts, or a module.
+        **router_options: Further options of the default `TopKRouter`.
+
+    >>> MoE(16, 32, n_experts=8, k=2, shared=1)(torch.randn(4, 10, 16)).shape
+    torch.Size([4, 10, 16])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        n_experts: int,
+        k: int = 2,
+        *,
+        router: Callable[..., Any] | None = None,
+        shared: int | nn.Module = 0,
+        activation: str | Unary = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **router_options: Any,
+    ) -> None:
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        kind: dict[str, Any] = {"activation": activation, "gated": gated, "bias": bias, **place}
+        require_options(router_options, TopKRouter)
+        if router is None:
+            router = TopKRouter(dim, n_experts, k, **router_options, **place)
+        elif router_options:
+            raise FlowError(
+                f"{next(iter(router_options))!r} is an option of the default router, but `router` "
+                "was given. Set it on that router."
+            )
+        super().__init__(router, GroupedMLP(dim, hidden, n_experts, **kind), row_dims=-1)
+        self.shared: nn.Module | None = None
+        if isinstance(shared, nn.Module):
+            self.shared = shared
+        elif shared != 0:  # several experts that all get every row are one wider MLP
+            width = hidden * require_size(shared, "shared")
+            (self.shared,) = GroupedMLP(dim, width, 1, **kind).to_modules()
+
+    def _run(
+        self, stream: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]
+    ) -> Any:
+        out: Tensor = super()._run(stream, routing, per_row, whole)
+        if self.shared is None:
+            return out
+        if not isinstance(routing, Routing) or routing.valid is None:
+            return out + self.shared(stream)
+        padding = ~real_rows(routing, tuple(stream.shape[:-1]))[..., None]
+        return out + self.shared(stream.masked_fill(padding, 0)).masked_fill(padding, 0)

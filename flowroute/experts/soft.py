@@ -1,0 +1,66 @@
+"""`SoftMoE`: experts that get mixtures of tokens."""
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FlowError, require_size
+from ..routers.scoring import LinearScorer
+from ..routing.options import Branches
+from ..routing.switch import Switch
+
+
+class SoftMoE(nn.Module):
+    """Each expert gets weighted means of a sequence's tokens, and each token a mean of theirs.
+
+    Nothing is dropped and nothing needs balancing. Every token's result depends on all tokens of
+    its sequence, later ones too, so this does not suit a causal model.
+
+    Args:
+        dim: The width of the tokens.
+        branches: The experts: a `GroupedMLP`, or any branches of a `Switch`.
+        slots: How many mixtures each expert gets from a sequence.
+
+    >>> from flowroute import GroupedMLP
+    >>> SoftMoE(16, GroupedMLP(16, 32, n_experts=4), slots=2)(torch.randn(3, 10, 16)).shape
+    torch.Size([3, 10, 16])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        branches: Branches,
+        slots: int = 1,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.slots = require_size(slots, "slots")
+        self.experts = Switch(_Owners(self.slots), branches, row_dims=-1)
+        n_slots = len(self.experts.branches) * self.slots
+        self.scorer = LinearScorer(dim, n_slots, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
+        """[..., tokens, dim] -> the same. `valid` [..., tokens] is false for padding."""
+        x, valid = self.scorer._without_padding(x, valid)
+        if x.ndim < 2:
+            raise FlowError(f"SoftMoE got shape {tuple(x.shape)}. Pass [..., tokens, dim].")
+        logits: Tensor = self.scorer(x)  # [..., tokens, slots]
+        gather, spread = logits, logits.softmax(-1)
+        if valid is not None:  # not -inf, which makes NaN of a sequence that is all padding
+            gather = logits.masked_fill(~valid[..., None], torch.finfo(logits.dtype).min)
+            spread = spread * valid[..., None]
+        outputs: Tensor = self.experts(gather.softmax(-2).mT.to(x.dtype) @ x)  # [..., slots, dim]
+        return spread.to(outputs.dtype) @ outputs
+
+
+class _Owners(nn.Module):
+    """Routes each slot to the expert that owns it."""
+
+    def __init__(self, slots: int) -> None:
+        super().__init__()
+        self.slots = slots
+
+    def forward(self, mixtures: Tensor) -> Tensor:
+        owners = torch.arange(mixtures.shape[-2], device=mixtures.device) // self.slots
+        return owners.expand(mixtures.shape[:-1])

@@ -1,0 +1,42 @@
+"""Limits on how many slots a branch takes."""
+
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..routing.dispatch import count_slots
+
+Ratio = tuple[int, int]
+
+
+def fraction(factor: float) -> Ratio:
+    """A positive factor in integers, since in floats 1.1 * 10 would round up to 12."""
+    numerator, denominator = Fraction(factor).limit_denominator(10**6).as_integer_ratio()
+    return (numerator, denominator) if numerator else (1, 10**6)
+
+
+def capacity(total: int | Tensor, factor: Ratio, n_branches: int = 1) -> Any:
+    """`factor * total / n_branches`, rounded up, so never zero unless `total` is."""
+    numerator, denominator = factor
+    return -(-numerator * total // (denominator * n_branches))
+
+
+def within_capacity(
+    index: Tensor, valid: Tensor | None, n_branches: int, limit: int | Tensor, score: Tensor | None
+) -> Tensor:
+    """Which slots are among their branch's first `limit`: by `score`, or else by position."""
+    bins = (index if valid is None else index.masked_fill(~valid, n_branches)).reshape(-1)
+    if score is None:
+        order = bins.argsort(stable=True)
+    else:
+        best_first = score.detach().reshape(-1).argsort(descending=True, stable=True)
+        order = best_first[bins[best_first].argsort(stable=True)]
+    counts = count_slots(bins, n_branches + 1)
+    starts = counts.cumsum(0) - counts
+    positions = torch.empty_like(order).scatter_(
+        0, order, torch.arange(len(order), device=order.device)
+    )
+    keep = (positions - starts[bins] < limit).reshape(index.shape)
+    return keep if valid is None else keep & valid

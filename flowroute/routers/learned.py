@@ -1,0 +1,43 @@
+"""The base of the routers that learn, and have a balance loss."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import require_number
+from ..routing.choice import Routing
+from .losses import balance_loss
+from .scoring import LinearScorer, chosen_scores
+
+Losses = dict[str, tuple[Tensor, float]]
+
+
+class LearnedRouter(LinearScorer):
+    """A subclass picks the slots in `_choose`, and may override `weigh` and `losses`."""
+
+    def __init__(self, dim: int, n_branches: int, balance_coef: float, **place: Any) -> None:
+        super().__init__(dim, n_branches, **place)
+        self.balance_coef = require_number(balance_coef, "balance_coef")
+
+    def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
+        """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
+        stream, valid = self._without_padding(stream, valid)
+        routing = self._choose(self._logits(stream), valid)
+        return dataclasses.replace(routing, weight=self.weigh(routing))
+
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        raise NotImplementedError
+
+    def weigh(self, routing: Routing) -> Tensor:
+        """The weights of `routing.index` under `routing.scores`. `replay` asks for them too."""
+        return chosen_scores(routing)
+
+    def losses(self, routing: Routing) -> Losses:
+        """`{name: (value, coefficient)}` for one call. A record asks for them when it is read."""
+        if routing.scores is None:  # someone else made this choice, and passed it to Switch.run
+            return {}
+        return self._losses(routing)
+
+    def _losses(self, routing: Routing) -> Losses:
+        return {"balance": (balance_loss(routing), self.balance_coef)}

@@ -1,0 +1,103 @@
+"""What the learned routers share: a linear score, padding, and the weights of a choice."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._torch import without_autocast
+from ..errors import FlowError, kind_of, require_size
+from ..routing.choice import Routing
+
+
+class LinearScorer(nn.Module):
+    """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
+
+    def __init__(
+        self,
+        dim: int,
+        n_branches: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.n_branches = require_size(dim, "dim"), require_size(n_branches, "n_branches")
+        self.weight = nn.Parameter(torch.empty(n_branches, dim, device=device, dtype=dtype))
+        LinearScorer.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        """Draw the weight from the distribution that `nn.Linear` uses."""
+        bound = 1 / math.sqrt(self.dim)
+        nn.init.uniform_(self.weight, -bound, bound)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        return self._logits(stream)
+
+    def _logits(self, stream: Tensor) -> Tensor:
+        dtype = self._wide(stream)
+        with without_autocast(stream.device.type):
+            return functional.linear(stream.to(dtype), self.weight.to(dtype))
+
+    def _wide(self, stream: Tensor) -> torch.dtype:
+        return (
+            torch.float64 if torch.float64 in (stream.dtype, self.weight.dtype) else torch.float32
+        )
+
+    def _without_padding(
+        self, stream: Tensor, valid: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The checked stream with zeros for its padding, which may hold NaN, and the bool mask."""
+        if not isinstance(stream, Tensor):
+            raise FlowError(
+                f"A learned router scores one tensor, but the stream is {kind_of(stream)}. Pass "
+                "the other tensors as `per_row` keywords, or override Switch.route to pick one."
+            )
+        if stream.ndim == 0 or stream.shape[-1] != self.dim or not stream.is_floating_point():
+            raise FlowError(
+                f"The router needs floats of shape [*rows, {self.dim}], but the stream is "
+                f"{stream.dtype} of shape {tuple(stream.shape)}. Route features, and set `dim` to "
+                "their width."
+            )
+        valid = checked_mask(valid, tuple(stream.shape[:-1]), stream.device)
+        return stream if valid is None else stream.masked_fill(~valid[..., None], 0), valid
+
+    def _check_k(self, k: int) -> int:
+        if require_size(k, "k") > self.n_branches:
+            raise FlowError(f"k is {k}, but there are {self.n_branches} branches. Lower k.")
+        return int(k)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, n_branches={self.n_branches}"
+
+
+def checked_mask(
+    valid: Tensor | None, rows: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    if valid is None:
+        return None
+    if not isinstance(valid, Tensor) or valid.is_floating_point() or tuple(valid.shape) != rows:
+        found = kind_of(valid)
+        if isinstance(valid, Tensor):
+            found = f"{valid.dtype} of shape {tuple(valid.shape)}"
+        raise FlowError(
+            f"`valid` is {found}. Pass a bool or integer mask of shape {rows}, true for real rows."
+        )
+    return valid.to(device, torch.bool)
+
+
+def per_slot(valid: Tensor | None, index: Tensor) -> Tensor | None:
+    """A mask [*rows] -> [*rows, k]."""
+    return None if valid is None else valid[..., None].expand(index.shape)
+
+
+def chosen_scores(routing: Routing, *, normalize: bool = False) -> Tensor:
+    """Each slot's score, and with `normalize` its share of the row's chosen scores."""
+    assert routing.scores is not None
+    chosen = routing.scores.gather(-1, routing.index)
+    return share_of_row(chosen) if normalize else chosen
+
+
+def share_of_row(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + 1e-20)  # sigmoids can all be zero

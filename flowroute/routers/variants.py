@@ -1,0 +1,176 @@
+"""Learned routers that choose otherwise than by the best k."""
+
+import torch
+from torch import Tensor
+
+from ..errors import require_number, require_size
+from ..routing.choice import Routing
+from .capacity import capacity, fraction, within_capacity
+from .learned import LearnedRouter, Losses
+from .losses import entropy_loss
+from .scoring import chosen_scores, per_slot
+
+
+class GumbelRouter(LearnedRouter):
+    """Samples one branch per row in training, and takes the best in evaluation.
+
+    The weight is exactly 1, and its gradient is that of the branch's Gumbel-softmax score (the
+    straight-through estimator). `temperature` shapes only that gradient; assign it to anneal it.
+
+    >>> GumbelRouter(8, 4)(torch.randn(3, 8)).weight.flatten().tolist()
+    [1.0, 1.0, 1.0]
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        n_branches: int,
+        *,
+        temperature: float = 1.0,
+        balance_coef: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
+        self.temperature = require_number(temperature, "temperature", above=0)
+
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        noisy = logits
+        if self.training:
+            exponential = torch.empty_like(logits).exponential_()
+            noisy = logits - exponential.clamp(min=torch.finfo(logits.dtype).tiny).log()
+        index = noisy.argmax(-1, keepdim=True)
+        scores, real = (noisy / self.temperature).softmax(-1), per_slot(valid, index)
+        return Routing(index, keep=real, scores=scores, logits=logits, valid=real)
+
+    def weigh(self, routing: Routing) -> Tensor:
+        soft = chosen_scores(routing)
+        return soft - soft.detach() + 1
+
+
+class SinkhornRouter(LearnedRouter):
+    """In training, takes the best k after rescaling the scores so that branches get equal mass.
+
+    The choice then depends on the other rows of the batch. In evaluation it is plain top-k. The
+    weights are the softmax scores, normalised when k > 1.
+
+    >>> SinkhornRouter(8, 4, k=2)(torch.randn(32, 8)).index.shape
+    torch.Size([32, 2])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        n_branches: int,
+        k: int = 1,
+        *,
+        iterations: int = 20,
+        balance_coef: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
+        self.k = self._check_k(k)
+        self.iterations = require_size(iterations, "iterations")
+
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        merit = logits.detach()
+        if self.training:
+            merit = merit + self._branch_offsets(merit.reshape(-1, self.n_branches), valid)
+        index = merit.topk(self.k, dim=-1).indices
+        real = per_slot(valid, index)
+        return Routing(index, keep=real, scores=logits.softmax(-1), logits=logits, valid=real)
+
+    def _branch_offsets(self, logits: Tensor, valid: Tensor | None) -> Tensor:
+        """Normalise rows and columns in turn, in logarithms so that nothing overflows."""
+        offsets = logits.new_zeros(self.n_branches)
+        for _ in range(self.iterations):
+            plan = (logits + offsets).log_softmax(-1)
+            if valid is not None:
+                plan = plan.masked_fill(~valid.reshape(-1, 1), -torch.inf)
+            offsets = offsets - plan.logsumexp(0).nan_to_num(neginf=0).log_softmax(0)
+        return offsets
+
+    def weigh(self, routing: Routing) -> Tensor:
+        return chosen_scores(routing, normalize=self.k > 1)
+
+
+class ThresholdRouter(LearnedRouter):
+    """Sends each row to the fewest branches whose softmax scores add up to `threshold`.
+
+    A row that the router is sure of takes one, and a doubtful one more, up to `max_k`. The weights
+    are the scores. `entropy_coef` weights the "entropy" loss, which pushes toward fewer.
+
+    >>> routing = ThresholdRouter(8, 4, threshold=0.6)(torch.zeros(1, 8))
+    >>> routing.keep
+    tensor([[ True,  True,  True, False]])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        n_branches: int,
+        threshold: float = 0.5,
+        *,
+        max_k: int | None = None,
+        balance_coef: float = 0.01,
+        entropy_coef: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
+        self.threshold = require_number(threshold, "threshold", above=0, at_most=1)
+        self.max_k = self._check_k(n_branches if max_k is None else max_k)
+        self.entropy_coef = require_number(entropy_coef, "entropy_coef")
+
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        scores = logits.softmax(-1)
+        best, index = scores.detach().topk(self.max_k, dim=-1)
+        reached = (best.cumsum(-1) >= self.threshold)[..., :-1]
+        keep = torch.cat([torch.ones_like(index[..., :1], dtype=torch.bool), ~reached], dim=-1)
+        keep = keep if valid is None else keep & valid[..., None]
+        return Routing(index, keep=keep, scores=scores, logits=logits, valid=keep)
+
+    def _losses(self, routing: Routing) -> Losses:
+        losses = super()._losses(routing)
+        if self.entropy_coef and routing.logits is not None:
+            losses["entropy"] = (entropy_loss(routing), self.entropy_coef)
+        return losses
+
+
+class ExpertChoiceRouter(LearnedRouter):
+    """Each branch takes the rows that score best for it, so the load is even and needs no loss.
+
+    A branch takes `capacity_factor * rows / n_branches` rows, rounded up. A row may get several
+    branches or none. The choice depends on all rows of the batch, later tokens too, in evaluation
+    as well, so this does not suit a causal model.
+
+    >>> ExpertChoiceRouter(8, 4, capacity_factor=2)(torch.randn(10, 8)).keep.sum(0)
+    tensor([5, 5, 5, 5])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        n_branches: int,
+        capacity_factor: float = 1.0,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, n_branches, 0.0, device=device, dtype=dtype)
+        self._capacity = fraction(require_number(capacity_factor, "capacity_factor", above=0))
+
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        scores = logits.softmax(-1)
+        index = torch.arange(self.n_branches, device=logits.device).expand(logits.shape)
+        n_rows = logits.numel() // self.n_branches if valid is None else valid.sum()
+        limit = capacity(n_rows, self._capacity, self.n_branches)
+        keep = within_capacity(index, per_slot(valid, index), self.n_branches, limit, scores)
+        # A row that nobody took counts as dropped, by the branch that it scored best for.
+        spurned = ~keep.any(-1, keepdim=True) & (index == scores.argmax(-1, keepdim=True))
+        real = keep | spurned if valid is None else (keep | spurned) & valid[..., None]
+        return Routing(index, keep=keep, scores=scores, logits=logits, valid=real)
+
+    def _losses(self, routing: Routing) -> Losses:
+        return {}

@@ -1,0 +1,130 @@
+"""How a switch takes its choices from a record, while a replay is open."""
+
+import dataclasses
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import in_backward, never_compiled, unwrap
+from ..errors import FlowError, count_of
+from .calls import Call
+from .choice import Routing
+from .streams import describe_rows, row_shape, tensors_in
+
+
+class Tape:
+    """One switch's recorded calls, and how far the replay has come."""
+
+    def __init__(self, path: str, calls: list[Call]) -> None:
+        self.path = path
+        self.calls = calls
+        self.marks: list[Tensor] = []  # of the calls replayed so far, to know each one again
+        self.thread = threading.get_ident()
+
+
+# Not thread-local, since on an accelerator a checkpoint recomputes in autograd's own thread.
+OPEN: list[dict[nn.Module, Tape]] = []
+
+
+@never_compiled
+def replayed(switch: Any, stream: Any, today: Any) -> Any:
+    """The recorded choice for this call, with weights from `today`, which the router just gave."""
+    recomputing, thread = in_backward(), threading.get_ident()
+    tapes = [tapes[switch] for tapes in OPEN if switch in tapes]
+    tapes = [tape for tape in tapes if tape.thread == thread] or (tapes if recomputing else [])
+    if not tapes or (recomputing and not tapes[-1].marks):
+        return today
+    tape, mark = tapes[-1], _mark(stream, today)
+    call = _recomputed_call(tape, mark) if recomputing else _next_call(tape, mark)
+    if call.choice is not None:
+        return call.choice
+    rows = row_shape(stream, switch.row_dims, {})
+    if rows != call.row_shape:
+        raise FlowError(
+            f"Switch {tape.path!r} has {describe_rows(rows)}, but the record is of "
+            f"{describe_rows(call.row_shape)}. Replay on the batch that was recorded."
+        )
+    recorded = call.routing
+    device = next(x.device for x in tensors_in(stream))
+    fields = {"index": recorded.index, "keep": recorded.keep, "valid": recorded.valid}
+    choice: dict[str, Any] = {k: x if x is None else x.to(device) for k, x in fields.items()}
+    if not isinstance(today, Routing):
+        today = Routing(choice["index"])
+    routing = dataclasses.replace(today, weight=None, **choice)
+    if recorded.weight is None:
+        return routing
+    return dataclasses.replace(
+        routing, weight=_weights(tape, unwrap(switch.router), today, routing)
+    )
+
+
+def _next_call(tape: Tape, mark: Tensor) -> Call:
+    if len(tape.marks) == len(tape.calls):
+        raise FlowError(
+            f"Switch {tape.path!r} is called more often than the "
+            f"{count_of(len(tape.calls), 'time')} in the record. Make the same passes as were "
+            "recorded, or open `replay` again for each."
+        )
+    tape.marks.append(mark)
+    return tape.calls[len(tape.marks) - 1]
+
+
+def _mark(stream: Any, today: Any) -> Tensor:
+    """A few numbers per row, which a recomputation of this call gives again."""
+    tensors = tensors_in(stream) + tensors_in(today.index if isinstance(today, Routing) else today)
+    sums = [x.detach().real.float() for x in tensors]
+    sums = [(x.sum(-1) if x.ndim > 1 else x).flatten().cpu() for x in sums]
+    return torch.cat([torch.zeros(1, device="cpu"), *sums]).nan_to_num(0, 0, 0)
+
+
+def _recomputed_call(tape: Tape, mark: Tensor) -> Call:
+    """Checkpoints recompute in an order of their own, so a call is known by its input."""
+    distances = [
+        float((mark - other).abs().sum()) if other.shape == mark.shape else torch.inf
+        for other in tape.marks
+    ]
+    nearest = min(distances)
+    first, *others = [c for c, d in zip(tape.calls, distances, strict=False) if d == nearest]
+    if not all(_same_choice(first.routing, other.routing) for other in others):
+        raise FlowError(
+            f"A checkpoint recomputes switch {tape.path!r}, which was replayed on the same input "
+            "with different choices. Give each of those passes a record and a `replay` of its own."
+        )
+    return first
+
+
+def _same_choice(a: Routing, b: Routing) -> bool:
+    if a.keep is None or b.keep is None:
+        return a.keep is b.keep and torch.equal(a.index, b.index)
+    return torch.equal(a.keep, b.keep) and torch.equal(a.index, b.index)
+
+
+def _weights(tape: Tape, router: Any, today: Routing, routing: Routing) -> Tensor:
+    if hasattr(router, "weigh") and (today.scores is not None or today.logits is not None):
+        return router.weigh(routing)  # type: ignore[no-any-return]
+    if today.weight is not None:
+        if torch.equal(today.index, routing.index):
+            return today.weight
+        # Without `weigh`, use whichever usual rule gives the weights that the router just gave.
+        for normalize in (False, True) if today.scores is not None else ():
+            if _close(_scores_at(today, normalize), today.weight):
+                return _scores_at(routing, normalize)
+    raise FlowError(
+        f"The router of switch {tape.path!r} does not weight by its `scores`, so the weights of "
+        "the recorded choices are unknown. Give it a method `weigh(routing)` that returns them."
+    )
+
+
+def _scores_at(routing: Routing, normalize: bool) -> Tensor:
+    assert routing.scores is not None
+    index = routing.index.long().clamp(0, routing.scores.shape[-1] - 1)  # dropped: any index
+    by_slot = index if index.ndim == routing.scores.ndim else index[..., None]
+    chosen = routing.scores.gather(-1, by_slot)
+    return (chosen / chosen.sum(-1, keepdim=True) if normalize else chosen).reshape(index.shape)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    tolerance = 8 * torch.finfo(b.dtype).eps if b.is_floating_point() else 0
+    return torch.allclose(a.detach().flatten().to(b.dtype), b.detach().flatten(), tolerance, 0)

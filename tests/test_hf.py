@@ -1,0 +1,173 @@
+"""Against transformers itself, on tiny random configurations."""
+
+import copy
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing import assert_close
+from transformers.integrations.moe import use_experts_implementation
+
+import flowroute
+from flowroute import FlowError, MoE
+
+from .helpers import gradients
+
+SMALL = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 12,
+    "moe_intermediate_size": 12,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "pad_token_id": 0,
+    "use_cache": False,
+    "initializer_range": 0.3,
+}
+GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+DEEPSEEK = {**GROUPS, **LATENT, "v_head_dim": 4, "routed_scaling_factor": 2.5}
+MATCHED = {
+    "mixtral": {"num_local_experts": 5},
+    "granitemoe": {"num_local_experts": 5, "hidden_act": "gelu_new"},
+    "qwen2_moe": {"num_experts": 5, "shared_expert_intermediate_size": 7},
+    "qwen3_moe": {"num_experts": 5, "norm_topk_prob": True, "hidden_act": "relu2"},
+    "olmoe": {"num_experts": 5},
+    "deepseek_v2": {**DEEPSEEK, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": DEEPSEEK,
+    "glm4_moe": GROUPS,
+}
+FAMILIES = MATCHED | {
+    "gpt_oss": {"num_local_experts": 5, "swiglu_limit": 0.5},  # interleaved, transposed, biased
+    "aria_text": {"moe_num_experts": 5, "moe_topk": 2},  # transposed
+    "nemotron_h": {"layers_block_type": ["moe"], "n_routed_experts": 4},  # no gate
+}
+
+
+def tiny(family, **options):
+    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family] | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, tensor in model.state_dict().items():
+        if "bias" in name:
+            nn.init.normal_(tensor, std=0.2)
+    return model
+
+
+def block_of(model):
+    return next(module for module in model.modules() if hasattr(module, "experts"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_gives_the_same_logits_and_gradients_with_our_experts(device, monkeypatch, family):
+    model, ids = tiny(family).to(device), torch.randint(1, 32, (2, 9), device=device)
+    parameters, expected, calls = list(model.parameters()), model(ids).logits, []
+    addresses, run = [p.data_ptr() for p in parameters], flowroute.hf.run_experts
+    monkeypatch.setattr(flowroute.hf, "run_experts", lambda *a: calls.append(a[2]) or run(*a))
+    flowroute.hf.register()
+    model.set_experts_implementation("flowroute")
+    actual = model(ids).logits
+    assert {w.data_ptr() for w in calls[0] if w is not None} <= set(addresses)
+    close = {"rtol": 1e-3, "atol": 1e-4}
+    assert_close(actual, expected, **close)
+    assert_close(gradients(actual, parameters), gradients(expected, parameters), **close)
+
+
+@pytest.mark.parametrize("act_fn", [nn.Tanh, nn.PReLU, lambda: nn.ELU(inplace=True)])
+@pytest.mark.parametrize("flag", ["is_concatenated", "has_gate", "has_post_expert_norm"])
+def test_every_flag_is_honoured_with_any_activation(device, act_fn, flag):
+    normed = flag == "has_post_expert_norm"
+
+    @use_experts_implementation(**{flag: normed})
+    class Experts(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.up_proj = nn.Parameter(torch.randn(3, 5, 4))
+            self.gate_up_proj = nn.Parameter(torch.randn(3, 10, 4))
+            self.down_proj = nn.Parameter(torch.randn(3, 4, 5))
+            self.act_fn = act_fn()
+
+        def _apply_post_expert_norm(self, y, expert_ids):
+            return nn.functional.normalize(y, dim=-1) * (expert_ids[..., None] + 1)
+
+        def forward(self, x, index, weight):
+            e = index.clamp(max=2)
+            pre = torch.einsum(
+                "tkfd,td->tkf", (self.gate_up_proj if self.has_gate else self.up_proj)[e], x
+            )
+            gate, up = pre.chunk(2, -1) if self.is_concatenated else (pre[..., ::2], pre[..., 1::2])
+            hidden = self.act_fn(gate.clone()) * up if self.has_gate else self.act_fn(pre)
+            y = torch.einsum("tkdh,tkh->tkd", self.down_proj[e], hidden)
+            y = self._apply_post_expert_norm(y, e) if normed else y
+            return (y * (weight * (index < 3))[..., None]).sum(1)
+
+    flowroute.hf.register()
+    experts = Experts(types.SimpleNamespace(_experts_implementation="eager")).to(device).double()
+    experts._is_expert_parallel = True  # so that the index 3 is another rank's
+    x, weight = (torch.randn(8, n, device=device).double().requires_grad_() for n in (4, 2))
+    index, sources = torch.randint(4, (8, 2), device=device), [x, weight, *experts.parameters()]
+    expected = experts(x, index, weight)
+    experts.config._experts_implementation = "flowroute"
+    actual = experts(x, index, weight)
+    assert_close(actual, expected)
+    assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+@pytest.mark.parametrize("family", MATCHED)
+def test_a_block_becomes_an_equal_moe(device, family):
+    block = block_of(tiny(family)).to(device)
+    state, moe = torch.get_rng_state(), flowroute.hf.from_block(block)
+    assert torch.equal(torch.get_rng_state(), state)
+    x = torch.randn(3, 20, 16, device=device, requires_grad=True)
+    actual, expected, sources = moe(x), block(x), [x, *block.parameters()]
+    close = {"rtol": 1e-3, "atol": 1e-4}
+    assert isinstance(moe, MoE)
+    assert_close(actual, expected, **close)
+    assert_close(gradients(actual, sources), gradients(expected, sources), **close)
+    half = flowroute.hf.from_block(copy.deepcopy(block).bfloat16())
+    assert half(x.bfloat16()).dtype == torch.bfloat16
+
+
+def test_the_balance_loss_of_transformers_is_k_times_ours():
+    model = tiny("mixtral", output_router_logits=True)
+    block, inputs = block_of(model), []
+    block.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    theirs = model(torch.randint(32, (2, 9))).aux_loss
+    router = flowroute.hf.from_block(block).router
+    assert_close(theirs, 2 * router.losses(router(inputs[0]))["balance"][0])
+
+
+def changed(change):
+    block = block_of(tiny("mixtral"))
+    change(block)
+    return block
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: block_of(tiny("gpt_oss")), "GptOssMLP: it knows only"),
+        (lambda: nn.Linear(2, 2), "Linear: it knows only"),
+        (lambda: block_of(tiny("mixtral", router_jitter_noise=0.1)), "jitter_noise"),
+        (lambda: changed(lambda b: setattr(b.experts, "_apply_gate", abs)), "gate function"),
+        (lambda: changed(lambda b: b.add_module("extra", nn.Linear(1, 1))), "no place for"),
+        (
+            lambda: changed(lambda b: b.experts.register_forward_hook(lambda *a: a[2] * 1.01)),
+            "computes something else",
+        ),
+    ],
+)
+def test_a_block_that_cannot_be_matched_is_refused(make, words):
+    with pytest.raises(FlowError, match=words):
+        flowroute.hf.from_block(make())
+
+
+def test_without_transformers_the_error_names_the_extra():
+    script = "import sys; sys.modules['transformers'] = None; import flowroute; flowroute.hf"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert 'pip install ".[hf]"' in done.stderr
