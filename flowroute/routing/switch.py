@@ -72,7 +72,11 @@ class Switch(nn.Module):
                 "The keyword 'routing' is taken by Switch.run. Give yours another name, or call "
                 "switch.run(stream, routing) to bypass the router."
             )
-        return self.run(stream, self.route(stream, **kwargs), **kwargs)
+        routing, cls = self.route(stream, **kwargs), type(self)
+        plain = cls.route is Switch.route and cls.run is Switch.run
+        if plain and not self.per_row and not self.whole:  # `run` would only check them again
+            return self.run(stream, routing)
+        return self.run(stream, routing, **kwargs)
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
         """Ask the router, which sees the stream as it came and the keywords that it accepts."""
@@ -109,7 +113,8 @@ class Switch(nn.Module):
         if calls.OPEN.records:
             calls.report(self, routing, groups.row_shape, groups.choice)
 
-        skips = skips_idle_branches(self.idle)
+        nothing_owed = len(groups.inputs) == len(keys) and not torch.is_grad_enabled()
+        skips = nothing_owed or skips_idle_branches(self.idle)
         outputs: dict[Key, Any] = {}
         idle_outputs: list[Any] = []
         left_out: list[Any] = []  # the parameters of each idle branch that is not called
