@@ -91,7 +91,7 @@ def measure(
     flops = 6 * tokens * k * dim * hidden * (3 if train else 1)
     saved = [f"{saved_mib(forwards[name], ours):.0f}" for name in (best, "ours")] if train else []
     return [
-        f"{statistics.median(times['ours']) * 1e3:.3g} ms",
+        f"{statistics.median(times['ours']) * 1e3:.4g} ms",
         best,
         f"{ratio(times, best, 'ours'):.2f}",
         f"{flops / (2 * 1024**3) / ratio(times, 'ours', 'dense'):.0%}",

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 __all__ = ["FlowError"]
 
 _MOST_NAMES_LISTED = 8
@@ -48,6 +50,10 @@ def kind_of(value: object) -> str:
         return "None"
     name = type(value).__name__
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+
+
+def shape_or_kind(value: Any) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else kind_of(value)
 
 
 def require_size(value: Any, name: str) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._torch import class_of
+from ._torch import class_of, without_autocast
 from .errors import FlowError
 from .experts import activations
 from .experts.activations import Activation
@@ -212,10 +212,11 @@ def _agree(moe: MoE, block: nn.Module, like: Tensor) -> bool:
     generator = torch.Generator().manual_seed(0)
     probe = torch.randn(1, 16, like.shape[1], generator=generator, device="cpu").to(like)
     # Not through __call__, so that a user's hooks on the block see nothing of this.
-    expected = block.forward(probe.clone())
+    with without_autocast(like.device.type):
+        expected, actual = block.forward(probe.clone()), moe(probe)
     if not isinstance(expected, Tensor) or expected.shape != probe.shape:
         return False
-    errors = (moe(probe) - expected).float().norm(dim=-1)
+    errors = (actual - expected).float().norm(dim=-1)
     wrong = errors > (1e-4 if like.dtype.itemsize > 2 else 0.05) * expected.float().norm(dim=-1)
     # In 16 bits, the block's own scores tie on some rows where ours don't.
     return bool(wrong.float().mean() <= (0 if like.dtype.itemsize > 2 else 0.5))

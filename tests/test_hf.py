@@ -66,6 +66,8 @@ def block_of(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_gives_the_same_logits_and_gradients_with_our_experts(device, monkeypatch, family):
     model, ids = tiny(family).to(device), torch.randint(1, 32, (2, 9), device=device)
+    if not any(hasattr(module, "is_transposed") for module in model.modules()):
+        pytest.skip("in this version of transformers the family does not use the interface")
     parameters, expected, calls = list(model.parameters()), model(ids).logits, []
     addresses, run = [p.data_ptr() for p in parameters], flowroute.hf.run_experts
     monkeypatch.setattr(flowroute.hf, "run_experts", lambda *a: calls.append(a[2]) or run(*a))
@@ -82,6 +84,8 @@ def test_a_model_gives_the_same_logits_and_gradients_with_our_experts(device, mo
 @pytest.mark.parametrize("flag", ["is_concatenated", "has_gate", "has_post_expert_norm"])
 def test_every_flag_is_honoured_with_any_activation(device, act_fn, flag):
     normed = flag == "has_post_expert_norm"
+    if flag not in use_experts_implementation.__kwdefaults__:
+        pytest.skip("this version of transformers has no such flag")
 
     @use_experts_implementation(**{flag: normed})
     class Experts(nn.Module):
@@ -129,6 +133,8 @@ def test_a_block_becomes_an_equal_moe(device, family):
     assert isinstance(moe, MoE)
     assert_close(actual, expected, **close)
     assert_close(gradients(actual, sources), gradients(expected, sources), **close)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert flowroute.hf.from_block(block)(x).isfinite().all()
     half = flowroute.hf.from_block(copy.deepcopy(block).bfloat16())
     assert half(x.bfloat16()).dtype == torch.bfloat16
 

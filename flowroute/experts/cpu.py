@@ -107,13 +107,13 @@ class _Experts(torch.autograd.Function):
         pre_activations: list[Tensor] = []
         out = _forward(x, weight, Weights(*ws), plan, activation, pre_activations)
         ctx.plan, ctx.activation = plan, activation
-        ctx.save_for_backward(plan.rows, x, weight, *ws, *pre_activations)
+        ctx.save_for_backward(_signature(plan), x, weight, *ws, *pre_activations)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, x, weight, *rest = ctx.saved_tensors
-        if not torch.equal(rows, ctx.plan.rows):
+        signature, x, weight, *rest = ctx.saved_tensors
+        if not torch.equal(signature, _signature(ctx.plan)):
             raise FlowError(
                 "A checkpoint's recomputation chose other experts than the forward pass did. Keep "
                 "the backward pass inside `replay`, call `update_routers` after it, and leave "
@@ -126,6 +126,11 @@ class _Experts(torch.autograd.Function):
             else:
                 grads = _backward(grad, x, weight, weights, needs, ctx, rest[4:])
         return None, None, *grads
+
+
+def _signature(plan: dispatch.Plan) -> Tensor:
+    """Equal for two plans just if each slot goes to the same expert."""
+    return torch.cat([plan.slots, plan.slots.new_tensor(plan.counts)])
 
 
 def _backward(
@@ -203,8 +208,9 @@ def _project(values: Tensor, stack: Tensor, block: _Block, by_column: bool = Fal
     rows, width = values.shape[0], stack.shape[2]
     if rows < 16 * len(block.counts):
         values = values.contiguous()  # BLAS's kernels for a handful of rows need them whole
-    if by_column and values.dtype.itemsize > 2:  # each column starts on a cache line
-        out = values.new_empty_strided((rows, width), (1, -(-rows // 16) * 16))
+    if by_column and values.dtype.itemsize > 2:
+        # Columns an odd number of cache lines apart, so that they don't evict each other.
+        out = values.new_empty_strided((rows, width), (1, (-(-rows // 16) | 1) * 16))
     else:
         out = values.new_empty((rows, width))
     convert = stack.dtype != values.dtype

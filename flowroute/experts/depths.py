@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import accepts
-from ..errors import FlowError, kind_of, locate, require_number
+from ..errors import FlowError, locate, require_number, shape_or_kind
 from ..routers.capacity import capacity, fraction
 from ..routers.scoring import LinearScorer
 from ..routing import calls, streams
@@ -96,7 +96,7 @@ class MixtureOfDepths(Switch):
             locate(error, "branch 'block'", f", which got shape {tuple(tokens.shape)}")
             raise
         if not isinstance(out, Tensor) or out.shape != tokens.shape:
-            found = f"shape {tuple(out.shape)}" if isinstance(out, Tensor) else kind_of(out)
+            found = shape_or_kind(out)
             raise FlowError(
                 f"The block got shape {tuple(tokens.shape)} and returned {found}. Return one "
                 "tensor of the same shape."

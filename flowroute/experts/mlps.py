@@ -73,13 +73,13 @@ def stack(modules: list[nn.Module]) -> tuple[Weights, str | Unary, bool]:
     gated = len(parts[0].ups) == 2
     # An activation that is no child, as in F.silu(self.w1(x)), is found by trying the named ones.
     found = parts[0].activation
-    candidates = [*activations.NAMED, *([] if found is None else [activations.checked(found)])]
+    candidates = [*activations.NAMED] if found is None else [activations.checked(found)]
     if parts[0].down.weight.is_meta:
         raise FlowError(
             "The MLPs are on the meta device, with no weights to copy. Load them first."
         )
     failed = 0
-    for activation in [candidates[-1], *candidates[:-1]] if found is not None else candidates:
+    for activation in candidates:
         function = activations.build(activation, gated).function
         wrong = (
             n
@@ -108,9 +108,9 @@ def _parts_of(module: nn.Module, number: int) -> _Parts:
     if layers and all(isinstance(layer, nn.Linear) for layer in layers) and len(children) <= 1:
         *ups, down = layers
         activation = next(iter(children.values()), None)
-        known = {id(p) for layer in layers for p in (layer.weight, layer.bias)}
+        known = {id(p) for layer in layers for p in (layer.weight, layer.bias) if p is not None}
         fits = all(up.weight.shape == down.weight.shape[::-1] for up in ups)
-        if fits and all(id(p) in known for p in module.parameters()):
+        if fits and known == {id(p) for p in module.parameters()}:
             return _Parts(ups, down, activation)
     raise FlowError(
         f"MLP {number} is a {type(module).__name__} that can't be stacked. Pass "
@@ -146,14 +146,23 @@ def _stacked(parts: list[_Parts]) -> Weights:
 @torch.no_grad()
 def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
     """Whether `module` is its layers around `activation`, on small inputs and on large ones."""
-    like = parts.down.weight
-    probe = torch.randn(8, like.shape[0], generator=torch.Generator().manual_seed(0), device="cpu")
-    probe = (probe * torch.logspace(-1, 1.5, 8, device="cpu")[:, None]).to(like)
+    like, generator = parts.down.weight, torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(like.device)
+
+    # Random float32 weights, since its own could be zeros, with which any two MLPs agree.
+    stand_ins = {id(p): random(*p.shape) / p.shape[-1] ** 0.5 for p in module.parameters()}
+    probe = random(8, like.shape[0]) * torch.logspace(-1, 1.5, 8, device=like.device)[:, None]
+
+    def project(x: Tensor, layer: nn.Linear) -> Tensor:
+        return functional.linear(x, stand_ins[id(layer.weight)], stand_ins.get(id(layer.bias)))
+
     with without_autocast(like.device.type):
-        pre = torch.cat([functional.linear(probe, up.weight, up.bias) for up in parts.ups], dim=-1)
-        expected = functional.linear(activation(pre), parts.down.weight, parts.down.bias)
-        actual = module(probe)
+        pre = torch.cat([project(probe, up) for up in parts.ups], dim=-1)
+        expected = project(activation(pre), parts.down)
+        by_name = {name: stand_ins[id(p)] for name, p in module.named_parameters()}
+        actual = torch.func.functional_call(module, by_name, probe)
     if not isinstance(actual, Tensor) or actual.shape != expected.shape:
         return False
-    tolerance = 32 * torch.finfo(like.dtype).eps if like.dtype.itemsize > 2 else 0.02
-    return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(1, True)).all())
+    return bool(((actual - expected).abs() <= 1e-5 * expected.abs().amax(1, True)).all())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import FlowError, require_options, require_size
+from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
 from ..routing.choice import Routing, real_rows
 from ..routing.switch import Switch
@@ -68,7 +68,13 @@ class MoE(Switch):
         out: Tensor = super()._run(stream, routing, per_row, whole)
         if self.shared is None:
             return out
-        if not isinstance(routing, Routing) or routing.valid is None:
-            return out + self.shared(stream)
-        padding = ~real_rows(routing, tuple(stream.shape[:-1]))[..., None]
-        return out + self.shared(stream.masked_fill(padding, 0)).masked_fill(padding, 0)
+        padding = None
+        if isinstance(routing, Routing) and routing.valid is not None:
+            padding = ~real_rows(routing, tuple(stream.shape[:-1]))[..., None]
+        shared = self.shared(stream if padding is None else stream.masked_fill(padding, 0))
+        if not isinstance(shared, Tensor) or shared.shape != out.shape:
+            raise FlowError(
+                f"`shared` returned {shape_or_kind(shared)}. Return a tensor of the input's shape, "
+                f"{tuple(out.shape)}."
+            )
+        return out + (shared if padding is None else shared.masked_fill(padding, 0))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import autocast_dtype, in_forward_ad, is_transformed, without_autocast
-from ..errors import FlowError, kind_of
+from ..errors import FlowError, shape_or_kind
 from ..routing import dispatch
 from ..routing.choice import Routing, read_slots, refuse_first_bad_index
 from .activations import Activation
@@ -46,7 +46,7 @@ def run_experts(
 def _check_input(x: object, up: Tensor) -> None:
     dim = up.shape[2]
     if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != dim:
-        found = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else kind_of(x)
+        found = shape_or_kind(x)
         raise FlowError(f"The experts got {found}. Pass a tensor of shape [*rows, {dim}].")
     cast = x.dtype != up.dtype and torch.float64 not in (x.dtype, up.dtype)
     cast = cast and x.is_floating_point() and autocast_dtype(x.device.type) is not None

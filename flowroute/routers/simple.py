@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._callables import accepts, require_callable
-from ..errors import FlowError, kind_of
+from ..errors import FlowError, shape_or_kind
 from ..routing.choice import Routing
 
 
@@ -91,9 +91,7 @@ class ArgmaxRouter(nn.Module):
     def forward(self, stream: Any, **kwargs: Any) -> Routing:
         scores = self.scorer(stream, **kwargs)
         if not isinstance(scores, Tensor) or scores.ndim == 0 or scores.shape[-1] == 0:
-            found = (
-                f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else kind_of(scores)
-            )
+            found = shape_or_kind(scores)
             raise FlowError(f"The scorer returned {found}. Return scores of [*rows, n_branches].")
         best, index = scores.max(-1)
         # NaN wins an argmax. No branch has the index -1, so the switch will look, and say why.

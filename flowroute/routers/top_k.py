@@ -1,7 +1,7 @@
 """The usual router of a mixture of experts."""
 
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -181,6 +181,11 @@ class TopKRouter(LearnedRouter):
         if before is not None and after is not None and after.dtype != torch.float32:
             self.balance_bias = before.to(after.device, torch.float32)
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.balance_bias is not None:  # assign=True takes the checkpoint's type
+            self.balance_bias = self.balance_bias.float()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, k={self.k}"

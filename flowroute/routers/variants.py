@@ -40,11 +40,13 @@ class GumbelRouter(LearnedRouter):
             exponential = torch.empty_like(logits).exponential_()
             noisy = logits - exponential.clamp(min=torch.finfo(logits.dtype).tiny).log()
         index = noisy.argmax(-1, keepdim=True)
-        scores, real = (noisy / self.temperature).softmax(-1), per_slot(valid, index)
-        return Routing(index, keep=real, scores=scores, logits=logits, valid=real)
+        real = per_slot(valid, index)
+        return Routing(index, keep=real, scores=logits.softmax(-1), logits=noisy, valid=real)
 
     def weigh(self, routing: Routing) -> Tensor:
-        soft = chosen_scores(routing)
+        assert routing.logits is not None
+        temperature = require_number(self.temperature, "temperature", above=0)
+        soft = (routing.logits / temperature).softmax(-1).gather(-1, routing.index)
         return soft - soft.detach() + 1
 
 

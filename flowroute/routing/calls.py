@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,15 +61,20 @@ def report(switch: nn.Module, routing: Any, row_shape: Shape, choice: int | None
         routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
     router = unwrap(switch.router)
     if eager:  # the caller may fill the same tensors again
-        keep = None if routing.keep is None else routing.keep.clone()
-        routing = dataclasses.replace(routing, index=routing.index.clone(), keep=keep)
+        routing = with_choice_of(routing, routing, torch.clone)
         routing = routing if hasattr(router, "losses") else detached(routing)
     has_gradients = torch.is_grad_enabled()
     # A compiled graph can't tell a reentrant checkpoint from no_grad.
-    is_cut = switch.training and (in_function_forward() if eager else not has_gradients)
+    is_cut = in_function_forward() if eager else switch.training and not has_gradients
     call = Call(router, routing, row_shape, choice, switch.training, has_gradients, is_cut)
     for log in logs:
         log.chain = (call, log.chain)
+
+
+def with_choice_of(source: Routing, routing: Routing, move: Callable[[Tensor], Tensor]) -> Routing:
+    """`routing` with the index and masks of `source`, each put through `move`."""
+    keep, valid = (None if mask is None else move(mask) for mask in (source.keep, source.valid))
+    return dataclasses.replace(routing, index=move(source.index), keep=keep, valid=valid)
 
 
 def detached(routing: Routing) -> Routing:

@@ -123,7 +123,7 @@ def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots
         raise FlowError(f"The router's indices are {index.dtype}. Return integers.")
     n_rows = math.prod(rows)
     shape = tuple(index.shape)
-    if shape == rows or shape == (n_rows,):
+    if shape == rows or (shape == (n_rows,) and rows):
         k, led_by = 1, shape
     elif shape and (shape[:-1] == rows or shape[:-1] == (n_rows,)) and shape[-1] > 0:
         k, led_by = shape[-1], shape[:-1]

@@ -32,7 +32,8 @@ class Record(Mapping[str, SwitchRecord]):
     def aux_loss(self) -> Tensor:
         """Each loss times its coefficient, summed over the switches. Zero if there are none."""
         total = torch.zeros((), device="cpu")  # a CPU scalar adds to a tensor on any device
-        for switch in self._switches.values():
+        switches = list(self._switches.values())
+        for switch in [s for s in switches if s._has_gradients()] or switches:
             for term in switch._mean_losses(weighted=True).values():
                 total = total.to(term.device) + term
         return total

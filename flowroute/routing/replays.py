@@ -1,7 +1,9 @@
 """How a switch takes its choices from a record, while a replay is open."""
 
 import dataclasses
+import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor, nn
 
 from .._torch import in_backward, never_compiled, unwrap
 from ..errors import FlowError, count_of
-from .calls import Call
-from .choice import Routing
+from .calls import Call, with_choice_of
+from .choice import Routing, real_rows
 from .streams import describe_rows, row_shape, tensors_in
 
 
@@ -48,11 +50,18 @@ def replayed(switch: Any, stream: Any, today: Any) -> Any:
         )
     recorded = call.routing
     device = next(x.device for x in tensors_in(stream))
-    fields = {"index": recorded.index, "keep": recorded.keep, "valid": recorded.valid}
-    choice: dict[str, Any] = {k: x if x is None else x.to(device) for k, x in fields.items()}
     if not isinstance(today, Routing):
-        today = Routing(choice["index"])
-    routing = dataclasses.replace(today, weight=None, **choice)
+        today = Routing(recorded.index.to(device))
+    routing = with_choice_of(
+        recorded, dataclasses.replace(today, weight=None), lambda x: x.to(device)
+    )
+    if today.valid is not None and not torch.equal(
+        real_rows(today, rows), real_rows(routing, rows)
+    ):
+        raise FlowError(
+            f"Switch {tape.path!r} has other padding than it had in the record. Replay on the "
+            "batch that was recorded."
+        )
     if recorded.weight is None:
         return routing
     return dataclasses.replace(
@@ -102,18 +111,22 @@ def _same_choice(a: Routing, b: Routing) -> bool:
 
 
 def _weights(tape: Tape, router: Any, today: Routing, routing: Routing) -> Tensor:
-    if hasattr(router, "weigh") and (today.scores is not None or today.logits is not None):
-        return router.weigh(routing)  # type: ignore[no-any-return]
     if today.weight is not None:
-        if torch.equal(today.index, routing.index):
+        if _same_choice(today, routing):
             return today.weight
-        # Without `weigh`, use whichever usual rule gives the weights that the router just gave.
-        for normalize in (False, True) if today.scores is not None else ():
-            if _close(_scores_at(today, normalize), today.weight):
-                return _scores_at(routing, normalize)
+        rules: list[Callable[[Routing], Tensor]] = []
+        if today.scores is not None:
+            rules = [functools.partial(_scores_at, normalize=flag) for flag in (False, True)]
+        if hasattr(router, "weigh") and (today.scores is not None or today.logits is not None):
+            rules = [router.weigh]
+        # Trust a rule only if it gives the weights that the router has just given.
+        for rule in rules:
+            if _close(rule(today), today.weight):
+                return rule(routing)
     raise FlowError(
-        f"The router of switch {tape.path!r} does not weight by its `scores`, so the weights of "
-        "the recorded choices are unknown. Give it a method `weigh(routing)` that returns them."
+        f"The weights at switch {tape.path!r} follow neither from its router's `scores` nor from "
+        "its `weigh`, so those of the recorded choices are unknown. Give the router a method "
+        "`weigh(routing)` that returns them."
     )
 
 
@@ -127,4 +140,6 @@ def _scores_at(routing: Routing, normalize: bool) -> Tensor:
 
 def _close(a: Tensor, b: Tensor) -> bool:
     tolerance = 8 * torch.finfo(b.dtype).eps if b.is_floating_point() else 0
-    return torch.allclose(a.detach().flatten().to(b.dtype), b.detach().flatten(), tolerance, 0)
+    return torch.allclose(
+        a.detach().flatten().to(b.dtype), b.detach().flatten(), tolerance, 0, True
+    )

@@ -75,16 +75,25 @@ class SwitchRecord:
         return [call for call in calls if call.has_gradients or call.is_cut] or calls
 
     def _mean_losses(self, *, weighted: bool) -> dict[str, Tensor]:
-        terms: dict[str, list[Tensor]] = {}
+        terms: dict[str, list[tuple[Tensor, Tensor]]] = {}
         # An evaluation pass must not dilute the losses of the training passes beside it.
         for call in self._training_calls() or self._log.calls():
             for name, (value, coefficient) in self._losses_of(call).items():
-                if not weighted:
-                    terms.setdefault(name, []).append(value)
-                elif coefficient != 0:
+                if weighted and coefficient == 0:
+                    continue
+                if weighted:
                     self._require_gradient(call, name)
-                    terms.setdefault(name, []).append(value * coefficient)
-        return {name: torch.stack(values).mean(0) for name, values in terms.items()}
+                has_rows = real_rows(call.routing, call.row_shape).any().to(value.device)
+                term = torch.where(has_rows, value * coefficient if weighted else value, 0)
+                terms.setdefault(name, []).append((term, has_rows))
+        means = {}
+        for name, pairs in terms.items():
+            total, calls = (torch.stack(column).sum() for column in zip(*pairs, strict=True))
+            means[name] = total / calls.clamp(min=1)
+        return means
+
+    def _has_gradients(self) -> bool:
+        return any(call.has_gradients or call.is_cut for call in self._log.calls())
 
     def _losses_of(self, call: Call) -> Mapping[str, tuple[Tensor, float]]:
         if not callable(getattr(call.router, "losses", None)) or not math.prod(call.row_shape):
@@ -100,7 +109,7 @@ class SwitchRecord:
     def _require_gradient(self, call: Call, name: str) -> None:
         if call.is_cut and torch.is_grad_enabled():
             raise FlowError(
-                f"Switch {self._path!r} ran in training mode with gradients off, as it does in a "
+                f"Switch {self._path!r} ran with gradients off, as it does in a "
                 f"reentrant checkpoint, which cuts its {name!r} loss from the gradient. Checkpoint "
                 "with use_reentrant=False, and evaluate in .eval() mode."
             )

@@ -40,6 +40,12 @@ def test_a_moe_is_its_formula(device):
     }
 
 
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_moe_takes_one_vector(k):
+    moe, x = MoE(4, 5, 3, k), torch.randn(4)
+    assert_close(moe(x), moe(x[None])[0])
+
+
 def test_a_moe_takes_another_router_or_options_for_its_own():
     hashed = MoE(4, 5, 3, router=HashRouter(3))
     assert hashed(torch.ones(2, 4), ids=torch.arange(2)).shape == (2, 4)
@@ -135,6 +141,7 @@ def test_mixture_of_depths_replays_its_choice():
     ("mistake", "words"),
     [
         (lambda: MoE(4, 5, 3, k=4), "k is 4, but there are 3"),
+        (lambda: MoE(4, 5, 3, shared=nn.Linear(4, 1))(torch.ones(2, 4)), "`shared` returned"),
         (lambda: MoE(4, 5, 3, shared=-1), "shared is -1"),
         (lambda: MoE(4, 5, 3, z_coeff=1), "Did you mean 'z_coef'"),
         (lambda: MoE(4, 5, 3, router=HashRouter(3), z_coef=1), "Set it on that router"),

@@ -13,6 +13,16 @@ def plain(activation=nn.GELU, hidden=6, bias=True):
     return nn.Sequential(nn.Linear(4, hidden, bias), activation(), nn.Linear(hidden, 4, bias))
 
 
+def zeroed(module):
+    nn.init.zeros_(module[2].weight)
+    return module
+
+
+def with_dropout(module):
+    module.dropout = nn.Dropout()
+    return module
+
+
 class Llama(nn.Module):
     def __init__(self, limit=None):
         super().__init__()
@@ -62,6 +72,8 @@ def test_conversion_copies_the_weights_and_keeps_them_frozen():
         (lambda: [plain(), plain(bias=False)], "MLPs 0 and 1 differ"),
         (lambda: [plain(), plain(), plain(nn.ReLU)], "MLP 2 computes something else"),
         (lambda: [Llama(limit=7), Llama(limit=7)], "computes something else"),
+        (lambda: [zeroed(plain(nn.ReLU)), zeroed(plain(nn.Tanh))], "computes something else"),
+        (lambda: [with_dropout(Llama()).eval()], "computes something else"),
         (lambda: [plain().to("meta")], "meta device"),
     ],
 )

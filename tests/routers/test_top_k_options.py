@@ -143,6 +143,8 @@ def test_the_bias_stays_in_float32_and_is_stored(device):
     nn.Sequential(router).to(device, torch.bfloat16)
     router.update_from_load(torch.tensor([2**40 + 1, 2**40]))
     assert_close(router.state_dict()["balance_bias"], torch.tensor([1.0, 1.002], device=device))
+    router.load_state_dict({k: v.bfloat16() for k, v in router.state_dict().items()}, assign=True)
+    assert router.balance_bias.dtype == torch.float32
     meta = TopKRouter(4, 2, bias_rate=1e-3, device="meta", dtype=torch.bfloat16)
     meta.to_empty(device=device).reset_parameters()
     assert_close(meta.balance_bias, torch.zeros(2, device=device))

@@ -88,7 +88,8 @@ def test_gumbel_samples_from_the_softmax_and_passes_the_soft_gradient_straight_t
     shares = routing.index.flatten().bincount() / len(x)
     assert shares.tolist() == pytest.approx([0.2, 0.3, 0.5], abs=0.015)
     assert routing.weight.eq(1).all()
-    soft, hard = routing.scores, nn.functional.one_hot(routing.index[:, 0])
+    assert_close(routing.scores, x.exp())  # the losses see neither noise nor temperature
+    soft, hard = (routing.logits / 0.5).softmax(-1), nn.functional.one_hot(routing.index[:, 0])
     chosen = soft.gather(-1, routing.index)
     assert_close(torch.autograd.grad(routing.weight.sum(), x)[0], chosen * (hard - soft) / 0.5)
     assert router.eval()(x).index.eq(2).all()

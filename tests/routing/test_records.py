@@ -122,8 +122,9 @@ def test_a_checkpoints_recomputation_is_not_counted(device, backward_inside):
     assert_close(actual, gradients(switch(x).sum() + balance(switch, x), weights))
 
 
-def test_a_reentrant_checkpoint_that_cuts_the_loss_from_its_gradient_is_refused():
-    switch = moe()
+@pytest.mark.parametrize("training", [True, False])
+def test_a_reentrant_checkpoint_that_cuts_the_loss_from_its_gradient_is_refused(training):
+    switch = moe().train(training)
     with record(switch) as rec:
         checkpoint(switch, torch.randn(6, 4, requires_grad=True), use_reentrant=True)
     assert rec[""].losses["balance"] > 0
@@ -181,3 +182,15 @@ def test_dropped_share_imbalance_entropy_and_routings_span_the_calls(device):
     assert rec[""].entropy == pytest.approx((math.log(2) + 3 * math.log(4)) / 4)
     assert [r.index.tolist() for r in rec[""].routings] == [index.tolist(), [0, 0], 3]
     assert not rec[""].routings[0].scores.requires_grad
+
+
+def test_neither_padding_nor_a_refilled_mask_nor_a_teacher_changes_the_loss():
+    student, teacher, x = moe(1.0), moe(1.0).eval(), torch.randn(6, 4)
+    valid = torch.arange(6) < 2
+    with record(nn.ModuleList([student, teacher])) as rec:
+        student(x, valid=valid)
+        student(x, valid=valid.fill_(False))
+        with torch.no_grad():
+            teacher(x)
+    valid.fill_(True)
+    assert_close(rec.aux_loss, balance(student, x[:2]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from flowroute import FlowError, MoE, Routing, Switch, record, replay, update_routers
-from flowroute.routers import ArgmaxRouter, InputRouter
+from flowroute.routers import ArgmaxRouter, InputRouter, TopKRouter
 
 from ..helpers import gradients, linears
 
@@ -197,3 +198,38 @@ def test_noise_is_the_same_in_a_recomputation(device):
         with record(moe) as rec:
             results.append(gradients(run(x).sum() + rec.aux_loss, list(moe.parameters())))
     assert_close(*results)
+
+
+def test_weights_that_no_known_rule_gives_are_refused_unless_the_choice_is_the_same():
+    class Doubled(TopKRouter):
+        def forward(self, x):
+            routing = super().forward(x)
+            return dataclasses.replace(routing, weight=routing.weight * 2)
+
+    def above_a_third(x):
+        scores = x[:, :3].softmax(-1)
+        keep = scores > 1 / 3
+        return Routing(torch.arange(3).expand(len(x), 3), scores * keep, keep, scores=scores)
+
+    for router in (Doubled(4, 3), above_a_third):
+        switch, x = Switch(router, linears(3)), torch.randn(9, 4)
+        rec, expected = recorded(switch, x), switch(x)
+        with replay(switch, rec):
+            assert_close(switch(x), expected)
+        with replay(switch, rec), pytest.raises(FlowError, match="`weigh"):
+            switch(-x)
+
+
+def test_a_replay_with_other_padding_is_refused():
+    moe, x, valid = MoE(4, 5, 3), torch.randn(4, 4), torch.arange(4) < 2
+    with replay(moe, recorded(moe, x, valid=valid)), pytest.raises(FlowError, match="padding"):
+        moe(x, valid=~valid)
+
+
+def test_a_bias_that_moves_before_the_recomputation_is_caught():
+    moe = MoE(4, 5, 2, k=1, bias_rate=1.0)
+    with record(moe) as rec:
+        out = checkpoint(moe, torch.ones(3, 4), use_reentrant=False)
+    update_routers(moe, rec)
+    with pytest.raises(FlowError, match="call `update_routers` after it"):
+        out.sum().backward()
