@@ -3,10 +3,9 @@
 from fractions import Fraction
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..routing.dispatch import count_slots
+from ..routing.dispatch import count_slots, inverse_permutation
 
 Ratio = tuple[int, int]
 
@@ -35,8 +34,5 @@ def within_capacity(
         order = best_first[bins[best_first].argsort(stable=True)]
     counts = count_slots(bins, n_branches + 1)
     starts = counts.cumsum(0) - counts
-    positions = torch.empty_like(order).scatter_(
-        0, order, torch.arange(len(order), device=order.device)
-    )
-    keep = (positions - starts[bins] < limit).reshape(index.shape)
+    keep = (inverse_permutation(order) - starts[bins] < limit).reshape(index.shape)
     return keep if valid is None else keep & valid

@@ -106,14 +106,19 @@ def plan(counted: Tally, k: int) -> Plan:
         n_bins = len(counted.counts) + 2
         bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
     slots = bins.argsort(stable=True)
-    ranks = torch.arange(slots.shape[0], device=slots.device)
-    positions = ranks.scatter(0, slots, ranks)
+    positions = inverse_permutation(slots)
     if counted.dropped is not None:
         kept = sum(counted.counts)
         slots = slots.split_with_sizes([kept, counted.dropped])[0]
         positions = positions.clamp(max=kept)
     rows = slots if k == 1 else slots // k
     return Plan(counted.counts, slots, rows, positions, k, may_drop=counted.dropped is not None)
+
+
+def inverse_permutation(order: Tensor) -> Tensor:
+    """Where each number stands in `order`, without a second sort."""
+    ranks = torch.arange(order.shape[0], device=order.device)
+    return ranks.scatter(0, order, ranks)
 
 
 def dispatch(values: Tensor, plan: Plan) -> Sequence[Tensor]:
