@@ -3,12 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test bench clean
+.PHONY: demo test bench graphviz clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev graphviz
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -18,6 +18,14 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.switch
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.graph
+	$(BIN)/python -m benchmarks.loop
+
+# The tests of pictures need Graphviz, which pip does not have. Only root, as in CI, gets it unasked.
+graphviz:
+	@command -v dot > /dev/null || { [ "$$(id -u)" = 0 ] && apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq graphviz > /dev/null; } || \
+		{ echo "Install Graphviz: apt, brew or conda install graphviz."; exit 1; }
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
@@ -32,5 +40,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
-	$(INSTALL) ".[demo,dev,hf]"
+	$(INSTALL) ".[demo,dev,hf,plot]"
 	@touch $@

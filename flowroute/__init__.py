@@ -1,7 +1,7 @@
 """Dynamic routing for PyTorch: dataflow graphs of modules, and a fast Switch."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from . import routers
 from .errors import FlowError
@@ -10,30 +10,67 @@ from .experts.grouped import GroupedMLP
 from .experts.moe import MoE
 from .experts.soft import SoftMoE
 from .flow.builder import FlowBuilder
+from .flow.capture import capture
 from .flow.flow import Flow
+from .routing.cascade import Cascade
 from .routing.choice import Routing
+from .routing.loop import Loop
 from .routing.records import record, replay, update_routers
 from .routing.switch import Switch
 
+if TYPE_CHECKING:
+    from .flow.shapes.inference import shapes
+    from .flow.tracing.convert import from_module
+    from .inspection.drawing import draw
+    from .inspection.plots import plot_load, plot_load_over_time
+    from .inspection.summary import profile, summary
+
 __all__ = [
+    "Cascade",
     "Flow",
     "FlowBuilder",
     "FlowError",
     "GroupedMLP",
+    "Loop",
     "MixtureOfDepths",
     "MoE",
     "Routing",
     "SoftMoE",
     "Switch",
+    "capture",
+    "draw",
+    "from_module",
+    "plot_load",
+    "plot_load_over_time",
+    "profile",
     "record",
     "replay",
     "routers",
+    "shapes",
+    "summary",
     "update_routers",
 ]
 
+# What a model does not need in order to run is imported when it is first used.
+_FUNCTIONS = {
+    "draw": ".inspection.drawing",
+    "from_module": ".flow.tracing.convert",
+    "plot_load": ".inspection.plots",
+    "plot_load_over_time": ".inspection.plots",
+    "profile": ".inspection.summary",
+    "shapes": ".flow.shapes.inference",
+    "summary": ".inspection.summary",
+}
+_MODULES = ("hf",)
 
-def __getattr__(name: str) -> ModuleType:
-    """`flowroute.hf` works without an import of its own, but loads transformers only when used."""
-    if name == "hf":
-        return importlib.import_module(".hf", __name__)
+
+def __getattr__(name: str) -> Any:
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(_FUNCTIONS[name], __name__), name)
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -4,6 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,7 +29,99 @@ class Function(nn.Module):
         return self.function(*args, **kwargs)
 
     def extra_repr(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
+        return name_of(self.function)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """In a `Call`, stands for the argument at this position."""
+
+    position: int
+
+    def __repr__(self) -> str:
+        return f"${self.position}"
+
+
+@dataclass(frozen=True)
+class Method:
+    """Calls the method of this name on its first argument."""
+
+    name: str
+
+    def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(target, self.name)(*args, **kwargs)
+
+
+class Call(nn.Module):
+    """A call from a traced model: a function, with some of its arguments fixed.
+
+    `args` and `kwargs` have an `Argument` wherever one of this module's own arguments goes.
+    `inplace` says that the function overwrites its first argument, as it does on a layer.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, *, inplace: bool = False
+    ) -> None:
+        super().__init__()
+        self.function, self.args, self.kwargs, self.inplace = function, args, kwargs, inplace
+
+    def forward(self, *given: Any) -> Any:
+        if self.kwargs:
+            return self.function(*_filled(self.args, given), **_filled(self.kwargs, given))
+        return self.function(*_filled(self.args, given))
+
+    def count_arguments(self) -> int:
+        leaves: list[Any] = []
+        map_nested(leaves.append, (self.args, self.kwargs))
+        return len({leaf for leaf in leaves if isinstance(leaf, Argument)})
+
+    def extra_repr(self) -> str:
+        shown = [*map(repr, self.args), *(f"{key}={x!r}" for key, x in self.kwargs.items())]
+        return f"{name_of(self.function)}({', '.join(shown)})"
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` inside the containers that a call's arguments may be nested in."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_nested(function, item) for item in value])
+    if kind is dict:
+        return {key: map_nested(function, item) for key, item in value.items()}
+    if kind is slice:
+        return slice(*[map_nested(function, x) for x in (value.start, value.stop, value.step)])
+    return function(value)
+
+
+def _filled(template: Any, given: tuple[Any, ...]) -> Any:
+    return map_nested(lambda x: given[x.position] if type(x) is Argument else x, template)
+
+
+def function_of(module: Any) -> Any:
+    """The plain function that a module stands for, or None."""
+    function = module.function if isinstance(module, (Function, Call)) else None
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, Method):
+        return function.name
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def is_kind(module: nn.Module, kinds: Iterable[Any]) -> bool:
+    """Whether it is an instance of one of these classes, or calls one of these functions."""
+    module = unwrap(module)
+    function = function_of(module)
+    if isinstance(function, Method):
+        function = getattr(torch.Tensor, function.name, function)
+    return any(
+        isinstance(module if function is None else function, kind)
+        if isinstance(kind, type)
+        else function == kind
+        for kind in kinds
+    )
 
 
 def require_callable(target: object, role: str) -> None:
@@ -88,13 +181,13 @@ def _read_signature(function: Callable[..., Any]) -> Keywords | None:
     return Keywords(named, variadic=any(p.kind == p.VAR_KEYWORD for p in parameters))
 
 
-def _callee(target: Any) -> Any:
+def callee_of(target: Any) -> Any:
     """The module or function that gets the arguments in the end."""
     target = unwrap(target)
     if isinstance(target, Function):
         target = target.function
     if type(target) is functools.partial and not target.args:
-        return _callee(target.func)
+        return callee_of(target.func)
     return target
 
 
@@ -105,7 +198,7 @@ def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
     `_accepts(keyword)` beside its `forward`, which says for which. A subclass that brings its own
     `forward` is taken at its signature.
     """
-    target = _callee(target)
+    target = callee_of(target)
     keywords = keywords_of(target.forward if isinstance(target, nn.Module) else target)
     if keywords is None:
         return if_unknown
@@ -118,7 +211,7 @@ def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
 
 def takes_arguments(target: Any, count: int) -> bool:
     """Whether `target` may be called with `count` positional arguments, as far as we can tell."""
-    target = _callee(target)
+    target = callee_of(target)
     try:
         signature = inspect.signature(target.forward if isinstance(target, nn.Module) else target)
     except (TypeError, ValueError):

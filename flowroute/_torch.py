@@ -1,16 +1,19 @@
 """What the library asks of torch's state and wrappers, and every private name that it takes."""
 
 import contextlib
+import logging
 import sys
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["pytree"]
+__all__ = ["TorchDispatchMode", "pytree"]
 
 # (defining module, class, attribute that holds the wrapped module)
 _WRAPPERS = (
@@ -23,8 +26,16 @@ _WRAPPERS = (
     ),
 )
 
+M = TypeVar("M", bound=nn.Module)
+
+# Where a module keeps its members
+TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
+
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
+without_function_modes = torch._C.DisableTorchFunction
 # torch.compiler.disable, without its slow import
 never_compiled = torch._compile._disable_dynamo
 
@@ -69,6 +80,73 @@ def class_of(module: nn.Module) -> type:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The live mapping of a module's children. Unlike `named_children`, it keeps repeats."""
     return getattr(module, "_modules", {})  # missing while a cyclic pickle is half loaded
+
+
+def shallow_copy(module: M) -> M:
+    """A module with the same members in tables of its own. `copy.copy` would share the tables."""
+    twin = object.__new__(type(module))
+    state = vars(module)
+    vars(twin).update(state, _compiled_call_impl=None, **{t: state[t].copy() for t in TABLES})
+    return twin
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a tensor attribute is in the `state_dict`."""
+    is_buffer = name in module._buffers and name not in module._non_persistent_buffers_set
+    return is_buffer or name in module._parameters
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """A number that grows with each change in place. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def forward_hooks_of(module: nn.Module, *, and_backward: bool = False) -> list[dict[int, Any]]:
+    """The live tables of the hooks that run before a call, and after it."""
+    backward = [module._backward_pre_hooks, module._backward_hooks] if and_backward else []
+    return [module._forward_pre_hooks, module._forward_hooks, *backward]
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
+
+
+def new_fake_mode() -> Any:
+    # With fallback kernels, an operator that has no fake kernel would really run, on zeros.
+    return torch._subclasses.FakeTensorMode(
+        allow_non_fake_inputs=True, allow_fallback_kernels=False
+    )
+
+
+@contextlib.contextmanager
+def fake_tensors(mode: Any) -> Iterator[None]:
+    """Enter the mode, without the traceback that it logs for each error, and any caller's modes."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    thread = threading.get_ident()
+
+    def is_other_threads(entry: logging.LogRecord) -> bool:
+        return entry.thread != thread
+
+    logger.addFilter(is_other_threads)
+    try:
+        with torch.utils._python_dispatch._disable_current_modes(), mode:
+            yield
+    finally:
+        logger.removeFilter(is_other_threads)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_fake_limitation(error: Exception) -> bool:
+    """Whether an error says that fake tensors can't do something, which real ones may."""
+    ours = type(error).__module__.startswith(("torch._subclasses", "torch.fx"))
+    return ours or isinstance(error, NotImplementedError)
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def is_transformed() -> bool:

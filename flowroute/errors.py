@@ -17,6 +17,12 @@ class FlowError(ValueError):
     """A mistake in the use of flowroute. The message gives the cause, then the remedy."""
 
 
+class MissingKeyError(FlowError, KeyError):
+    """A `KeyError` too, as a mapping's `get` and `in` expect."""
+
+    __str__ = FlowError.__str__
+
+
 def locate(error: Exception, place: str, detail: str = "") -> None:
     """Say where `error` happened: in the message of our own errors, in a note on any other."""
     if type(error) is FlowError:
@@ -39,6 +45,15 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"Use one of {', '.join(map(repr, names[:_MOST_NAMES_LISTED]))}{more}."
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with an escape for each character that does not show as itself."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
+
+
 def count_of(number: int, noun: str, plural: str = "") -> str:
     """`number` with its noun: "1 row", "3 rows"."""
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
@@ -56,9 +71,9 @@ def shape_or_kind(value: Any) -> str:
     return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else kind_of(value)
 
 
-def require_size(value: Any, name: str) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool) or value < 1:
-        raise FlowError(f"{name} is {value!r}. Pass an int of 1 or more.")
+def require_size(value: Any, name: str, *, at_least: int = 1) -> int:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or value < at_least:
+        raise FlowError(f"{name} is {value!r}. Pass an int of {at_least} or more.")
     return operator.index(value)
 
 
@@ -86,7 +101,7 @@ def require_one_of(value: Any, name: str, allowed: Sequence[str]) -> str:
 
 def require_options(options: Iterable[str], cls: type) -> None:
     """Refuse an option that is passed on to `cls`, which has no such keyword."""
-    known = vars(cls)["__init__"].__kwdefaults__
+    known = vars(cls)["__init__"].__kwdefaults__ or {}
     for option in options:
         if option not in known:
             raise FlowError(f"{cls.__name__} has no option {option!r}. {suggest(option, known)}")

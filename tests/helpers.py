@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flowroute import Switch
+from flowroute import FlowBuilder, Switch
 
 
 def routed(routing, branches, **options):
@@ -47,3 +47,11 @@ def gradients(output, sources):
     if not output.requires_grad:
         return [torch.zeros_like(source) for source in sources]
     return list(torch.autograd.grad(output, sources, projection, materialize_grads=True))
+
+
+def chain(*layers, shape=None, **build):
+    """A flow of these layers. With `shape`, its input declares one."""
+    builder = FlowBuilder().input("x", shape=shape)
+    for layer in layers:
+        builder.through(layer)
+    return builder.build(**build)

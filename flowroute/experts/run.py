@@ -23,7 +23,7 @@ def run_experts(
 ) -> Tensor:
     """[*rows, dim] -> [*rows, dim]: for each row, the weighted sum of its experts' outputs."""
     n_experts, _, dim = weights.up.shape
-    _check_input(x, weights.up)
+    check_input(x, weights.up)
     rows = tuple(x.shape[:-1])
     slots = read_slots(routing, rows, n_experts)
     tally = dispatch.tally(
@@ -43,7 +43,8 @@ def run_experts(
     return out if x.ndim == 2 else out.reshape(x.shape)
 
 
-def _check_input(x: object, up: Tensor) -> None:
+def check_input(x: object, up: Tensor) -> torch.dtype:
+    """Refuse an input that does not suit the weights, and return the output's type."""
     dim = up.shape[2]
     if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != dim:
         found = shape_or_kind(x)
@@ -55,6 +56,7 @@ def _check_input(x: object, up: Tensor) -> None:
             f"The experts are {up.dtype} on {up.device}, but their input is {x.dtype} on "
             f"{x.device}. Convert one of them with .to()."
         )
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
 
 
 def _suits_cpu_path(x: Tensor, weights: Weights, plan: dispatch.Plan) -> bool:

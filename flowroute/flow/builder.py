@@ -1,14 +1,17 @@
 """`FlowBuilder`: the verbs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .._callables import accepts, as_module, takes_arguments
-from ..errors import FlowError, kind_of, locate, require_options
-from ..graph.graph import Port
+from ..errors import FlowError, locate, require_options
+from ..graph.wiring import Port
+from ..routing.cascade import Cascade
+from ..routing.gate import Gate
+from ..routing.loop import Loop
 from ..routing.options import Branches
 from ..routing.switch import Switch
 from . import inputs, names
@@ -65,32 +68,16 @@ class FlowBuilder:
         with self._draft.atomic():
             self._draft.add_input(declared)
             if declared.default_buffer is not None:
-                self._draft.add_member(declared.default_buffer, default.detach().clone())
+                self._draft.add_member(declared.default_buffer, inputs.owned(default))
         return self
 
     def parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> Self:
         """Add a parameter that the flow owns: a copy of a tensor, or an `nn.Parameter` as it is."""
-        if not isinstance(tensor, Tensor):
-            raise FlowError(
-                f"Parameter {name!r} is {kind_of(tensor)}. Pass a tensor, or use .constant()."
-            )
-        if isinstance(tensor, nn.Parameter):
-            if tensor.requires_grad and not trainable:
-                raise FlowError(
-                    f"Parameter {name!r} requires gradients, and others may share it. Freeze it "
-                    "with requires_grad_(False), or pass tensor.detach() for a frozen copy."
-                )
-            return self._value(name, tensor)
-        if trainable and not (tensor.is_floating_point() or tensor.is_complex()):
-            raise FlowError(
-                f"Parameter {name!r} is {tensor.dtype}, which can't be trained. Pass floats, or "
-                "trainable=False."
-            )
-        return self._value(name, nn.Parameter(tensor.detach().clone(), requires_grad=trainable))
+        return self._value(name, inputs.as_parameter(name, tensor, trainable))
 
     def constant(self, name: str, value: Any) -> Self:
         """Add a fixed value that the flow owns. A tensor is copied into a buffer."""
-        return self._value(name, value.detach().clone() if isinstance(value, Tensor) else value)
+        return self._value(name, inputs.owned(value))
 
     def through(
         self, module: Layer, *, name: str | None = None, outputs: Sequence[str] | None = None
@@ -103,7 +90,8 @@ class FlowBuilder:
         draft, layer = self._draft, as_module(module, "The argument of .through()")
         with draft.atomic():
             stream = draft.stream("through")
-            draft.paths = (draft.add_node(layer, (stream,), name, outputs=_port_names(outputs)),)
+            parts = names.output_names(outputs)
+            draft.paths = (draft.add_node(layer, (stream,), name, outputs=parts),)
         return self
 
     def tag(self, name: str) -> Self:
@@ -140,11 +128,11 @@ class FlowBuilder:
                     f"Node {node.name!r} can't use {address!r}, which comes from its own result. "
                     "Use an earlier port."
                 )
-            if keyword in given or keyword in dict(node._kwargs):
+            if keyword in given or keyword in dict(node.kwargs):
                 raise FlowError(f"Node {node.name!r} gets {keyword!r} twice. Give it once.")
             if not accepts(draft.members[node.name], keyword, if_unknown=True):
                 remedy = f"Rename it, as in .using(its_keyword={address!r})"
-                if isinstance(draft.members[node.name], Switch):
+                if isinstance(draft.members[node.name], (Switch, Loop, Cascade)):
                     remedy += ", and list a branch's keyword in `per_row` or `whole`"
                 raise FlowError(f"Node {node.name!r} accepts no keyword {keyword!r}. {remedy}.")
             given[keyword] = port
@@ -214,18 +202,26 @@ class FlowBuilder:
         self, router: Layer, branches: Branches, *, name: str | None = None, **options: Any
     ) -> Self:
         """Feed the stream to `Switch(router, branches, **options)`."""
-        draft = self._draft
-        with draft.atomic():
-            stream = draft.stream("switch")
-            name = draft.free_name("switch") if name is None else name
-            try:
-                require_options(options, Switch)
-                switch = Switch(router, branches, **options)
-            except FlowError as error:
-                locate(error, f"node {name!r}")
-                raise
-            draft.paths = (draft.add_node(switch, (stream,), name),)
-        return self
+        return self._control("switch", name, Switch, router, branches, **options)
+
+    def gate(self, router: Layer, branches: Branches, *, name: str | None = None) -> Self:
+        """Feed the stream to every branch, and mix them by the router's weights `[*rows, n]`."""
+        return self._control("gate", name, Gate, router, branches)
+
+    def loop(
+        self,
+        body: Layer,
+        *,
+        times: int | None = None,
+        until: Layer | None = None,
+        while_: Layer | None = None,
+        max_steps: int | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Feed the stream to a `Loop` with these arguments."""
+        options |= {"times": times, "until": until, "while_": while_, "max_steps": max_steps}
+        return self._control("loop", name, Loop, body, **options)
 
     def output(self, name: str, port: str | None = None) -> Self:
         """Return a port, by default the stream, under `name`. The flow then returns a dict."""
@@ -235,22 +231,36 @@ class FlowBuilder:
         draft.outputs[name] = draft.stream("output") if port is None else draft.port(port)
         return self
 
-    def build(self) -> Flow:
-        """Check that the graph is finished, and return it as a module."""
-        return Flow(self)
+    def build(
+        self,
+        *,
+        name: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> Flow:
+        """Check that the graph is finished, and return it as a module.
+
+        If inputs declare shapes, this also checks that every node fits, unless `check` is false.
+        """
+        return Flow(self, name=name, metadata=metadata, check=check)
+
+    def _control(
+        self, verb: str, name: str | None, cls: type, /, *args: Any, **options: Any
+    ) -> Self:
+        draft = self._draft
+        with draft.atomic():
+            stream = draft.stream(verb)
+            name = draft.free_name(verb) if name is None else name
+            try:
+                require_options(options, cls)
+                module = cls(*args, **options)
+            except FlowError as error:
+                locate(error, f"node {name!r}")
+                raise
+            draft.paths = (draft.add_node(module, (stream,), name),)
+        return self
 
     def _value(self, name: str, value: Any) -> Self:
         with self._draft.atomic():
             self._draft.add_value(names.port_name(name, "a parameter or constant"), value)
         return self
-
-
-def _port_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:
-    if outputs is None:
-        return None
-    if not isinstance(outputs, (tuple, list)) or not outputs:
-        raise FlowError(f"`outputs` is {outputs!r}. Pass a tuple of names: ('seq', 'state').")
-    checked = tuple(names.port_name(name, "a node's output") for name in outputs)
-    if len(set(checked)) < len(checked):
-        raise FlowError(f"A name is used twice in `outputs`, {checked}. Give each part its own.")
-    return checked

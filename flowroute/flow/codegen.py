@@ -12,12 +12,12 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ..errors import FlowError, kind_of
-from ..graph.graph import Graph, Input, Node, Port, reads, results, writes
+from ..graph.wiring import Node, Port, Wiring
 from ..routing.streams import map_tensors
 from .inputs import check_input, is_constrained, require
 
@@ -40,9 +40,9 @@ class Program:
         return self.node_at.get(inner.tb_lineno)
 
 
-def generate(graph: Graph, copying: Collection[str]) -> Program:
+def generate(wiring: Wiring, copying: Collection[str]) -> Program:
     """The nodes in `copying` get copies of their positional arguments."""
-    writer = _Writer(graph, set(copying))
+    writer = _Writer(wiring, set(copying))
     code = "\n".join(writer.lines) + "\n"
     compiled = _compile(code)
     scope: dict[str, Any] = {}
@@ -91,41 +91,54 @@ def unpack(result: Any, names: tuple[str, ...]) -> Any:
     return result
 
 
-def _copy_of(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     return map_tensors(torch.clone, value)
+
+
+def refuse_call() -> NoReturn:
+    raise FlowError(
+        "The flow has nothing to return. In `with flow.edit() as g`, call g.set_result(port) or "
+        "g.add_output(name, port)."
+    )
+
+
+def _lookup(path: str) -> str:
+    return "._modules".join(f"[{name!r}]" for name in path.split("."))
 
 
 class _Writer:
     """Writes the lines, reusing each variable once its value has been read for the last time."""
 
-    def __init__(self, graph: Graph, copying: set[str]) -> None:
+    def __init__(self, wiring: Wiring, copying: set[str]) -> None:
         self.lines: list[str] = []
         self.node_at: dict[int, str] = {}
         self.helpers: dict[str, Any] = {}
-        self._inputs = {declared.name: declared for declared in graph._inputs}
+        self._inputs = wiring.inputs
         self._copying = copying
         self._variables = {Port(name): name for name in self._inputs}
         self._numbers: dict[Port, int] = {}
         self._free: list[int] = []
         self._next_number = itertools.count()
 
-        nodes = [graph._nodes[name] for name in graph.topological_order()]
-        self._last_read = {port: step for step, node in enumerate(nodes) for port in reads(node)}
-        self._last_read |= dict.fromkeys(results(graph), len(nodes))
+        nodes = wiring.order
+        self._last_read = {port: step for step, node in enumerate(nodes) for port in node.reads}
+        self._last_read |= dict.fromkeys(wiring.results, len(nodes))
 
         self._header()
         if nodes:
             self._line(f"{self._own('nodes')} = self._modules")
-        for name in graph._values:
+        for name, path in wiring.values.items():
             if Port(name) in self._last_read:
-                self._line(f"{self._assign(Port(name))} = {self._attribute(name)}")
+                self._line(f"{self._assign(Port(name))} = {self._attribute(path)}")
         for step, node in enumerate(nodes):
             self._call(node, step)
-        if isinstance(graph._result, Port):
-            self._line(f"return {self._variables[graph._result]}")
-        else:
-            items = [f"{name!r}: {self._variables[port]}" for name, port in graph._result.items()]
+        if wiring.outputs:
+            items = [f"{name!r}: {self._variables[port]}" for name, port in wiring.outputs.items()]
             self._line(f"return {{{', '.join(items)}}}")
+        elif wiring.stream is not None:
+            self._line(f"return {self._variables[wiring.stream]}")
+        else:
+            self._line(f"{self._helper('refuse_call', refuse_call)}()")
 
     def _header(self) -> None:
         self.lines.append("")  # the signature, once the loop has made it
@@ -149,23 +162,23 @@ class _Writer:
             self._line(f"{self._helper('check_input', check_input)}({name}, {self._input(name)})")
 
     def _call(self, node: Node, step: int) -> None:
-        arguments = [self._variables[port] for port in node._args]
+        arguments = [self._variables[port] for port in node.args]
         if node.name in self._copying:
-            arguments = [f"{self._helper('copy_of', _copy_of)}({x})" for x in arguments]
-        for keyword, port in node._kwargs:
+            arguments = [f"{self._helper('copy_of', copy_of)}({x})" for x in arguments]
+        for keyword, port in node.kwargs:
             value = self._variables[port]
             known = keyword in self._inputs
             arguments.append(f"{keyword}={value}" if known else f"**{{{keyword!r}: {value}}}")
         # Spelling out __call__ skips a detour through C. That pays for the frame of Flow.forward,
         # and hooks fire all the same.
-        call = f"{self._own('nodes')}[{node.name!r}].__call__({', '.join(arguments)})"
+        call = f"{self._own('nodes')}{_lookup(node.path)}.__call__({', '.join(arguments)})"
 
-        spent = self._release([p for p in dict.fromkeys(reads(node)) if self._last_read[p] == step])
-        outputs = writes(node)
+        spent = self._release([p for p in dict.fromkeys(node.reads) if self._last_read[p] == step])
+        outputs = node.writes
         unread = [port for port in outputs if port not in self._last_read]
-        if node._outputs is not None:
+        if node.outputs is not None:
             targets = [self._assign(port) for port in outputs]
-            call = f"{self._helper('unpack', unpack)}({call}, {node._outputs!r})"
+            call = f"{self._helper('unpack', unpack)}({call}, {node.outputs!r})"
             self._line(f"[{', '.join(targets)}] = {call}")
         else:
             targets = [] if unread else [self._assign(outputs[0])]
@@ -189,12 +202,13 @@ class _Writer:
             heapq.heappush(self._free, self._numbers.pop(port))
         return [self._variables.pop(port) for port in held]
 
-    def _attribute(self, name: str) -> str:
-        return f"{self._helper('getattr', getattr)}(self, {name!r})"
+    def _attribute(self, path: str) -> str:
+        scope, _, name = path.rpartition(".")
+        holder = f"self._modules{_lookup(scope)}" if scope else "self"
+        return f"{self._helper('getattr', getattr)}({holder}, {name!r})"
 
     def _input(self, name: str) -> str:
-        inputs: Mapping[str, Input] = self._inputs
-        return f"{self._helper('inputs', inputs)}[{name!r}]"
+        return f"{self._helper('inputs', self._inputs)}[{name!r}]"
 
     def _helper(self, name: str, value: Any) -> str:
         self.helpers[self._own(name)] = value

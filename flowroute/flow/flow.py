@@ -1,7 +1,8 @@
 """`Flow`: a module that runs a graph."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -9,12 +10,17 @@ from torch import Tensor, nn
 
 from .._callables import as_module
 from .._torch import children_of
-from ..errors import FlowError, kind_of, locate
+from ..errors import FlowError, kind_of, locate, printable
 from ..graph import storage
-from ..graph.graph import Graph, Input
-from . import in_place
+from ..graph.queries import arguments_of
+from ..graph.wiring import Input, Wiring
+from . import in_place, names, nesting, taps
 from .codegen import generate
 from .draft import Draft
+from .editor import Editor
+from .members import Staging
+from .transaction import check_shapes, editing
+from .view import Graph, graph_of
 
 if TYPE_CHECKING:
     from .builder import FlowBuilder
@@ -23,8 +29,9 @@ if TYPE_CHECKING:
 class Flow(nn.Module):
     """A module that runs the graph of a `FlowBuilder`. Each node is a child of the same name.
 
-    Get one from `FlowBuilder.build`, or subclass it. A subclass may add attributes and override
-    `forward`, where `super().forward` runs the graph.
+    Get one from `FlowBuilder.build`, whose keywords it takes, or subclass it. A subclass may add
+    attributes and override `forward`, where `super().forward` runs the graph. `Flow()` is an empty
+    one to `edit`.
 
     >>> from flowroute import FlowBuilder
     >>> class Net(Flow):
@@ -41,46 +48,86 @@ class Flow(nn.Module):
     <BLANKLINE>
     """
 
-    def __init__(self, builder: "FlowBuilder") -> None:
-        draft = getattr(builder, "_draft", None)
+    def __init__(
+        self,
+        builder: "FlowBuilder | None" = None,
+        *,
+        name: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        check: bool = True,
+    ) -> None:
+        draft = Draft() if builder is None else getattr(builder, "_draft", None)
         if not isinstance(draft, Draft):
             raise FlowError(
                 f"Flow was given {kind_of(builder)}. Pass a FlowBuilder, without calling .build()."
             )
-        graph = draft.graph()
+        wiring = Wiring() if builder is None else draft.wiring()
+        name, metadata = names.labels(name, metadata)
         super().__init__()
-        for name, member in draft.members.items():
-            if hasattr(self, name):
+        for key, member in draft.members.items():
+            if hasattr(self, key):
                 raise FlowError(
-                    f"The name {name!r} is taken by {type(self).__name__}. Give the node or value "
+                    f"The name {key!r} is taken by {type(self).__name__}. Give the node or value "
                     "another."
                 )
             if isinstance(member, Tensor) and not isinstance(member, nn.Parameter):
-                self.register_buffer(name, member)
+                self.register_buffer(key, member)
             else:
-                super().__setattr__(name, member)
-        self._graph = graph
+                super().__setattr__(key, member)
+        extent = nesting.check(self)
+        self._graph = dataclasses.replace(wiring, name=name, metadata=metadata)
         self._plan_copies()
+        if check:
+            check_shapes(self, extent)
 
     @property
     def graph(self) -> Graph:
-        """The wiring: `graph.nodes` by name, and `graph.topological_order()`."""
-        return self._graph
+        """The wiring, to ask questions of."""
+        return graph_of(self)
 
     @property
     def code(self) -> str:
         """The Python that `forward` runs, for reading. Its exact text may change."""
         return self._program.code
 
+    def edit(self, *, check: bool = True) -> contextlib.AbstractContextManager[Editor]:
+        """Change the graph. When the block ends, all of the changes land, or none of them.
+
+        If inputs declare shapes, every node must then fit, unless `check` is false.
+
+        >>> from flowroute import FlowBuilder
+        >>> flow = FlowBuilder(nn.Linear(4, 8)).through(nn.Dropout()).build()
+        >>> with flow.edit() as g:
+        ...     g.insert("norm", nn.LayerNorm(8), after="linear")
+        ...     g.remove("dropout", bypass=True)
+        >>> flow.graph.topological_order()
+        ['linear', 'norm']
+        """
+        return editing(self, check)
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         program = self._program
         try:
+            if taps.OPEN:
+                return taps.run(self, args, kwargs)
             return program.function(self, *args, **kwargs)
         except Exception as error:
             node = program.failed_node(error)
             if node is not None:
                 locate(error, f"node {node!r}")
             raise
+
+    def extra_repr(self) -> str:
+        wiring = self._graph
+        lines = [] if wiring.name is None else [f"name: {wiring.name}"]
+        lines += [f"inputs: {', '.join(wiring.inputs)}"] if wiring.inputs else []
+        for node in wiring.order:
+            parts = f" [{', '.join(node.outputs)}]" if node.outputs else ""
+            after = f" (after {', '.join(node.after)})" if node.after else ""
+            lines.append(f"{node.name}{parts} <- {arguments_of(node) or '()'}{after}")
+        outputs = [f"{name}={port}" for name, port in wiring.outputs.items()] or wiring.results
+        lines += [f"returns: {', '.join(map(str, outputs))}"] if outputs else []
+        return "\n".join(map(printable, lines))
 
     def _plan_copies(self) -> None:
         # Kept as state, so that a copy of the flow computes just what the original does.
@@ -91,20 +138,27 @@ class Flow(nn.Module):
         self._program = generate(self._graph, self._copying)
 
     def _accepts(self, keyword: str) -> bool:
-        return any(declared.name == keyword for declared in self._graph._inputs[1:])
+        inputs = list(self._graph.inputs)
+        return keyword in inputs[1:]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("graph", "code"):
             raise FlowError(f"A flow's {name!r} is read-only. Choose another name.")
-        if "_program" in vars(self) and name in self._graph._nodes:
+        if "_program" in vars(self) and name in self._graph.nodes:
             self.add_module(name, value)
         else:
             super().__setattr__(name, value)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        if "_program" not in vars(self) or name not in self._graph._nodes:
+        if "_program" not in vars(self) or name not in self._graph.nodes:
             return super().add_module(name, module)
         old, new = children_of(self).get(name), as_module(module, f"The new node {name!r}")
+        if self._graph.nodes[name].alias_of is not None:
+            raise FlowError(
+                f"Node {name!r} calls the module at {self._graph.nodes[name].path!r}. Assign that "
+                "one, or replace this call alone in `with flow.edit()`."
+            )
+        nesting.check(new, place=name, inside=self)
         super().add_module(name, new)
         # The code looks children up on every call. All that it fixes is who gets a copy.
         if not in_place.are_alike(old, new):
@@ -122,9 +176,9 @@ class Flow(nn.Module):
             )
 
         super()._apply(fn, recurse)
-        inputs = tuple(map(converted, self._graph._inputs))
-        if inputs != self._graph._inputs:
-            self._graph = dataclasses.replace(self._graph, _inputs=inputs)
+        inputs = {name: converted(declared) for name, declared in self._graph.inputs.items()}
+        if inputs != self._graph.inputs:
+            self._graph = dataclasses.replace(self._graph, inputs=inputs)
             self._generate()
         return self
 
@@ -137,3 +191,16 @@ class Flow(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_graph": storage.load(state["_graph"])})
         self._generate()
+
+
+def assemble(wiring: Wiring, source: nn.Module) -> Flow:
+    """A flow with this wiring, and with the members that it names taken from `source`."""
+    flow = Flow()
+    flow.training = source.training
+    staging = Staging(flow)
+    defaults = [x.default_buffer for x in wiring.inputs.values() if x.default_buffer]
+    paths = [*(node.path for node in wiring.order), *wiring.values.values(), *defaults]
+    staging.share(paths, source)
+    staging.commit(_graph=wiring)
+    flow._plan_copies()
+    return flow

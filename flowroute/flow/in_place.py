@@ -1,13 +1,17 @@
 """Which nodes need a copy of their input, so that working in place spoils no other reader's."""
 
+import operator
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from .._callables import Call, function_of
 from .._torch import children_of
-from ..graph.graph import Graph, Port, reads, results, writes
+from ..graph.wiring import Port, Wiring
+from .members import module_at
 from .merge import Merge
 
 # These can return their input, or a view of it, where torch's other layers make a new tensor.
@@ -25,33 +29,45 @@ _PASS_THROUGH = (
 )
 
 
-def nodes_that_need_copies(graph: Graph, children: Mapping[str, Any]) -> list[str]:
+# The same for functions, which a traced model is full of.
+_MAKE_NEW = (
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.matmul, operator.neg),
+    *(torch.add, torch.mul, torch.matmul, torch.cat, torch.stack, torch.clone),
+)
+AUGMENTED = (
+    *(operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ifloordiv),
+    *(operator.imod, operator.ipow, operator.iand, operator.ior, operator.ixor),
+)
+
+
+def nodes_that_need_copies(wiring: Wiring, children: Mapping[str, Any]) -> list[str]:
     """The nodes that may overwrite memory which another reader, or a later call, also sees."""
-    nodes = [graph._nodes[name] for name in graph.topological_order()]
-    readers = Counter([*(port for node in nodes for port in reads(node)), *results(graph)])
+    readers = Counter([*(port for node in wiring.order for port in node.reads), *wiring.results])
     shared = {port for port, count in readers.items() if count > 1}
-    shared |= {Port(name) for name in graph._values}
-    shared |= {Port(declared.name) for declared in graph._inputs if declared.default_buffer}
+    shared |= {Port(name) for name in wiring.values}
+    shared |= {Port(name) for name, declared in wiring.inputs.items() if declared.default_buffer}
     overwrites: dict[int, bool] = {}
     needy = []
-    for node in nodes:
-        module = children.get(node.name)
-        if not shared.isdisjoint(node._args):
+    for node in wiring.order:
+        module = module_at(children, node.path)
+        is_augmented = function_of(module) in AUGMENTED  # `a += b` only reads b
+        if not node.has_effect and not shared.isdisjoint(node.args[: 1 if is_augmented else None]):
             if id(module) not in overwrites:
-                overwrites[id(module)] = _may_overwrite_input(module)
+                overwrites[id(module)] = may_overwrite_input(module)
             if overwrites[id(module)]:
                 needy.append(node.name)
-        if not shared.isdisjoint(reads(node)) and not _returns_new_tensor(module):
-            shared.update(writes(node))
+        aliased = node.args[:1] if is_augmented else node.reads
+        if not shared.isdisjoint(aliased) and not returns_new_tensor(module):
+            shared.update(node.writes)
     return needy
 
 
 def are_alike(old: Any, new: Any) -> bool:
     """Whether one module can take another's place and leave `nodes_that_need_copies` as it is."""
-    return all(trait(old) == trait(new) for trait in (_may_overwrite_input, _returns_new_tensor))
+    return all(trait(old) == trait(new) for trait in (may_overwrite_input, returns_new_tensor))
 
 
-def _may_overwrite_input(module: Any) -> bool:
+def may_overwrite_input(module: Any) -> bool:
     """Whether the input may reach a layer that has `inplace=True`."""
     seen: set[int] = set()
     stack = [module]
@@ -64,12 +80,14 @@ def _may_overwrite_input(module: Any) -> bool:
             return True
         for child in children_of(module).values():
             stack.append(child)
-            if type(module) is nn.Sequential and _returns_new_tensor(child):
+            if type(module) is nn.Sequential and returns_new_tensor(child):
                 break  # later layers never see the input
     return False
 
 
-def _returns_new_tensor(layer: Any) -> bool:
+def returns_new_tensor(layer: Any) -> bool:
     """True of most of torch's own layers. Of a user's module we can't know."""
+    if isinstance(layer, Call):
+        return layer.function in _MAKE_NEW and not layer.inplace
     known = isinstance(layer, Merge) or type(layer).__module__.startswith("torch.nn.modules.")
     return known and not isinstance(layer, _PASS_THROUGH) and not vars(layer).get("inplace")

@@ -1,4 +1,4 @@
-"""A flow's inputs: their declared shapes and types, and the check on every call."""
+"""What a flow takes and owns: inputs, with the check on every call, and parameters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._torch import autocast_dtype
 from ..errors import FlowError, kind_of
-from ..graph.graph import Input
+from ..graph.wiring import Input
 
 
 def declare(
@@ -34,6 +34,31 @@ def declare(
     if default is not ... and is_constrained(declared):
         check_input(default, declared)
     return declared
+
+
+def owned(value: Any) -> Any:
+    """A constant or a default as the flow keeps it, out of the caller's reach if it is a tensor."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def as_parameter(name: str, tensor: Tensor, trainable: bool) -> nn.Parameter:
+    if not isinstance(tensor, Tensor):
+        raise FlowError(
+            f"Parameter {name!r} is {kind_of(tensor)}. Pass a tensor, or make it a constant."
+        )
+    if isinstance(tensor, nn.Parameter):
+        if tensor.requires_grad and not trainable:
+            raise FlowError(
+                f"Parameter {name!r} requires gradients, and others may share it. Freeze it "
+                "with requires_grad_(False), or pass tensor.detach() for a frozen copy."
+            )
+        return tensor
+    if trainable and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise FlowError(
+            f"Parameter {name!r} is {tensor.dtype}, which can't be trained. Pass floats, or "
+            "trainable=False."
+        )
+    return nn.Parameter(owned(tensor), requires_grad=trainable)
 
 
 def _is_size(size: object) -> bool:

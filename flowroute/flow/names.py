@@ -1,16 +1,16 @@
 """The rules for names. Default names become `state_dict` keys, so they are a stored format."""
 
-import functools
 import keyword
 import re
 import unicodedata
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from .._callables import Function
+from .._callables import function_of, name_of
 from .._torch import class_of
-from ..errors import FlowError
+from ..errors import FlowError, kind_of
 
 # Nodes, parameters and constants are attributes of the flow.
 TAKEN = frozenset(dir(nn.Module())) | {"graph", "code", "edit", "_graph", "_program", "_copying"}
@@ -32,14 +32,26 @@ def snake_case(name: str) -> str:
     return "_".join(_WORD.findall(name)).lower()
 
 
+def kind_name(module: nn.Module) -> str:
+    """The name of the module's class, or of the function that it stands for."""
+    function = function_of(module)
+    return class_of(module).__name__ if function is None else name_of(function)
+
+
 def default_name(module: nn.Module) -> str:
-    """The name of the module's class, or of the function that it wraps, in snake case."""
-    if not isinstance(module, Function):
-        return snake_case(class_of(module).__name__) or "node"
-    function: Any = module.function
-    while isinstance(function, functools.partial):
-        function = function.func
-    return snake_case(str(getattr(function, "__name__", type(function).__name__))) or "node"
+    return snake_case(kind_name(module)) or "node"
+
+
+def free(base: str, is_taken: Callable[[str], bool], suffixes: dict[str, int]) -> str:
+    """`base`, or else the first of `base_1`, `base_2`, ... that is free.
+
+    `suffixes` remembers the first that is worth trying, by base name.
+    """
+    suffix = suffixes.get(base, 0)
+    while is_taken(name := f"{base}_{suffix}" if suffix else base):
+        suffix += 1
+    suffixes[base] = suffix
+    return name
 
 
 def text(name: object, role: str) -> str:
@@ -56,6 +68,24 @@ def port_name(name: object, role: str) -> str:
             f"{checked!r} can't name {role}: '.' marks a module path and ':' a port. Use neither."
         )
     return checked
+
+
+def output_names(outputs: Sequence[str] | None) -> tuple[str, ...] | None:
+    if outputs is None:
+        return None
+    if not isinstance(outputs, (tuple, list)) or not outputs:
+        raise FlowError(f"`outputs` is {outputs!r}. Pass a tuple of names: ('seq', 'state').")
+    checked = tuple(port_name(name, "a node's output") for name in outputs)
+    if len(set(checked)) < len(checked):
+        raise FlowError(f"A name is used twice in `outputs`, {checked}. Give each part its own.")
+    return checked
+
+
+def labels(name: object, metadata: object) -> tuple[str | None, dict[str, Any]]:
+    """A graph's name and metadata, checked."""
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise FlowError(f"The metadata is {kind_of(metadata)}. Pass a dict.")
+    return None if name is None else text(name, "a graph"), dict(metadata or {})
 
 
 def input_name(name: object) -> str:

@@ -1,1 +1,1 @@
-"""The dataflow graph as data. It runs nothing, and holds no modules."""
+"""The dataflow graph as data. It runs nothing."""

@@ -1,5 +1,7 @@
-"""Ready-made routers for a `Switch`. Any module or function of the stream can be one too."""
+"""Ready-made routers, gates and halting rules. Any module or function of the stream can be one."""
 
+from .gates import SigmoidGate, SoftmaxGate
+from .halting import LearnedHalting, ThresholdHalting
 from .hashing import HashRouter
 from .simple import ArgmaxRouter, FixedRouter, InputRouter
 from .top_k import TopKRouter
@@ -12,7 +14,11 @@ __all__ = [
     "GumbelRouter",
     "HashRouter",
     "InputRouter",
+    "LearnedHalting",
+    "SigmoidGate",
     "SinkhornRouter",
+    "SoftmaxGate",
+    "ThresholdHalting",
     "ThresholdRouter",
     "TopKRouter",
 ]

@@ -1,18 +1,22 @@
 """What the learned routers share: a linear score, padding, and the weights of a choice."""
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._torch import without_autocast
+from .._torch import is_dtensor, shallow_copy, without_autocast
 from ..errors import FlowError, kind_of, require_size
+from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
 
 
 class LinearScorer(nn.Module):
     """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
+
+    _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `_for_branches` resizes
 
     def __init__(
         self,
@@ -63,6 +67,22 @@ class LinearScorer(nn.Module):
         valid = checked_mask(valid, tuple(stream.shape[:-1]), stream.device)
         return stream if valid is None else stream.masked_fill(~valid[..., None], 0), valid
 
+    def _for_branches(self, change: Change) -> Self:
+        """A copy with a row of weights fewer, or with a new one drawn as the first ones were."""
+        if self.n_branches != len(change.keys) or not is_plain(self, self._per_branch):
+            raise FlowError(
+                f"Its {type(self).__name__} has other weights than one row for each branch, so it "
+                f"can't follow. {PASS_A_ROUTER}"
+            )
+        router = shallow_copy(self)
+        router.n_branches += 1 if change.removed is None else -1
+        weight = resized(self.weight.detach(), change)
+        if change.removed is None:
+            nn.init.uniform_(weight[-1], -1 / math.sqrt(self.dim), 1 / math.sqrt(self.dim))
+        router.weight = nn.Parameter(weight, self.weight.requires_grad)
+        router._check_k(getattr(router, "k", 1))
+        return router
+
     def _check_k(self, k: int) -> int:
         if require_size(k, "k") > self.n_branches:
             raise FlowError(f"k is {k}, but there are {self.n_branches} branches. Lower k.")
@@ -70,6 +90,19 @@ class LinearScorer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, n_branches={self.n_branches}"
+
+
+def is_plain(router: nn.Module, known: tuple[str, ...]) -> bool:
+    """Whether it has no tensors but the `known` ones, as a subclass or a wrapper might add."""
+    tensors = [*router.named_parameters(), *router.named_buffers()]
+    return all(name in known and not is_dtensor(tensor) for name, tensor in tensors)
+
+
+def resized(rows: Tensor, change: Change) -> Tensor:
+    """[n_branches, ...] without the row of a removed branch, or with zeros for a new one."""
+    if change.removed is None:
+        return torch.cat([rows, torch.zeros_like(rows[:1])])
+    return torch.cat([rows[: change.removed], rows[change.removed + 1 :]])
 
 
 def checked_mask(

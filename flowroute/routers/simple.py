@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._callables import accepts, require_callable
+from .._torch import shallow_copy
 from ..errors import FlowError, shape_or_kind
+from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
 
 
@@ -31,6 +33,17 @@ class FixedRouter(nn.Module):
 
     def forward(self, stream: Any) -> int | str:
         return self.index
+
+    def _for_branches(self, change: Change) -> "FixedRouter":
+        if change.removed is None:
+            return self
+        if self.index in (change.removed, change.keys[change.removed]):
+            raise FlowError(f"Its FixedRouter chooses that branch. {PASS_A_ROUTER}")
+        if isinstance(self.index, str) or self.index < change.removed:
+            return self
+        moved = shallow_copy(self)
+        moved.index = self.index - 1
+        return moved
 
     def extra_repr(self) -> str:
         return repr(self.index)
@@ -67,6 +80,10 @@ class InputRouter(nn.Module):
 
     def _accepts(self, keyword: str) -> bool:
         return keyword == self.keyword
+
+    def _for_branches(self, change: Change) -> "InputRouter":
+        change.keep_numbers()
+        return self
 
     def extra_repr(self) -> str:
         return repr(self.keyword)

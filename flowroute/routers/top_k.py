@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..errors import FlowError, require_number, require_one_of, require_size
+from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
 from .capacity import capacity, fraction, within_capacity
 from .learned import LearnedRouter, Losses
 from .losses import balance_loss, z_loss
-from .scoring import chosen_scores, per_slot
+from .scoring import chosen_scores, per_slot, resized
 
 
 class TopKRouter(LearnedRouter):
@@ -46,6 +47,7 @@ class TopKRouter(LearnedRouter):
     """
 
     balance_bias: Tensor | None
+    _per_branch = ("weight", "balance_bias")
 
     def __init__(
         self,
@@ -172,6 +174,14 @@ class TopKRouter(LearnedRouter):
         if self.balance_bias is not None and self.bias_rate:
             direction = (load.sum() - load * self.n_branches).sign()
             self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
+
+    def _for_branches(self, change: Change) -> Self:
+        if self.n_groups > 1:
+            raise FlowError(f"Its router's groups would no longer be equal. {PASS_A_ROUTER}")
+        router = super()._for_branches(change)
+        if self.balance_bias is not None:
+            router.balance_bias = resized(self.balance_bias, change)
+        return router
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The bias moves with `.to` but stays in float32: bfloat16 would round its steps away."""

@@ -1,9 +1,12 @@
 """Learned routers that choose otherwise than by the best k."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from ..errors import require_number, require_size
+from ..routing.branching import Change
 from ..routing.choice import Routing
 from .capacity import capacity, fraction, within_capacity
 from .learned import LearnedRouter, Losses
@@ -132,6 +135,12 @@ class ThresholdRouter(LearnedRouter):
         keep = torch.cat([torch.ones_like(index[..., :1], dtype=torch.bool), ~reached], dim=-1)
         keep = keep if valid is None else keep & valid[..., None]
         return Routing(index, keep=keep, scores=scores, logits=logits, valid=keep)
+
+    def _for_branches(self, change: Change) -> Self:
+        router = super()._for_branches(change)
+        if self.max_k == self.n_branches:  # no limit, then as now
+            router.max_k = router.n_branches
+        return router
 
     def _losses(self, routing: Routing) -> Losses:
         losses = super()._losses(routing)

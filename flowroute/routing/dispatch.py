@@ -51,6 +51,12 @@ def tally(
     return Tally(bins, sizes[:bad], sizes[dropped] if may_drop else None)
 
 
+def tally_mask(mask: Tensor) -> Tally:
+    """The same for bools [rows], which choose between two branches and can't be out of range."""
+    chosen = int(mask.sum())
+    return Tally(mask.to(torch.uint8), [mask.shape[0] - chosen, chosen], None)
+
+
 def _count(bins: Tensor, bad: int) -> list[int]:
     """The size of each bin, with negative numbers in `bad`. bincount would read twice more."""
     return count_slots(bins.masked_fill(bins < 0, bad), bad + 2).tolist()

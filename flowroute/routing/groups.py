@@ -38,7 +38,7 @@ def group(
     if choice is None or row_dims != 1 or per_row:
         shape = streams.row_shape(stream, row_dims, per_row)
     else:  # exactly branch(stream), which asks nothing of the stream
-        shape = next(((x.shape[0],) for x in streams.tensors_in(stream) if x.ndim), (1,))
+        shape = streams.apparent_rows(stream)
     source = streams.merge_row_dims((stream, per_row), shape)
     if choice is None:
         return _by_row(source, routing, shape, len(keys))
@@ -67,13 +67,13 @@ def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Grou
 
     plan = dispatch.plan(tally, slots.k)
     stream, per_row = source
-    parts = _split(stream, plan)
-    per_row_parts = _split(per_row, plan) if per_row else [per_row] * n_branches
+    parts = split(stream, plan)
+    per_row_parts = split(per_row, plan) if per_row else [per_row] * n_branches
     inputs = {number: (parts[number], per_row_parts[number]) for number in busy}
     return Groups(inputs, tally.counts, source, shape, plan, slots.weight)
 
 
-def _split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
+def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
     """One stream for each branch."""
     if isinstance(stream, Tensor):
         return dispatch.dispatch(stream, plan)

@@ -6,7 +6,9 @@ from typing import Any
 from torch import nn
 
 from .._callables import as_module
+from .._torch import unwrap
 from ..errors import FlowError, kind_of
+from .choice import Key
 from .stacked import StackedBranches
 
 # Any, since a type checker takes a mix of modules and functions for `object`.
@@ -34,6 +36,13 @@ def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict | Stac
             "Add another, such as nn.Identity()."
         )
     return container
+
+
+def keys_of(container: nn.Module) -> list[Key]:
+    """The names of the branches in a dict, and else their numbers."""
+    if isinstance(container, nn.ModuleDict):
+        return list(container.keys())
+    return list(range(len(unwrap(container))))
 
 
 def _check_branch_name(name: object, container: nn.ModuleDict) -> None:

@@ -17,7 +17,7 @@ def check_rows(output: Any, n_rows: int, key: Key) -> None:
     """Refuse an output that does not have one row for each row that its branch got."""
     if isinstance(output, Tensor) and output.ndim and output.size(0) == n_rows:
         return
-    fault = _fault_in(output, n_rows)
+    fault = row_fault(output, n_rows)
     if fault:
         raise FlowError(
             f"Branch {key!r} got {count_of(n_rows, 'row')} and returned {fault}. A branch must "
@@ -26,7 +26,8 @@ def check_rows(output: Any, n_rows: int, key: Key) -> None:
         )
 
 
-def _fault_in(output: Any, n_rows: int) -> str | None:
+def row_fault(output: Any, n_rows: int) -> str | None:
+    """What `output` has in place of tensors with that many rows, or None."""
     leaves = flatten(output)[0]
     if all(leaf is None for leaf in leaves):
         return "no tensor"
@@ -61,16 +62,24 @@ def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
     leaves, structure = flatten(first)
     columns = [[leaf] for leaf in leaves]
     for key, output in others:
-        other_leaves = leaves_like(structure, output)
-        if other_leaves is None or not all(map(_fit, leaves, other_leaves)):
+        if found := difference(first, output):
             raise FlowError(
                 f"Branches {first_key!r} and {key!r} return outputs that differ in shape, "
-                f"structure or device: {_sketch(first)} and {_sketch(output)}. {_COMBINE_FALSE}"
+                f"structure or device: {found}. {_COMBINE_FALSE}"
             )
+        other_leaves = leaves_like(structure, output) or []
         for column, leaf in zip(columns, other_leaves, strict=True):
             column.append(leaf)
     joined = [None if column[0] is None else combine(column, plan, weight) for column in columns]
     return unflatten(joined, structure)
+
+
+def difference(a: Any, b: Any) -> str | None:
+    """Both outputs in outline, if they differ in more than their rows and their types."""
+    leaves, structure = flatten(a)
+    others = leaves_like(structure, b)
+    fits = others is not None and all(map(_fit, leaves, others))
+    return None if fits else f"{_sketch(a)} and {_sketch(b)}"
 
 
 def _are_like_tensors(parts: list[Any]) -> bool:

@@ -1,29 +1,26 @@
 """`record`, and what a record is for: `replay` and `update_routers`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._torch import unwrap
-from ..errors import FlowError, kind_of, suggest
+from ..errors import FlowError, MissingKeyError, kind_of, suggest
 from . import calls, replays
+from .choice import Key
+from .loop import Loop
+from .loop_record import LoopRecord
+from .options import keys_of
+from .stepwise import Stepwise
 from .switch import Switch
 from .switch_record import SwitchRecord
 
-T = TypeVar("T")
 
-
-class _UnknownPathError(FlowError, KeyError):
-    """A `KeyError` too, as a mapping's `get` and `in` expect."""
-
-    __str__ = FlowError.__str__
-
-
-class Record(Mapping[str, SwitchRecord]):
-    """A `SwitchRecord` for each switch of a model, by module path. The model's own path is ""."""
+class Record(Mapping[str, Any]):
+    """A `SwitchRecord` or a `LoopRecord` by module path. The model's own path is ""."""
 
     def __init__(self, switches: dict[str, SwitchRecord]) -> None:
         self._switches = switches
@@ -38,10 +35,10 @@ class Record(Mapping[str, SwitchRecord]):
                 total = total.to(term.device) + term
         return total
 
-    def __getitem__(self, path: str) -> SwitchRecord:
+    def __getitem__(self, path: str) -> Any:
         if path not in self._switches:
             remedy = suggest(path, self._switches) if self._switches else "It holds no switch."
-            raise _UnknownPathError(f"The model has no switch at {path!r}. {remedy}")
+            raise MissingKeyError(f"The model has no switch at {path!r}. {remedy}")
         return self._switches[path]
 
     def __iter__(self) -> Iterator[str]:
@@ -55,10 +52,11 @@ class Record(Mapping[str, SwitchRecord]):
 
 
 @contextlib.contextmanager
-def record(model: nn.Module) -> Iterator[Record]:
-    """Record what the switches in `model` do, in this thread, until the block ends.
+def record(model: nn.Module, *, states: bool = False) -> Iterator[Record]:
+    """Record what the switches, loops and cascades in `model` do in this block and this thread.
 
-    Read the record inside the block or after it. Use one for each backward pass.
+    Read the record inside the block or after it. Use one for each backward pass. With `states`, it
+    also keeps the stream after each step of a loop.
 
     >>> from flowroute import MoE
     >>> layer = MoE(8, 16, n_experts=4, k=2)
@@ -69,9 +67,9 @@ def record(model: nn.Module) -> Iterator[Record]:
     >>> (out.square().mean() + rec.aux_loss).backward()
     """
     switches = _switches_in(model)
-    logs: dict[nn.Module, calls.Log] = {switch: calls.Log() for switch in switches.values()}
-    entries = {p: SwitchRecord(p, logs[s], _n_branches(s)) for p, s in switches.items()}
-    with _opened(logs, calls.OPEN.records):
+    logs = {switch: calls.Log(states) for switch in switches.values()}
+    entries = {path: _entry(path, switch, logs[switch]) for path, switch in switches.items()}
+    with calls.opened(logs, calls.OPEN.records):
         yield Record(entries)
 
 
@@ -94,9 +92,9 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
     """
     tapes: dict[nn.Module, replays.Tape] = {
         switch: replays.Tape(entry._path, entry._log.calls())
-        for switch, entry in _paired(model, rec)
+        for switch, entry in paired(model, rec)
     }
-    with _opened(tapes, replays.OPEN):
+    with calls.opened(tapes, replays.OPEN):
         yield
 
 
@@ -118,8 +116,8 @@ def update_routers(model: nn.Module, rec: Record, *more: Record) -> None:
     """
     loads: dict[int, tuple[Any, Tensor]] = {}  # one update for a router that switches share
     for one in (rec, *more):
-        for switch, entry in _paired(model, one):
-            router, trained = unwrap(switch.router), entry._training_calls()
+        for switch, entry in paired(model, one):
+            router, trained = unwrap(getattr(switch, "router", None)), entry._training_calls()
             if trained and hasattr(router, "update_from_load"):
                 load = entry._count(trained, with_dropped=True)[:-1]
                 loads[id(router)] = (router, load + loads.get(id(router), (router, 0))[1])
@@ -127,33 +125,30 @@ def update_routers(model: nn.Module, rec: Record, *more: Record) -> None:
         router.update_from_load(load)
 
 
-def _switches_in(model: nn.Module) -> dict[str, Switch]:
-    return {path: m for path, m in calls.modules_by_path(model) if isinstance(m, Switch)}
+def _switches_in(model: nn.Module) -> dict[str, nn.Module]:
+    return {p: m for p, m in calls.modules_by_path(model) if isinstance(m, (Switch, Stepwise))}
 
 
-def _n_branches(switch: Switch) -> int:
-    return len(unwrap(switch.branches))
+def _entry(path: str, switch: nn.Module, log: calls.Log) -> SwitchRecord:
+    if isinstance(switch, Switch):
+        return SwitchRecord(path, log, _keys_of(switch))
+    return LoopRecord(path, log, _keys_of(switch), is_loop=isinstance(switch, Loop))
 
 
-def _paired(model: nn.Module, rec: Record) -> list[tuple[Switch, SwitchRecord]]:
+def _keys_of(switch: Any) -> Sequence[Key]:
+    return keys_of(switch.branches) if isinstance(switch, Switch) else range(switch._n_exits())
+
+
+def paired(model: nn.Module, rec: Record) -> list[tuple[nn.Module, SwitchRecord]]:
     if not isinstance(rec, Record):
         raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
     switches = _switches_in(model)
     for path in [*switches, *rec]:
         if path not in switches or path not in rec:
             fault = f"only the {'model' if path in switches else 'record'} has a switch at {path!r}"
-        elif _n_branches(switches[path]) != rec[path]._n_branches:
+        elif len(_keys_of(switches[path])) != len(rec[path]._keys):
             fault = f"they differ in the number of branches at {path!r}"
         else:
             continue
         raise FlowError(f"The record is not of this model: {fault}. Pass the model that it is of.")
     return [(switch, rec[path]) for path, switch in switches.items()]
-
-
-@contextlib.contextmanager
-def _opened(item: T, among: list[T]) -> Iterator[None]:
-    among.append(item)
-    try:
-        yield
-    finally:
-        among[:] = [other for other in among if other is not item]

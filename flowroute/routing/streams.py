@@ -77,6 +77,11 @@ def row_shape(stream: Any, row_dims: int, per_row: Mapping[str, Any]) -> Shape:
     return shape
 
 
+def apparent_rows(stream: Any) -> Shape:
+    """The rows of a stream that is not split, and so may be anything."""
+    return next(((x.shape[0],) for x in tensors_in(stream) if x.ndim), (1,))
+
+
 def _checked_leaves(stream: Any, name: str) -> list[Any]:
     leaves = flatten(stream)[0]
     for position, leaf in enumerate(leaves):

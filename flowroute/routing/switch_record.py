@@ -1,24 +1,24 @@
 """What a record tells of one switch."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..errors import FlowError
 from .calls import Call, Log, detached
-from .choice import Routing, read_slots, real_rows
+from .choice import Key, Routing, read_slots, real_rows
 from .dispatch import count_slots
 
 
 class SwitchRecord:
     """What one switch did while a record was open. Padding counts nowhere."""
 
-    def __init__(self, path: str, log: Log, n_branches: int) -> None:
+    def __init__(self, path: str, log: Log, keys: Sequence[Key]) -> None:
         self._path = path
         self._log = log
-        self._n_branches = n_branches
+        self._keys = keys  # of the branches
 
     @property
     def counts(self) -> Tensor:
@@ -57,7 +57,7 @@ class SwitchRecord:
 
     def _count(self, calls: Iterable[Call], *, with_dropped: bool) -> Tensor:
         """Slots per branch, and last the dropped ones that name no branch."""
-        n = self._n_branches
+        n = len(self._keys)
         totals: dict[torch.device, Tensor] = {}
         for call in calls:
             routing = call.routing
@@ -68,6 +68,9 @@ class SwitchRecord:
             counts = count_slots(index.masked_fill((index < 0) | (index > n), n), n + 1, slots.keep)
             totals[counts.device] = totals.get(counts.device, 0) + counts  # one read per device
         return sum((x.cpu() for x in totals.values()), torch.zeros(n + 1, device="cpu").long())
+
+    def _n_rows(self) -> int:
+        return sum(int(real_rows(call.routing, call.row_shape).sum()) for call in self._log.calls())
 
     def _training_calls(self) -> list[Call]:
         """The calls that train, or if none has gradients, those in training mode."""

@@ -172,5 +172,6 @@ def test_a_node_may_not_hide_an_attribute_of_the_subclass():
 def test_flow_takes_few_names():
     assert {name for name in set(dir(Flow)) - set(dir(nn.Module)) if name[0] != "_"} == {
         "code",
+        "edit",
         "graph",
     }

@@ -1,0 +1,300 @@
+"""The changes that `with flow.edit() as g` offers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._callables import as_module
+from .._torch import unwrap
+from ..errors import FlowError, locate, suggest
+from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
+from ..graph.wiring import Node
+from ..routing.branching import Branching
+from . import inputs, names, nesting, signatures
+from .members import MISSING, Staging, member_at, prefixes_of
+
+if TYPE_CHECKING:
+    from .flow import Flow
+
+Layer = Callable[..., Any]  # a module or a function
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _while_open(
+    method: Callable[Concatenate["Editor", P], T],
+) -> Callable[Concatenate["Editor", P], T]:
+    @functools.wraps(method)
+    def checked(self: "Editor", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not self._is_open:
+            raise FlowError("This edit has ended. Make changes inside `with flow.edit() as g`.")
+        return method(self, *args, **kwargs)
+
+    return checked
+
+
+class Editor:
+    """Collects the changes to one flow. A method that raises `FlowError` has changed nothing.
+
+    `name` and `metadata` are the graph's, to assign or change.
+    """
+
+    def __init__(self, flow: "Flow") -> None:
+        self.name = flow._graph.name
+        self.metadata = dict(flow._graph.metadata)
+        self._flow = flow
+        self._graph = Rewiring(flow._graph)
+        self._staging = Staging(flow)
+        self._branchings: dict[int, Branching] = {}  # by the id of the switch
+        self._new_modules: list[nn.Module] = []
+        # The nodes and values of a traced model that reach into a member under another name
+        self._borrowers: dict[str, list[str]] = {}
+        aliases = [(n.name, n.alias_of) for n in flow._graph.nodes.values() if n.alias_of]
+        nested = [(name, name) for name in flow._graph.nodes if "." in name]
+        for name, path in (*aliases, *nested, *flow._graph.values.items()):
+            for prefix in prefixes_of(path):
+                self._borrowers.setdefault(prefix, []).append(name)
+        self._is_open = True
+
+    @_while_open
+    def add(self, name: str, module: Layer, *, outputs: Sequence[str] | None = None) -> None:
+        """Add a node, with no edges yet. `outputs` names the parts of a tuple or dict result."""
+        name, parts = self._new_name(name, "a node"), names.output_names(outputs)
+        self._put_module(name, self._checked(module, name))
+        self._graph.add(Node(name, outputs=parts))
+
+    @_while_open
+    def insert(
+        self, name: str, module: Layer, *, after: str | None = None, before: str | None = None
+    ) -> None:
+        """Add a node `after` a port, for all that reads it, or `before` one input of a node."""
+        if (after is None) == (before is None):
+            raise FlowError("insert needs one place. Pass after=port, or before=node.")
+        graph = self._graph
+        if after is not None:
+            port = graph.port(after)
+            self.add(name, module)
+            graph.redirect(port, graph.port(name))
+        else:
+            target, given = graph.target(before)
+            slot = 0 if given is None else given
+            if slot not in graph.feeds[target]:
+                raise FlowError(
+                    f"Nothing feeds '{target}:{slot}', so there is no edge to insert into. Use "
+                    "add and connect."
+                )
+            port = graph.feeds[target][slot]
+            self.add(name, module)
+            graph.feed(target, slot, graph.port(name))
+        graph.feed(name, 0, port)
+
+    @_while_open
+    def replace(self, name: str, module: Layer) -> None:
+        """Give a node another module. Its name and its edges stay."""
+        graph = self._graph
+        node = graph.node(name)
+        new = self._checked(module, node.name)
+        old = member_at(self._staging.root, node.name)
+        # A traced model's other calls of the old module keep it, now under the first one's name.
+        others = [graph.nodes.get(other) for other in self._borrowers.get(node.name, [])]
+        heirs = [other for other in others if other and other.alias_of == node.name]
+        for heir in heirs:
+            alias_of = None if heir is heirs[0] else heirs[0].name
+            graph.nodes[heir.name] = dataclasses.replace(heir, alias_of=alias_of)
+            self._borrowers.setdefault(heirs[0].name, []).append(heir.name)
+        if heirs:
+            self._staging.put(heirs[0].name, old)
+        self._put_module(node.name, new)
+        graph.nodes[node.name] = dataclasses.replace(node, alias_of=None)
+        graph.touched[node.name] = None
+        self._drop_unused([node.path])
+
+    @_while_open
+    def remove(self, *names: str, bypass: bool = False) -> None:
+        """Remove nodes, parameters, constants or tags that nothing else uses.
+
+        With `bypass`, whatever read a node's first output reads its first input.
+        """
+        graph = self._graph
+        known = (graph.nodes,) if bypass else (graph.nodes, graph.values, graph.tags)
+        for name in names:
+            if not isinstance(name, str) or not any(name in table for table in known):
+                remedy = suggest(name, [other for table in known for other in table])
+                is_input = isinstance(name, str) and name in graph.inputs
+                remedy = "It is an input: use remove_input." if is_input else remedy
+                raise FlowError(f"There is no node {name!r} to remove. {remedy}")
+        tags = [name for name in dict.fromkeys(names) if name in graph.tags]
+        going = [name for name in dict.fromkeys(names) if name not in graph.tags]
+        paths = [graph.values.get(name) or graph.nodes[name].path for name in going]
+        graph.remove(going, bypass=bypass)
+        for tag in (tag for tag in tags if tag in graph.tags):
+            graph.starve(TAGS, tag)
+        self._drop_unused(paths)
+
+    @_while_open
+    def prune(self) -> list[str]:
+        """Remove the nodes, parameters and constants that no output needs, and return them."""
+        unneeded = self._graph.unneeded()
+        self.remove(*unneeded)
+        return unneeded
+
+    @_while_open
+    def connect(self, source: str, target: str) -> None:
+        """Feed the port `source` to an input: "node:1", "node:keyword", or just "node".
+
+        That last means the first input that this edit left unconnected, or else input 0. To
+        connect twice is to connect once.
+        """
+        port, (name, slot) = self._graph.port(source), self._graph.target(target)
+        module = member_at(self._staging.root, self._graph.nodes[name].path)
+        if isinstance(slot, str) and not self._branchings:  # else a new branch may take it
+            signatures.require_keyword(name, module, slot)
+        self._graph.connect(port, name, slot)
+
+    @_while_open
+    def disconnect(self, source: str, target: str) -> None:
+        """Remove the edge to "node:input", or all to "node", a control edge included."""
+        self._graph.disconnect(source, *self._graph.target(target))
+
+    @_while_open
+    def order(self, first: str, then: str) -> None:
+        """Add a control edge, which carries no value: node `first` runs before node `then`."""
+        self._graph.order(self._graph.node(first).name, self._graph.node(then).name)
+
+    @_while_open
+    def tag(self, name: str, port: str) -> None:
+        """Give a port another name."""
+        self._graph.require_free(name := names.port_name(name, "a tag"))
+        self._graph.feed(TAGS, name, self._graph.port(port))
+
+    @_while_open
+    def add_input(
+        self,
+        name: str,
+        *,
+        shape: Sequence[int | None] | None = None,
+        dtype: torch.dtype | None = None,
+        default: Any = ...,
+    ) -> None:
+        """Add an input after the others, as `FlowBuilder.input` does."""
+        declared = inputs.declare(names.input_name(name), shape, dtype, default)
+        self._graph.require_free(declared.name)
+        if declared.default_buffer is not None:
+            self._require_attribute_free(declared.default_buffer)
+            self._staging.put(declared.default_buffer, inputs.owned(default))
+        self._graph.inputs[declared.name] = declared
+
+    @_while_open
+    def remove_input(self, name: str) -> None:
+        """Remove an input that nothing uses. Later ones move up by one position."""
+        declared = self._graph.inputs.get(name) if isinstance(name, str) else None
+        if declared is None:
+            raise FlowError(f"There is no input {name!r}. {suggest(name, self._graph.inputs)}")
+        self._graph.remove([name])
+        if declared.default_buffer is not None:
+            self._staging.drop(declared.default_buffer)
+
+    @_while_open
+    def add_parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> None:
+        """As `FlowBuilder.parameter`."""
+        self._add_value(name, inputs.as_parameter(name, tensor, trainable))
+
+    @_while_open
+    def add_constant(self, name: str, value: Any) -> None:
+        """As `FlowBuilder.constant`."""
+        self._add_value(name, inputs.owned(value))
+
+    @_while_open
+    def add_output(self, name: str, port: str) -> None:
+        """Return a port under `name`. While a flow has named outputs, it returns a dict of them."""
+        if names.text(name, "an output") in self._graph.outputs:
+            raise FlowError(f"The output name {name!r} is used twice. Choose another.")
+        self._graph.feed(OUTPUTS, names.text(name, "an output"), self._graph.port(port))
+
+    @_while_open
+    def remove_output(self, name: str) -> None:
+        """Stop returning `name`. With no named output left, the flow returns its result again."""
+        self._graph.remove_output(name)
+
+    @_while_open
+    def set_result(self, port: str) -> None:
+        """Return this port alone, in place of the old result or the named outputs."""
+        self._graph.feed(STREAM, 0, self._graph.port(port))
+        for name in list(self._graph.outputs):
+            self._graph.remove_output(name)
+
+    @_while_open
+    def add_branch(
+        self, node: str, branch: Layer, *, name: str | None = None, router: Layer | None = None
+    ) -> None:
+        """Add a last branch to a switch or gate, with a `name` if its branches have names.
+
+        A learned router gets a new row of weights. One that can't adapt needs a new `router`.
+        """
+        module = self._checked(branch, node)
+        self._change_branches(node, router, lambda b, r: b.with_branch(module, name, r))
+        self._new_modules.append(module)
+
+    @_while_open
+    def remove_branch(self, node: str, branch: int | str, *, router: Layer | None = None) -> None:
+        """Remove a branch of a switch or gate, by number or name. The others keep their keys.
+
+        A learned router loses that row of weights. One that can't adapt needs a new `router`.
+        """
+        self._change_branches(node, router, lambda b, r: b.without_branch(branch, r))
+
+    def _change_branches(
+        self, name: str, router: Layer | None, change: Callable[[Branching, Any], Branching]
+    ) -> None:
+        switch = unwrap(member_at(self._staging.root, self._graph.node(name).path))
+        if isinstance(router, nn.Module):
+            self._checked(router, name)
+        try:
+            before = self._branchings.get(id(switch)) or Branching.of(switch)
+            self._branchings[id(switch)] = change(before, router)
+        except FlowError as error:
+            locate(error, f"node {name!r}")
+            raise
+        self._graph.touched[name] = None
+        self._new_modules += [router] if isinstance(router, nn.Module) else []
+
+    def _add_value(self, name: str, value: Any) -> None:
+        name = self._new_name(name, "a parameter or constant")
+        if isinstance(value, nn.Module):
+            self._checked(value, name)
+        self._staging.put(name, value)
+        self._graph.values[name] = name
+
+    def _new_name(self, name: object, role: str) -> str:
+        self._graph.require_free(checked := names.port_name(name, role))
+        self._require_attribute_free(checked)
+        return checked
+
+    def _require_attribute_free(self, name: str) -> None:
+        if name in names.TAKEN or member_at(self._staging.root, name) is not MISSING:
+            owner = type(self._flow).__name__
+            raise FlowError(
+                f"The name {name!r} is taken by an attribute of {owner}. Choose another."
+            )
+
+    def _checked(self, layer: Layer, name: str) -> nn.Module:
+        module = as_module(layer, f"The module for {name!r}")
+        nesting.check(module, place=str(name), inside=self._flow)
+        return module
+
+    def _put_module(self, path: str, module: nn.Module) -> None:
+        self._staging.put(path, module)
+        self._new_modules.append(module)
+
+    def _drop_unused(self, paths: list[str]) -> None:
+        """Drop the members at these paths, unless a node or value is at or below them."""
+        nodes, values = self._graph.nodes, self._graph.values
+        for path in dict.fromkeys(paths):
+            users = [path, *self._borrowers.get(path, [])]
+            used = (nodes[name].path if name in nodes else values.get(name, "") for name in users)
+            if not any(path in prefixes_of(other) for other in used):
+                self._staging.drop_if_loose(path)

@@ -1,0 +1,1 @@
+"""Every port's shape, from a pass over fake tensors."""

@@ -1,0 +1,118 @@
+"""A copy of a model to try things on, which shares no state that a forward pass may change.
+
+A deep copy would copy the weights, and whatever else a module refers to, such as its trainer.
+"""
+
+import collections
+import functools
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._torch import HOOKS, children_of, unwrap
+
+_SEQUENCES = (list, set, collections.deque)
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+
+
+class Twins:
+    """A module gets a twin for each place that it stands in, so that each twin has one path."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[Any, Any]] = {}  # the original, to keep its id, and the twin
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def stand_in(self, module: nn.Module) -> nn.Module | None:
+        """What takes the place of a module that can't have a twin."""
+        raise NotImplementedError
+
+    def dress(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
+        """Finish a twin. It has no path if only an attribute or a closure refers to it."""
+        raise NotImplementedError
+
+    def module(self, module: nn.Module, path: str | None) -> nn.Module:
+        module = unwrap(module)
+        if (stand_in := self.stand_in(module)) is not None:
+            return stand_in
+        twin: nn.Module = object.__new__(type(module))
+        self._made[id(module)] = module, twin
+        state, children = vars(twin), dict[str, Any]()
+        state.update(vars(module), _modules=children, _compiled_call_impl=None)
+        for name, child in children_of(module).items():
+            if path is None or child is None:
+                children[name] = self.value(child)
+            else:
+                children[name] = self.module(child, below(path, name))
+        for name, value in vars(module).items():
+            if name in HOOKS:
+                state[name] = value.copy()
+            elif name not in ("_modules", "_compiled_call_impl"):
+                state[name] = self.value(value)
+        self.dress(twin, module, path)
+        return twin
+
+    def value(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (bool, int, float, str) or value is None:
+            return value
+        if kind in _MAPPINGS and not value:
+            return value.copy()
+        if id(value) in self._made:
+            return self._made[id(value)][1]
+        if isinstance(value, nn.Module):
+            return self.module(value, None)
+        if isinstance(value, Tensor):
+            return self._remember(value, self.tensor(value))
+        if kind in _MAPPINGS:
+            twin = self._remember(value, value.copy())
+            for key, item in value.items():
+                twin[key] = self.value(item)
+            return twin
+        if kind is list:
+            twin = self._remember(value, [])
+            twin += map(self.value, value)
+            return twin
+        if kind in _SEQUENCES:
+            return self._remember(value, value.copy())
+        if kind is tuple:
+            return tuple(map(self.value, value))
+        if kind is MethodType:
+            return MethodType(value.__func__, self.value(value.__self__))
+        if kind is functools.partial:
+            args, keywords = self.value(value.args), self.value(value.keywords)
+            return functools.partial(self.value(value.func), *args, **keywords)
+        return self._function(value) if kind is FunctionType else value
+
+    def _function(self, function: FunctionType) -> Callable[..., Any]:
+        """The same code, over twins of the variables of its closure and of its mutable globals."""
+        if (function.__module__ or "").partition(".")[0] == "torch":
+            return function
+        scope = function.__globals__
+        stateful = (nn.Module, *_SEQUENCES, *_MAPPINGS)
+        used = [
+            name for name in function.__code__.co_names if isinstance(scope.get(name), stateful)
+        ]
+        scope = dict(scope) if used else scope
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        twin = self._remember(function, FunctionType(function.__code__, scope, closure=cells))
+        vars(twin).update(vars(function))
+        twin.__defaults__ = self.value(function.__defaults__)
+        twin.__kwdefaults__ = self.value(function.__kwdefaults__)
+        for name in used:
+            scope[name] = self.value(scope[name])
+        for cell, source in zip(cells, function.__closure__ or (), strict=True):
+            if source != CellType():  # else the variable has no value yet
+                cell.cell_contents = self.value(source.cell_contents)
+        return twin  # type: ignore[no-any-return]
+
+    def _remember(self, original: Any, twin: Any) -> Any:
+        self._made[id(original)] = original, twin
+        return twin
+
+
+def below(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)

@@ -1,0 +1,98 @@
+"""`flow.graph`."""
+
+import functools
+import keyword
+import re
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from .._torch import children_of
+from ..errors import FlowError, kind_of
+from ..graph import cutting
+from ..graph.queries import Queries
+from ..graph.wiring import Port
+from . import names
+from .members import module_at
+
+if TYPE_CHECKING:
+    from .flow import Flow
+
+Ports = str | Sequence[str] | Mapping[str, str]
+
+
+class Graph(Queries):
+    """A flow's wiring, as it was when this was asked for. It is read-only.
+
+    >>> from torch import nn
+    >>> from flowroute import FlowBuilder
+    >>> graph = FlowBuilder(nn.Linear(4, 8)).also(nn.Linear(8, 8)).through(nn.ReLU()).build().graph
+    >>> graph.find(nn.Linear), graph.consumers("linear"), graph.producer("add:0")
+    (['linear', 'linear_1'], ['linear_1', 'add'], 'linear_1')
+    """
+
+    def __init__(self, flow: "Flow") -> None:
+        super().__init__(flow._graph, functools.partial(module_at, children_of(flow)))
+        self._flow = flow
+
+    @property
+    def name(self) -> str:
+        """By default, the name of the flow's class."""
+        return self._wiring.name or type(self._flow).__name__
+
+    def cut(self, inputs: Ports, outputs: Ports) -> "Flow":
+        """A new flow that computes the ports `outputs` from the ports `inputs`, with our modules.
+
+        Each is a port, a list of ports, or a dict of ports by name. One port as `outputs` makes a
+        flow that returns that value, and the others make one that returns a dict.
+        """
+        from .flow import assemble  # a flow and its graph make each other
+
+        wiring = self._wiring
+        if wiring is not self._flow._graph:
+            raise FlowError("The flow has changed since this graph was read. Use flow.graph again.")
+        if not isinstance(inputs, Mapping):
+            inputs = self._with_input_names(_listed(inputs, "inputs"))
+        starts = {names.input_name(name): wiring.port(port) for name, port in inputs.items()}
+        result: Port | dict[str, Port]
+        if isinstance(outputs, str):
+            result = wiring.port(outputs)
+        else:
+            if not isinstance(outputs, Mapping):
+                outputs = {port: port for port in _listed(outputs, "outputs")}
+            result = {names.text(k, "an output"): wiring.port(port) for k, port in outputs.items()}
+            if not result:
+                raise FlowError("The cut has no outputs. Name at least one port.")
+        return assemble(cutting.cut(wiring, starts, result), self._flow)
+
+    def _with_input_names(self, ports: list[str]) -> dict[str, str]:
+        named: dict[str, str] = {}
+        for port in ports:
+            base = re.sub(r"\W", "_", port, flags=re.ASCII)
+            if not base.isidentifier() or keyword.iskeyword(base) or base == "self":
+                base = f"x_{base}"
+            # A node with several outputs may be inside the cut for the sake of another.
+            usable = port if len(getattr(self._wiring.nodes.get(port), "writes", "")) < 2 else None
+
+            def is_taken(name: str, usable: str | None = usable) -> bool:
+                return name in named or (name != usable and self._wiring.has(name))
+
+            named[port if port in self._wiring.inputs else names.free(base, is_taken, {})] = port
+        return named
+
+
+# Each holds its flow, so a flow that held it would be freed only by the garbage collector.
+_in_use: weakref.WeakValueDictionary[tuple[int, int], Graph] = weakref.WeakValueDictionary()
+
+
+def graph_of(flow: "Flow") -> Graph:
+    """The same object each time, until the flow changes."""
+    graph = Graph(flow)
+    return _in_use.setdefault((id(flow), id(graph._wiring)), graph)
+
+
+def _listed(ports: object, role: str) -> list[str]:
+    listed = [ports] if isinstance(ports, str) else ports
+    if not isinstance(listed, (list, tuple)) or not all(isinstance(port, str) for port in listed):
+        raise FlowError(f"`{role}` is {kind_of(ports)}. Pass a port, or a list or dict of ports.")
+    return list(listed)

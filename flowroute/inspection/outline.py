@@ -1,0 +1,45 @@
+"""The tree of parts that tables and pictures show."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from .._torch import unwrap
+from ..flow.flow import Flow
+from ..flow.parts import parts_of
+from ..flow.shapes.twins import below
+from ..routing.gate import Gate
+from ..routing.stepwise import Stepwise
+from ..routing.switch import Switch
+
+STRUCTURED = (Flow, Switch, Gate, Stepwise)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A module at one of its places. Only ours, and modules that hold ours, are opened."""
+
+    name: str  # in the part above it
+    path: str
+    module: nn.Module
+    parts: list["Part"]
+
+    def walk(self, depth: int = 0) -> Iterator[tuple["Part", int]]:
+        """It and all below it, each with its depth, as they stand in a table."""
+        stack = [(self, depth)]
+        while stack:
+            part, depth = stack.pop()
+            yield part, depth
+            stack += [(inner, depth + 1) for inner in reversed(part.parts)]
+
+
+def outline(model: nn.Module) -> Part:
+    return _part("", "", unwrap(model))
+
+
+def _part(name: str, path: str, module: nn.Module) -> Part:
+    parts = [_part(inner, below(path, inner), child) for inner, child in parts_of(module)]
+    holds_ours = any(part.parts or isinstance(part.module, STRUCTURED) for part in parts)
+    is_open = not path or holds_ours or isinstance(module, STRUCTURED)
+    return Part(name, path, module, parts if is_open else [])

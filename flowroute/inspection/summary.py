@@ -1,0 +1,236 @@
+"""`summary` and `profile`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from .._torch import is_lazy
+from ..errors import FlowError, printable
+from ..flow.flow import Flow
+from ..flow.names import kind_name
+from ..flow.nesting import room_to_watch
+from ..flow.shapes.fakes import FakePass
+from ..flow.shapes.inference import Trial
+from ..flow.shapes.passes import Cost, Reading
+from ..flow.shapes.specs import UnknowableError
+from ..routing.records import Record
+from ..routing.stacked import StackedBranches
+from ..routing.switch import Switch
+from . import tables
+from .outline import Part, outline
+from .real import RealPass, why_not_real
+
+Sizes = dict[int, int]  # the elements of each parameter, by its id, so that a shared one is one
+_MOST_NOTES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """None stands for what is not known. A FLOP is half a multiply-add."""
+
+    parameters: int
+    active_parameters: int  # the most that one row uses
+    cheapest_flops: int | None
+    costliest_flops: int | None
+    observed_flops: int | None
+    activation_bytes: int | None  # what the backward pass needs kept, on the costliest way
+    seconds: float | None
+
+    @property
+    def flops(self) -> int | None:
+        """As observed on the example, and without one, the costliest."""
+        return self.costliest_flops if self.observed_flops is None else self.observed_flops
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(Figures):
+    type: str
+    output: Any  # as in `shapes`
+    _name: str = field(repr=False)
+    _depth: int = field(repr=False)
+    _repeats_parameters: bool = field(repr=False)  # an earlier row has some of them
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Summary(Figures):
+    """The totals, and the same figures in `rows`, by path. It prints as a table."""
+
+    trainable_parameters: int
+    rows: Mapping[str, Row]
+    counts: Mapping[str, int]  # of "nodes", "edges", "inputs" and "outputs"
+    types: Mapping[str, int]  # nodes by type
+    _title: str
+    _notes: list[str]
+    _ports: Mapping[str, Any]
+    _routes: Record | None
+
+    def __repr__(self) -> str:
+        return tables.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self)
+
+
+def summary(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
+    """Shapes, parameters, FLOPs and memory per node, for an example call or the declared inputs.
+
+    It uses fake tensors, as `shapes` does. Where the cost depends on the data, it also runs the
+    example once, and leaves buffers and random state as they were.
+
+    >>> import torch
+    >>> from flowroute import FlowBuilder
+    >>> flow = FlowBuilder(nn.Linear(4, 8)).through(nn.Linear(8, 2)).build()
+    >>> report = summary(flow, torch.randn(10, 4))
+    >>> report.parameters, report.flops, report.rows["linear"].flops
+    (58, 960, 640)
+    """
+    return _Survey(Trial(flow, example, keywords), timed=False).summary()
+
+
+def profile(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
+    """A `summary` with the measured `seconds` of each node, in a forward pass without gradients."""
+    trial = Trial(flow, example, keywords)
+    if obstacle := why_not_real(trial.model, trial.example):
+        raise FlowError(f"The flow can't be timed: {obstacle}.")
+    return _Survey(trial, timed=True).summary()
+
+
+class _Survey:
+    def __init__(self, trial: Trial, timed: bool) -> None:
+        self.trial, self.root = trial, outline(trial.model)
+        watched = {part.path for part, _ in self.root.walk()}
+        self.notes: list[str] = []
+        self.fake = self.costs = trial.checked(watched)
+        self.ports = self.fake.ports
+        self.outputs = _outputs(self.fake.readings)
+        if trial.is_free:
+            self._free_the_sizes(watched)
+        self.real, self.routes, self.seconds = None, None, {}
+        total = self.fake.cost
+        depends_on_data = not total.is_whole or total.cheapest != total.costliest
+        if (timed or depends_on_data) and not why_not_real(trial.model, trial.example):
+            assert trial.example is not None
+            with room_to_watch(trial.extent):
+                self.real = RealPass(trial.model, trial.example, watched)
+                self.routes = self.real.count_flops()
+                self.seconds = self.real.time() if timed else {}
+            self.ports = self.real.ports | {k: x for k, x in self.ports.items() if x is not None}
+            self.outputs = _outputs(self.real.readings) | self.outputs
+
+    def _free_the_sizes(self, watched: set[str]) -> None:
+        trial = self.trial
+        second = trial.run_again(watched)
+        self.ports = trial.merged(self.ports, second.ports)
+        self.outputs = trial.merged(self.outputs, _outputs(second.readings))
+        if any(None in (x.shape or ())[1:] for x in trial.declared.values()):
+            self.costs = FakePass()
+            self.costs.cost.is_whole = False
+            self.notes.append("FLOPs and memory depend on the free dimensions. Pass an example.")
+            return
+        self.costs = trial.run(1, watched)
+        if not self.costs.cost.is_whole:  # BatchNorm can't train on one row
+            self.costs = trial.run(1, watched, evaluating=True)
+        self.notes.append("FLOPs and memory are for a batch of one row.")
+
+    def summary(self) -> Summary:
+        model, rows, seen = self.root.module, {}, set[int]()
+        self._sizes: dict[str, tuple[Sizes, Sizes]] = {}
+        self._count_parameters(self.root)
+        for part, depth in list(self.root.walk(-1))[1:]:
+            own = self._sizes[part.path][0]
+            rows[part.path] = Row(
+                **self._figures(part.path),
+                type=kind_name(part.module),
+                output=self.outputs.get(part.path),
+                _name=part.name,
+                _depth=depth,
+                _repeats_parameters=not seen.isdisjoint(own),
+            )
+            seen.update(() if part.parts else own)
+        trainable = sum(x.numel() for x in model.parameters() if x.requires_grad and not is_lazy(x))
+        return Summary(
+            **self._figures(""),
+            trainable_parameters=trainable,
+            rows=rows,
+            counts=self._counts(),
+            types=dict(Counter(kind_name(part.module) for part in self.root.parts).most_common()),
+            _title=model.graph.name if isinstance(model, Flow) else kind_name(model),
+            _notes=[*self.notes, *self._why_unknown()],
+            _ports=self.ports,
+            _routes=self.routes,
+        )
+
+    def _figures(self, path: str) -> dict[str, Any]:
+        cost = self.costs.readings.get(path, Reading(cost=Cost(is_whole=False))).cost
+        cost = cost if path else self.costs.cost
+        observed = None
+        if self.real is not None:
+            observed = self.real.readings.get(path, Reading()).cost.costliest
+        elif self.trial.example is not None and cost.is_whole and cost.cheapest == cost.costliest:
+            observed = cost.costliest
+        own, active = self._sizes[path]
+        return {
+            "parameters": sum(own.values()),
+            "active_parameters": sum(active.values()),
+            "cheapest_flops": cost.cheapest if cost.is_whole else None,
+            "costliest_flops": cost.costliest if cost.is_whole else None,
+            "observed_flops": observed,
+            "activation_bytes": cost.memory if cost.is_whole else None,
+            "seconds": self.seconds.get(path, 0.0) if self.seconds else None,
+        }
+
+    def _count_parameters(self, part: Part) -> None:
+        """Each part's parameters, and those that one row uses at most."""
+        for inner in part.parts:
+            self._count_parameters(inner)
+        module = part.module
+        own = {id(x): x.numel() for x in module.parameters() if not is_lazy(x)}
+        below = {inner.name: self._sizes[inner.path] for inner in part.parts}
+        active = dict(own)
+        for sizes, _ in below.values():
+            for key in sizes:
+                active.pop(key, None)
+        used = [sizes for _, sizes in below.values()]
+        if isinstance(module, Switch):
+            k = self.fake.slots.get(part.path) or getattr(module.router, "k", 1)
+            used = [sizes for name, (_, sizes) in below.items() if not name.startswith("branches")]
+            branches = [sizes for name, (_, sizes) in below.items() if name.startswith("branches")]
+            used += sorted(branches, key=lambda sizes: sum(sizes.values()))[-k:]
+            if isinstance(stacked := module.branches, StackedBranches):
+                used[-1] = {
+                    key: n * min(k, len(stacked)) // len(stacked) for key, n in used[-1].items()
+                }
+                self._sizes[f"{part.path}.branches".lstrip(".")] = below["branches"][0], used[-1]
+        for sizes in used:
+            active |= {key: max(n, active.get(key, 0)) for key, n in sizes.items()}
+        self._sizes[part.path] = own, active
+
+    def _counts(self) -> dict[str, int]:
+        model = self.root.module
+        if not isinstance(model, Flow):
+            return {"nodes": len(self.root.parts)}
+        wiring = model._graph
+        return {
+            "nodes": len(wiring.nodes),
+            "edges": sum(len(node.waits_for) for node in wiring.order),
+            "inputs": len(wiring.inputs),
+            "outputs": len(wiring.results),
+        }
+
+    def _why_unknown(self) -> list[str]:
+        notes = []
+        for path, failure in list(self.fake.failures.items())[:_MOST_NOTES]:
+            error = failure.error
+            why = printable(str(error).strip().partition("\n")[0].rstrip("."))[:160]
+            why = why if isinstance(error, UnknowableError) else f"{type(error).__name__}: {why}"
+            notes.append(f"Fake tensors can't follow {path or 'the model'!r}: {why}.")
+        if self.trial.example is None and not self.fake.failures and not self.fake.cost.is_whole:
+            notes.append("For shapes and FLOPs, pass an example or declare the inputs' shapes.")
+        return notes
+
+
+def _outputs(readings: Mapping[str, Reading]) -> dict[str, Any]:
+    return {path: x.output for path, x in readings.items() if x.output is not None}

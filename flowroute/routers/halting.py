@@ -1,0 +1,99 @@
+"""Conditions for the `until` of a loop or a cascade."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._callables import require_callable
+from ..errors import FlowError, require_number, shape_or_kind
+from ..routing.choice import Routing
+from .learned import Losses
+from .scoring import LinearScorer
+
+
+class ThresholdHalting(nn.Module):
+    """A row is done once its score is at least `threshold`, which you may assign at any time.
+
+    `scorer` maps the stream to one score per row. Without one, the stream is logits [rows, classes]
+    and the score is the largest of their softmax.
+
+    >>> ThresholdHalting(0.9)(torch.tensor([[0.0, 5.0], [0.0, 1.0]]))
+    tensor([ True, False])
+    """
+
+    def __init__(self, threshold: float, scorer: Callable[..., Tensor] | None = None) -> None:
+        super().__init__()
+        if scorer is None:
+            require_number(threshold, "threshold")
+        elif not hasattr(threshold, "__float__") or math.isnan(threshold):
+            raise FlowError(f"threshold is {threshold!r}. Pass a number.")
+        else:
+            require_callable(scorer, "The scorer")
+        self.threshold = float(threshold)
+        self.scorer = scorer
+
+    def forward(self, stream: Any) -> Tensor:
+        if self.scorer is not None:
+            scores = self.scorer(stream)
+            if not isinstance(scores, Tensor):
+                found = shape_or_kind(scores)
+                raise FlowError(f"The scorer returned {found}. Return one score per row.")
+            return scores >= self.threshold
+        if not isinstance(stream, Tensor) or stream.ndim < 2 or stream.shape[-1] < 2:
+            raise FlowError(
+                f"ThresholdHalting got {shape_or_kind(stream)}. Give it logits [rows, classes] of "
+                "two or more classes, or a `scorer`."
+            )
+        logits = stream.detach().to(torch.promote_types(stream.dtype, torch.float32))
+        return logits.softmax(-1).amax(-1) >= self.threshold
+
+    def extra_repr(self) -> str:
+        return f"threshold={self.threshold}"
+
+
+class LearnedHalting(LinearScorer):
+    """Adaptive computation time: a linear layer gives each step a probability of being the last.
+
+    A row halts once its probabilities sum to `1 - epsilon`, and its last step gets what is left of
+    1. The loop returns the mean of the steps by these weights, which is how this layer learns. The
+    "ponder" loss is a row's steps plus that remainder, and `ponder_coef` weights it in `aux_loss`.
+    For a stream that is not one tensor [rows, dim], override `forward` to pick one.
+
+    >>> from flowroute import Loop
+    >>> Loop(nn.Linear(8, 8), until=LearnedHalting(8), max_steps=6)(torch.randn(3, 8)).shape
+    torch.Size([3, 8])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        ponder_coef: float = 0.01,
+        epsilon: float = 0.01,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, 1, device=device, dtype=dtype)
+        self.ponder_coef = require_number(ponder_coef, "ponder_coef")
+        self.epsilon = require_number(epsilon, "epsilon", at_most=1)
+        self.bias = nn.Parameter(torch.zeros(1, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.bias)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        """[rows, dim] -> [rows]"""
+        return (self._logits(self._without_padding(stream, None)[0]) + self.bias)[..., 0].sigmoid()
+
+    def losses(self, routing: Routing) -> Losses:
+        """`routing.index` has each row's steps, and `routing.scores` the weights from step 0."""
+        assert routing.scores is not None
+        remainder = routing.scores.gather(-1, routing.index[..., None])[..., 0]
+        return {"ponder": ((routing.index + remainder).mean(), self.ponder_coef)}
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, ponder_coef={self.ponder_coef}"

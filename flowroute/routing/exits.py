@@ -1,0 +1,122 @@
+"""Rows that leave a batch step by step: each step is a switch between staying and leaving."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import never_compiled
+from ..errors import FlowError, count_of, kind_of
+from . import dispatch, streams
+from .choice import Routing
+from .groups import split
+from .outputs import difference, join, row_fault
+
+
+def read_decision(value: Any, n_rows: int) -> bool | Tensor:
+    """One bool for all rows, or [rows] of them."""
+    if isinstance(value, Tensor):
+        if value.dtype != torch.bool:
+            raise FlowError(
+                f"It returned {value.dtype}. Return bools, as in `score > 0.9`, or use "
+                "ThresholdHalting."
+            )
+        if value.shape in ((n_rows,), (n_rows, 1)):
+            return value.reshape(n_rows)
+        if value.numel() == 1:
+            return value.reshape(())
+        raise FlowError(
+            f"It returned shape {tuple(value.shape)} for the {count_of(n_rows, 'row')} still in. "
+            "Return one bool, or one per row. List a keyword that has rows in `per_row`."
+        )
+    if type(value).__name__ not in ("bool", "bool_"):  # numpy has its own
+        raise FlowError(f"It returned {kind_of(value)}. Return one bool, or one per row.")
+    return bool(value)
+
+
+class Exits:
+    """The rows of one call that are still in, and the results of those that have left."""
+
+    def __init__(self, row_shape: streams.Shape, noun: str) -> None:
+        self.row_shape = row_shape
+        self.count = math.prod(row_shape)
+        self.rows: Tensor | None = None  # [count]: their numbers, once any row has left
+        self.is_over = False
+        self._noun = noun  # what messages call a step
+        self._results: dict[Any, Any] = {}  # by step
+        self._leavers: list[Tensor] = []
+
+    def leave(self, done: bool | Tensor, step: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Let the rows that are `done` go with `carried[0]`. Return what the others carry."""
+        if isinstance(done, Tensor):
+            return self._leave_by_row(done, step, carried)
+        if done:
+            self._keep(step, carried[0], self.rows, self.count)
+            self.is_over = True
+        return carried
+
+    @never_compiled
+    def _leave_by_row(self, done: Tensor, step: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not done.ndim:
+            return self.leave(bool(done), step, carried)
+        for part in carried:
+            if any(leaf is not None for leaf in streams.flatten(part)[0]):
+                self._check_rows(part, self.count, step)
+        tally = dispatch.tally_mask(done)
+        staying, leaving = tally.counts
+        if not staying or not leaving:
+            return self.leave(not staying, step, carried)
+        plan = dispatch.plan(tally, k=1)
+        rows = plan.rows if self.rows is None else self.rows[plan.rows.to(self.rows.device)]
+        stay, left = split(carried, plan)
+        # A copy, or a few rows would keep the memory of all that were gathered with them.
+        self._keep(step, streams.copy_of(left[0]), rows[staying:], leaving)
+        self.rows, self.count = rows[:staying], staying
+        return stay  # type: ignore[no-any-return]
+
+    def _keep(self, step: int, result: Any, rows: Tensor | None, count: int) -> None:
+        if rows is not None or len(self.row_shape) != 1:
+            self._check_rows(result, count, step)
+        if self._results:
+            first = next(iter(self._results))
+            if found := difference(self._results[first], result):
+                raise FlowError(
+                    f"Rows leave at {self._noun}s {first} and {step} with results that differ in "
+                    f"shape, structure or device: {found}. Make them agree."
+                )
+        self._results[step] = result
+        self._leavers += [] if rows is None else [rows]
+
+    def _check_rows(self, stream: Any, count: int, step: int) -> None:
+        if fault := row_fault(stream, count):
+            raise FlowError(
+                f"At {self._noun} {step} the batch has {count_of(count, 'row')}, but the stream "
+                f"holds {fault}. Return tensors with one row for each row that came in."
+            )
+
+    def output(self) -> Any:
+        """Every row's result, in the order and the shape of the rows that came in."""
+        if self.rows is None:
+            (output,) = self._results.values()
+        else:
+            order = torch.cat(self._leavers)
+            counts, back = [len(x) for x in self._leavers], dispatch.inverse_permutation(order)
+            output = join(self._results, dispatch.Plan(counts, order, order, back, 1, False), None)
+        return streams.restore_row_dims(output, self.row_shape)
+
+    def steps(self) -> int | Tensor:
+        """The step at which all rows left, or [*rows] of them."""
+        if self.rows is None:
+            return next(iter(self._results))  # type: ignore[no-any-return]
+        steps = self.rows.new_empty(math.prod(self.row_shape))
+        for step, rows in zip(self._results, self._leavers, strict=True):
+            steps[rows] = step
+        return steps.reshape(self.row_shape)
+
+    def replayed(self, recorded: int | Routing, step: int) -> bool | Tensor:
+        """Which of the rows that are still in left at this step in a record."""
+        if isinstance(recorded, int):
+            return recorded == step
+        steps = recorded.index.reshape(-1)
+        return (steps if self.rows is None else steps[self.rows.to(steps.device)]) == step

@@ -1,0 +1,112 @@
+"""Adaptive computation time: a loop whose result is the mean of its steps, by learned weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch import unwrap
+from ..errors import FlowError, count_of, shape_or_kind
+from . import streams
+from .choice import Routing
+from .dispatch import scale
+from .exits import Exits
+from .outputs import difference, row_fault
+from .stepwise import call
+
+
+class Pondering:
+    """One call of a loop whose `until` gives each row a probability of halting."""
+
+    def __init__(self, halting: Any, exits: Exits, limit: int) -> None:
+        self._halting, self._exits, self._limit = halting, exits, limit
+        # For the rows that are still in: the sum of their weights, and of their weighted steps
+        self._spent: Tensor | None = None
+        self._mean: Any = None
+        self._weights: list[tuple[Tensor | None, Tensor]] = []  # by step, with the rows
+
+    def weigh(
+        self, step: int, x: Any, per_row: Any, kwargs: dict[str, Any], done: bool | Tensor | None
+    ) -> tuple[Any, Any]:
+        """Add this step to the mean and let rows leave: those that are `done`, if a replay says."""
+        if not step:
+            return x, per_row
+        exits = self._exits
+        self._check_step(x, step)
+        if step == self._limit:
+            device = streams.tensors_in(x)[0].device
+            chance, done = torch.zeros(exits.count, device=device), True
+        else:
+            chance = self._chance(x, kwargs)
+        spent = torch.zeros_like(chance) if self._spent is None else self._spent
+        if done is None:
+            done = spent + chance >= 1 - unwrap(self._halting).epsilon
+        # The last step gets what is left, so that the weights sum to 1.
+        weight = torch.where(torch.as_tensor(done, device=spent.device), 1 - spent, chance)
+        self._weights.append((exits.rows, weight))
+        mean = _add_weighted(self._mean, x, weight)
+        # The mean's backward pass needs x as it is, and the body may work in place.
+        carried = (
+            _like(mean, x),
+            mean,
+            spent + weight,
+            streams.map_tensors(torch.clone, x),
+            per_row,
+        )
+        _, self._mean, self._spent, x, per_row = exits.leave(done, step, carried)
+        return x, per_row
+
+    def routing(self) -> Routing:
+        """`index` has each row's number of steps, and `scores` the weight of each step from 0."""
+        shape, first = self._exits.row_shape, self._weights[0][1]
+        blank = first.new_zeros(math.prod(shape))
+        columns = [
+            weight.to(blank) if rows is None else blank.index_copy(0, rows, weight.to(blank))
+            for rows, weight in self._weights
+        ]
+        scores = torch.stack([blank, *columns], dim=-1).reshape(*shape, len(columns) + 1)
+        index = torch.as_tensor(self._exits.steps(), device=first.device).expand(shape)
+        return Routing(index, scores=scores)
+
+    def _chance(self, x: Any, kwargs: dict[str, Any]) -> Tensor:
+        chance, count = call(self._halting, "`until`", x, kwargs), self._exits.count
+        fits = isinstance(chance, Tensor) and chance.shape in ((count,), (count, 1))
+        if not fits or not chance.is_floating_point():
+            raise FlowError(
+                f"Learned halting returned {shape_or_kind(chance)} for {count_of(count, 'row')}. "
+                "Return one probability per row. To halt the tokens of [B, T, D], set row_dims=-1."
+            )
+        return chance.reshape(count).to(torch.promote_types(chance.dtype, torch.float32))  # type: ignore[no-any-return]
+
+    def _check_step(self, x: Any, step: int) -> None:
+        fault = row_fault(x, self._exits.count)
+        fault = fault or (None if self._mean is None else difference(self._mean, x))
+        if fault:
+            raise FlowError(
+                f"Learned halting takes a mean of the steps, but step {step} does not fit: it has "
+                f"{fault}. Return the same rows and shapes from every step."
+            )
+
+
+def _add_weighted(mean: Any, x: Any, weight: Tensor) -> Any:
+    """A leaf that is no float, such as a counter, has no mean: it takes its latest value."""
+    leaves, structure = streams.flatten(x)
+    sums = [0] * len(leaves) if mean is None else streams.leaves_like(structure, mean)
+    assert sums is not None
+    added = [
+        total + scale(leaf, weight) if _has_mean(leaf) else leaf
+        for total, leaf in zip(sums, leaves, strict=True)
+    ]
+    return streams.unflatten(added, structure)
+
+
+def _like(mean: Any, x: Any) -> Any:
+    """The mean is summed in float32 or wider, and returned in the body's type."""
+    (sums, structure), leaves = streams.flatten(mean), streams.flatten(x)[0]
+    pairs = zip(sums, leaves, strict=True)
+    return streams.unflatten([a if a is None else a.to(b.dtype) for a, b in pairs], structure)
+
+
+def _has_mean(leaf: Tensor | None) -> bool:
+    return leaf is not None and (leaf.is_floating_point() or leaf.is_complex())

@@ -1,0 +1,304 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from flowroute import (
+    Cascade,
+    Flow,
+    FlowBuilder,
+    FlowError,
+    GroupedMLP,
+    Loop,
+    MixtureOfDepths,
+    MoE,
+    SoftMoE,
+    Switch,
+    capture,
+    shapes,
+)
+from flowroute.routers import (
+    ArgmaxRouter,
+    ExpertChoiceRouter,
+    FixedRouter,
+    GumbelRouter,
+    InputRouter,
+    LearnedHalting,
+    SinkhornRouter,
+    SoftmaxGate,
+    ThresholdHalting,
+    ThresholdRouter,
+    TopKRouter,
+)
+
+from ..helpers import Spy, chain, linears
+
+
+def rarely(x):
+    return x.flatten(1)[:, 0] > 100
+
+
+def result(flow, *example):
+    spec = shapes(flow, *example)[flow.graph.outputs[None]]
+    return spec and spec.shape
+
+
+def test_every_port_has_a_shape_a_dtype_and_a_device(device):
+    flow = (
+        FlowBuilder()
+        .input("ids", shape=(None, None))
+        .input("state", default=None)
+        .parameter("gain", torch.ones(6))
+        .through(nn.Embedding(9, 4))
+        .through(nn.LSTM(4, 6, batch_first=True), outputs=("seq", "state"))
+        .using(hx="state")
+        .tag("features")
+        .through(chain(lambda x: x[:, -1], nn.Linear(6, 2)), name="head")
+        .build()
+        .to(device, torch.float64)
+    )
+    found = shapes(flow)
+    assert (found["ids"].dtype, found["state"]) == (torch.int64, type(None))
+    assert (found["features"].shape, found["gain"].shape) == ((None, None, 6), (6,))
+    assert [x.shape for x in found["lstm:state"]] == [(1, None, 6)] * 2
+    head = found["head.linear"]
+    assert (head.shape, head.dtype, head.device) == ((None, 2), torch.float64, flow.gain.device)
+    ids = torch.zeros(1, 5, dtype=torch.int64, device=device)
+    assert shapes(flow, ids)["lstm"].shape == (None, 5, 6)
+
+
+def test_nothing_is_computed_and_nothing_changes():
+    outside, seen, hooked = nn.BatchNorm1d(4), [], []
+    counter = torch.zeros(())
+
+    def closure(x):
+        seen.append(random.random())
+        counter.add_(1)
+        return outside(x)
+
+    spy, norm = Spy(), nn.BatchNorm1d(4)
+    norm.register_forward_hook(lambda *_: hooked.append(1))
+    states = torch.get_rng_state(), random.getstate()
+    flow = chain(spy, closure, nn.Dropout(), norm, torch.randn_like, shape=(None, 4))
+    huge = torch.zeros(1, 4).expand(10**12, 4)
+    assert result(flow, huge) == (None, 4)
+    assert (spy.seen, seen, hooked, counter.item()) == ([], [], [], 0)
+    for module in (norm, outside):
+        assert_close(module.state_dict(), nn.BatchNorm1d(4).state_dict())
+    assert torch.equal(torch.get_rng_state(), states[0])
+    assert random.getstate() == states[1]
+
+
+LAYERS = [
+    lambda: nn.Linear(4, 4),
+    lambda: nn.Linear(4, 6),
+    lambda: nn.LayerNorm(6),
+    lambda: nn.Conv1d(3, 3, 3),
+    lambda: nn.BatchNorm1d(3),
+    lambda: nn.Flatten(),
+    lambda: nn.Linear(12, 4),
+    lambda: nn.Unflatten(-1, (2, 2)),
+    lambda: MoE(4, 2, 3),
+    lambda: Switch(rarely, [nn.Tanh(), nn.Linear(4, 4)], idle="run"),
+    lambda: Loop(nn.Linear(4, 4), times=2),
+    lambda: lambda x: x.transpose(0, -1),
+]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from(LAYERS), min_size=1, max_size=4),
+    st.lists(st.booleans(), min_size=3, max_size=3),
+    st.sampled_from([(2, 3, 4), (4, 3, 6), (6, 2, 6)]),
+)
+def test_shapes_agree_with_a_real_run_and_a_flow_that_runs_is_never_refused(makers, free, sizes):
+    layers = [make() for make in makers]
+    declared = [None if is_free else size for is_free, size in zip(free, sizes, strict=True)]
+    flow, x = chain(*layers, shape=declared, check=False), torch.randn(sizes)
+    try:
+        with capture(flow, *flow.graph.nodes) as values:
+            flow(x)
+    except (RuntimeError, ValueError, IndexError):
+        with pytest.raises(FlowError, match="don't fit"):
+            shapes(flow, x)
+        return
+    for port, spec in shapes(flow).items():
+        if spec is not None and port != "x":
+            pairs = zip(spec.shape, values[port].shape, strict=True)
+            assert all(size in (None, real) for size, real in pairs)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        MoE(4, 2, 3, shared=1, capacity_factor=1.0),
+        *(MoE(4, 2, 3, router=router(4, 3)) for router in (GumbelRouter, SinkhornRouter)),
+        *(MoE(4, 2, 3, router=router(4, 3)) for router in (ThresholdRouter, ExpertChoiceRouter)),
+        SoftMoE(4, GroupedMLP(4, 2, 2)),
+        MixtureOfDepths(4, nn.Linear(4, 4), 0.5),
+        Switch(ArgmaxRouter(nn.Linear(4, 2)), linears(2), row_dims=-1),
+        Switch(lambda x: int(x.sum() > 0), linears(2)),
+        Switch(FixedRouter(1), [nn.Flatten(), nn.Tanh()]),
+        Switch(rarely, [nn.Tanh(), lambda x: x * x.sum().item()]),
+        Loop(nn.Linear(4, 4), until=LearnedHalting(4), max_steps=10**6, row_dims=-1),
+        Loop(nn.Linear(4, 4), while_=lambda x: x.max().item() < 1, max_steps=3),
+        Cascade(linears(3), linears(3), ThresholdHalting(0.9), row_dims=2),
+        FlowBuilder().gate(SoftmaxGate(4, 2), linears(2)).build(),
+        nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(),
+        torch.compile(nn.Linear(4, 4), backend="eager"),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_routed_layers_are_followed(layer):
+    assert result(chain(layer, shape=(None, 5, 4))) == (None, 5, 4)
+
+
+def test_a_mismatch_names_both_ports_and_their_shapes():
+    builder = FlowBuilder().input("x", shape=(None, 4)).through(nn.Linear(4, 8), name="stem")
+    builder.through(nn.Linear(9, 2), name="head")
+    with pytest.raises(FlowError, match=r"'stem' gives 'head:0' float32\[\*, 8\].*\[2, 9\]"):
+        builder.build()
+    residual = FlowBuilder().input("x", shape=(None, 4)).also(nn.Linear(4, 8), name="stem")
+    with pytest.raises(FlowError, match=r"'add:0' float32\[\*, 8\] and 'x' gives 'add:1'.*4\]"):
+        residual.build()
+
+
+@pytest.mark.parametrize(
+    ("layer", "place"),
+    [
+        (Switch(rarely, [nn.Tanh(), nn.Linear(5, 4)]), "it.branches.1"),
+        (Switch(rarely, {"a": nn.Tanh(), "b": nn.Linear(4, 5)}), "Branches 'a' and 'b'"),
+        (Switch(rarely, [abs, chain(abs, nn.LayerNorm(3))]), "it.branches.1.layer_norm"),
+        (Switch(lambda x: int(x.sum() > 0), [abs, nn.Linear(5, 4)]), "it.branches.1"),
+        (Switch(TopKRouter(5, 2), linears(2), row_dims=-1), "it.router"),
+        (Switch(TopKRouter(4, 3), linears(2), row_dims=-1), "one score per branch"),
+        (MoE(5, 2, 2), "it.router"),
+        (Loop(nn.Linear(4, 5), times=2), "it.body"),
+        (Loop(nn.AvgPool1d(2), until=rarely, max_steps=2), "Steps 1 and 2"),
+        (Cascade([abs, abs], [abs, nn.Linear(4, 2)], rarely), "Heads 0 and 1"),
+        (chain(abs, shape=(None, 3, 5)), r"declares \(None, 3, 5\)"),
+        (nn.Sequential(nn.ReLU(), nn.Conv1d(2, 2, 1)), "'it'"),
+        (nn.BatchNorm1d(2), "'it'"),
+        (nn.BatchNorm2d(3), "'it'"),
+        (nn.GRU(5, 5), "'it'"),
+        (nn.TransformerEncoderLayer(6, 2, batch_first=True), "'it'"),
+        (lambda x: torch.cat([x, x.mT]), "'it'"),
+    ],
+)
+def test_a_mismatch_in_any_branch_shows_at_build_and_in_an_edit(layer, place):
+    builder = FlowBuilder().input("x", shape=(None, 3, 4)).through(layer, name="it")
+    with pytest.raises(FlowError, match=f"don't fit.*{place}"):
+        builder.build()
+    with pytest.raises(FlowError, match=f"don't fit.*{place}"):
+        shapes(builder.build(check=False), torch.ones(2, 3, 4))
+    flow = FlowBuilder().input("x", shape=(None, 3, 4)).through(abs, name="it").build()
+    with pytest.raises(FlowError, match=place), flow.edit() as g:
+        g.replace("it", layer)
+    with flow.edit(check=False) as g:
+        g.replace("it", layer)
+
+
+def test_branches_are_checked_where_the_routing_input_declares_nothing():
+    def build(branch):
+        builder = FlowBuilder().input("x", shape=(None, 4)).input("task")
+        return builder.switch(InputRouter("task"), [abs, branch]).using("task").build()
+
+    assert result(build(nn.Linear(4, 4))) == (None, 4)
+    assert result(build(nn.Linear(4, 2))) is None  # it may choose for the whole batch
+    with pytest.raises(FlowError, match="switch.branches.1"):
+        build(nn.Linear(3, 4))
+
+
+@torch.library.custom_op("flowroute_tests::no_fake_kernel", mutates_args=())
+def no_fake_kernel(x: torch.Tensor) -> torch.Tensor:
+    return x.repeat(1, 2)
+
+
+def widened_by_a_hook():
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda module, args, out: out.repeat(1, 2))
+    return layer
+
+
+def insists_on_real_tensors(x):
+    assert type(x) is torch.Tensor, "wrong shape of tensor"
+    return x.repeat(1, 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda x: x.repeat(1, 2) if x.sum() < 99 else x,
+        lambda: lambda x: x[x[:, 0] < 99].repeat(1, 2),
+        lambda: lambda x: torch.from_numpy(x.numpy()).repeat(1, 2),
+        lambda: no_fake_kernel,
+        lambda: insists_on_real_tensors,
+        lambda: nn.LazyLinear(8),
+        lambda: torch.jit.script(nn.Linear(4, 8)),
+        lambda: Switch(lambda x: int(x.sum() < 99), [abs, nn.Linear(4, 8)]),
+        lambda: Loop(lambda x: x.repeat(1, 2), until=lambda x: x.shape[1] == 8, max_steps=99),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_fake_tensors_cannot_follow_is_unknown_and_still_runs(make, capfd):
+    flow = chain(nn.Tanh(), make(), nn.Linear(8, 2), shape=(None, 4))
+    assert [spec and spec.shape for spec in shapes(flow).values()] == [(None, 4)] * 2 + [None] * 2
+    assert flow(torch.ones(3, 4)).shape == (3, 2)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("layers", "declared", "real"),
+    [
+        ([nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(70, 1)], (None, 1, None, None), (2, 1, 7, 9)),
+        ([nn.Sequential(nn.Flatten(), nn.Linear(70, 1))], (None, None, 7), (2, 10, 7)),
+        ([nn.Linear(5, 1)], (None, None), (2, 5)),
+        ([lambda x: x.view(-1, 7)], (None, 3), (7, 3)),
+        ([lambda x: x + torch.ones(5, 3)], (None, 3), (5, 3)),
+        ([lambda x: torch.cat([x, torch.ones(2, 3, 5, 1)], -1)], (None,) * 4, (2, 3, 5, 7)),
+        ([nn.MaxPool1d(200, ceil_mode=True), nn.Linear(3, 1)], (1, None), (1, 600)),
+        ([lambda x: x[:, :5], nn.Linear(3, 1)], (1, None), (1, 3)),
+        ([chain(abs, shape=(2, 3, 5, 7))], (None,) * 4, (2, 3, 5, 7)),
+        ([Switch(rarely, [abs, lambda x: x[:, :3]])], (None, None), (2, 3)),
+        ([widened_by_a_hook(), nn.Linear(8, 1)], (None, 4), (2, 4)),
+        ([nn.BatchNorm1d(4)], (1, 4), (1, 4)),
+    ],
+)
+def test_a_flow_that_runs_at_some_size_is_not_refused(layers, declared, real):
+    assert chain(*layers, shape=declared).eval()(torch.ones(real)).isfinite().all()
+
+
+def test_a_guessed_dtype_or_a_device_to_come_is_no_reason_to_refuse():
+    builder = FlowBuilder().input("x", shape=(None, 4)).input("valid", shape=(None,))
+    assert result(builder.through(MoE(4, 2, 2)).using("valid").build()) == (None, 4)
+    mixed = chain(nn.Linear(4, 4, device="meta"), nn.Linear(4, 4).double(), shape=(None, 4))
+    assert shapes(mixed)["linear"].device.type == "meta"
+
+
+def test_a_subclass_takes_an_example_through_its_own_forward():
+    class Net(Flow):
+        def forward(self, image):
+            return super().forward(image.flatten(1))
+
+    net = Net(FlowBuilder().input("x", shape=(None, 6)).through(nn.Linear(6, 2)))
+    assert result(net) == result(net, torch.ones(1, 2, 3)) == (None, 2)
+
+
+def test_an_example_that_does_not_suit_the_flow_is_refused():
+    flow = chain(abs, shape=(None, 4))
+    with pytest.raises(FlowError, match="does not suit"):
+        shapes(flow, y=torch.ones(1))
+    with pytest.raises(FlowError, match="declares"):
+        shapes(flow, torch.ones(1))
+
+
+def test_a_flow_that_doubles_at_each_level_builds_at_once_and_is_not_inspected():
+    flow = chain(abs)
+    for _ in range(40):
+        flow = chain(flow, flow)
+    with pytest.raises(FlowError, match="limit for inspecting"):
+        shapes(chain(flow, shape=(1,)))
