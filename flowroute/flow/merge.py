@@ -39,5 +39,9 @@ class Merge(nn.Module):
         total = functools.reduce(operator.mul if self.how == "mul" else operator.add, paths)
         return total / len(paths) if self.how == "mean" else total
 
+    @property
+    def is_commutative(self) -> bool:
+        return self.how not in ("cat", "stack")
+
     def extra_repr(self) -> str:
-        return f"{self.how!r}, dim={self.dim}" if self.how in ("cat", "stack") else repr(self.how)
+        return repr(self.how) if self.is_commutative else f"{self.how!r}, dim={self.dim}"

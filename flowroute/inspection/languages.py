@@ -115,7 +115,7 @@ def _entity(match: re.Match[str]) -> str:
 
 
 def _fill(box: Box) -> str:
-    if not box.heat:
+    if not box.heat or box.style != "node":
         return _FILLS.get(box.style, _LINE)
     return "#" + "".join(
         f"{round(255 + (hot - 255) * min(box.heat, 1) ** 0.5):02x}" for hot in _HOT

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._callables import name_of
 from ..flow.flow import Flow
+from ..flow.merge import Merge
 from ..flow.names import kind_name
 from ..flow.shapes.specs import describe
 from ..flow.shapes.twins import below
@@ -127,8 +128,10 @@ class Scene:
             ends = placed[node.name] = self._place(inner, cluster, level)
             exits = dict(ends.exits)
             tails |= {port: exits.get(port.name or "", ends.exit) for port in node.writes}
+            in_any_order = isinstance(inner.module, Merge) and inner.module.is_commutative
             for slot, port in node.feeds:
-                is_plain = slot in ends.entries or (slot == 0 and len(node.args) == 1)
+                is_only_or_any = isinstance(slot, int) and (len(node.args) == 1 or in_any_order)
+                is_plain = slot in ends.entries or is_only_or_any
                 arrow(port, ends.entries.get(slot, ends.entry), None if is_plain else slot)
             self.arrows += [
                 Arrow(placed[x].exit, ends.entry, [], is_control=True) for x in node.after

@@ -126,7 +126,15 @@ def test_outputs_parameters_and_keys_are_the_models(make, args):
     for twin in (copy.deepcopy(flow), pickle.loads(pickle.dumps(flow))):
         twin.load_state_dict(other.state_dict())
         assert_close(twin.eval()(*args), other.eval()(*args))
-    assert_close(torch.compile(flow, backend="eager")(*args), model(*args))
+
+
+def test_a_traced_flow_compiles_whole():
+    model, x = (
+        nn.Sequential(Attention(), nn.Unflatten(-1, (2, 2)), Residual(3, 3)),
+        torch.ones(2, 3, 4),
+    )
+    compiled = torch.compile(from_module(model), backend="eager", fullgraph=True)
+    assert_close(compiled.eval()(x), model.eval()(x))
 
 
 def test_nodes_are_named_by_their_paths_and_serve_every_tool():

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from flowroute import FlowBuilder, GroupedMLP, Routing, Switch, record
-from flowroute.routers import ArgmaxRouter, InputRouter, TopKRouter
+from flowroute import Cascade, FlowBuilder, GroupedMLP, Loop, Routing, Switch, record
+from flowroute.routers import ArgmaxRouter, InputRouter, LearnedHalting, TopKRouter
 
 from ..helpers import linears
 
@@ -110,6 +110,43 @@ def unused_output(idle):
     return FlowBuilder().through(switch, outputs=("y", "unused")).input("to").using("to").build()
 
 
+def is_due(x, to):
+    return x[:, -1] >= to
+
+
+class Step(nn.Module):
+    """A layer on all features but the last, which counts the steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return torch.cat([self.linear(x[:, :-1]).tanh(), x[:, -1:] + 1], dim=1)
+
+
+def counted(layer):
+    builder = FlowBuilder(nn.Linear(WIDTH, WIDTH)).through(nn.ZeroPad1d((0, 1))).input("to")
+    return builder.through(layer).using("to").build()
+
+
+def loop(idle):
+    return counted(
+        Loop(Step(), while_=lambda x, to: ~is_due(x, to), max_steps=4, per_row=["to"], idle=idle)
+    )
+
+
+def cascade(idle):
+    stages, heads = ([Step() for _ in range(3)] for _ in range(2))
+    return counted(Cascade(stages, heads, is_due, per_row=["to"], idle=idle))
+
+
+def pondering(idle):
+    builder = FlowBuilder().input("x").input("to")
+    layer = nn.Linear(WIDTH, WIDTH)
+    return builder.loop(layer, until=LearnedHalting(WIDTH), max_steps=5, idle=idle).build()
+
+
 def rows(*index):
     return torch.tensor(index, dtype=torch.long)
 
@@ -128,6 +165,9 @@ CASES = {
     "stacked experts": (stacked, [rows(), rows(2, 1)]),
     "argmax": (argmax, [rows(0, 0), rows(0, 0, 0)]),
     "an input of one branch": (private_input, [rows(0, 1), rows(2, 1)]),
+    "a loop": (loop, [rows(0, 0), rows(1, 3, 0)]),
+    "a cascade": (cascade, [rows(0, 0), rows(4, 3)]),
+    "learned halting": (pondering, [rows(0), rows(0, 0, 0, 0, 0, 0)]),
     "uncombined": (Heads, [rows(0, 1), rows(2, 2)]),
     "methods and closures": (Borrowed, [rows(0, 2), rows(1, 2)]),
     "an unused output": (unused_output, [rows(0, 1), rows(1, 1)]),
@@ -146,7 +186,7 @@ def fsdp(model):
 def fsdp_units(model):
     """Each layer is a unit of its own, so that idle branches hold collectives."""
     for module in model.modules():
-        if isinstance(module, (nn.Linear, TopKRouter, TwoHeads, GroupedMLP)):
+        if isinstance(module, (nn.Linear, TopKRouter, LearnedHalting, TwoHeads, GroupedMLP)):
             fsdp(module)
     return fsdp(model)
 

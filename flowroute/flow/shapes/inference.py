@@ -192,15 +192,15 @@ class Trial:
                 break
             before, self._guesses[name] = self._guesses[name], dtype
             other = self.run(watched=watched)
-            if _progress(other) > _progress(best):
+            if _passed(other) > _passed(best):
                 best = other
             else:
                 self._guesses[name] = before
         return best
 
 
-def _progress(run: FakePass) -> tuple[int, int]:
-    return len(run.reached - run.failures.keys()), len(run.reached)
+def _passed(run: FakePass) -> set[str]:
+    return run.reached - run.failures.keys()
 
 
 def check_example(flow: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._torch import is_lazy
 from ...errors import printable
+from ...routing.choice import Routing
 from ...routing.streams import flatten, leaves_like, unflatten
 
 
@@ -86,6 +87,8 @@ class _Text(str):
 
 def describe(spec: Any) -> str:
     """One line, such as "(float32[*, 8], int)"."""
+    if isinstance(spec, Routing):
+        return f"Routing {describe(spec.index)}"
     leaves, structure = flatten(spec)
     return printable(repr(unflatten([_Text(_describe_leaf(leaf)) for leaf in leaves], structure)))
 
