@@ -19,6 +19,7 @@ from .routing.records import record, replay, update_routers
 from .routing.switch import Switch
 
 if TYPE_CHECKING:
+    from . import patterns
     from .flow.shapes.inference import shapes
     from .flow.tracing.convert import from_module
     from .inspection.drawing import draw
@@ -40,6 +41,7 @@ __all__ = [
     "capture",
     "draw",
     "from_module",
+    "patterns",
     "plot_load",
     "plot_load_over_time",
     "profile",
@@ -61,7 +63,7 @@ _FUNCTIONS = {
     "shapes": ".flow.shapes.inference",
     "summary": ".inspection.summary",
 }
-_MODULES = ("hf",)
+_MODULES = ("hf", "patterns")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +14,14 @@ from torch import nn
 
 from ._torch import unwrap
 from .errors import FlowError, kind_of
+
+_SPELLINGS = {
+    **{f"{side}{name}": name for side in "ir" for name in ("add", "mul")},
+    **dict.fromkeys(("truediv", "itruediv", "divide", "true_divide"), "div"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    "isub": "sub",
+    "multiply": "mul",
+}
 
 
 class Function(nn.Module):
@@ -70,6 +79,16 @@ class Call(nn.Module):
             return self.function(*_filled(self.args, given), **_filled(self.kwargs, given))
         return self.function(*_filled(self.args, given))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle can't find some of torch's functions by their own names, so use public ones."""
+        state: dict[str, Any] = dict(super().__getstate__())
+        state["function"], state["args"] = map_nested(_by_name, (self.function, self.args))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        function, args = map_nested(_from_name, (state["function"], state["args"]))
+        super().__setstate__(state | {"function": function, "args": args})
+
     def count_arguments(self) -> int:
         leaves: list[Any] = []
         map_nested(leaves.append, (self.args, self.kwargs))
@@ -78,6 +97,25 @@ class Call(nn.Module):
     def extra_repr(self) -> str:
         shown = [*map(repr, self.args), *(f"{key}={x!r}" for key, x in self.kwargs.items())]
         return f"{name_of(self.function)}({', '.join(shown)})"
+
+
+@dataclass(frozen=True)
+class TorchName:
+    """In a pickle, stands for the function at this dotted path below `torch`."""
+
+    path: str
+
+
+def _by_name(value: Any) -> Any:
+    if type(value).__module__ == "torch._ops":
+        return TorchName(f"ops.{value}")
+    if isinstance(value, FunctionType) and getattr(nn.functional, name_of(value), ...) is value:
+        return TorchName(f"nn.functional.{name_of(value)}")
+    return value
+
+
+def _from_name(value: Any) -> Any:
+    return operator.attrgetter(value.path)(torch) if isinstance(value, TorchName) else value
 
 
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
@@ -114,14 +152,23 @@ def is_kind(module: nn.Module, kinds: Iterable[Any]) -> bool:
     """Whether it is an instance of one of these classes, or calls one of these functions."""
     module = unwrap(module)
     function = function_of(module)
-    if isinstance(function, Method):
-        function = getattr(torch.Tensor, function.name, function)
+    operation = getattr(module, "_operation", None) or _operation(function)
     return any(
         isinstance(module if function is None else function, kind)
         if isinstance(kind, type)
-        else function == kind
+        else function == kind or (operation is not None and operation == _operation(kind))
         for kind in kinds
     )
+
+
+def _operation(function: Any) -> str | None:
+    """One name for all spellings of an operation: `+`, `+=`, `torch.add` and `Tensor.add_`."""
+    home = getattr(function, "__objclass__", function)  # of a tensor's method
+    package = str(getattr(home, "__module__", "")).partition(".")[0]
+    if package not in ("torch", "_operator") and not isinstance(function, Method):
+        return None
+    name = name_of(function).strip("_")
+    return _SPELLINGS.get(name, name)
 
 
 def require_callable(target: object, role: str) -> None:

@@ -34,7 +34,8 @@ HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
-is_view: Callable[[torch.Tensor], bool] = torch.Tensor._is_view
+set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` and its kin call
+real_tensors = torch.utils._python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 # torch.compiler.disable, without its slow import
 never_compiled = torch._compile._disable_dynamo
@@ -101,21 +102,52 @@ def version_of(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def forward_hooks_of(module: nn.Module, *, and_backward: bool = False) -> list[dict[int, Any]]:
-    """The live tables of the hooks that run before a call, and after it."""
-    backward = [module._backward_pre_hooks, module._backward_hooks] if and_backward else []
-    return [module._forward_pre_hooks, module._forward_hooks, *backward]
+def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
+    """Whether any run before a call, and after it."""
+    return bool(module._forward_pre_hooks), bool(module._forward_hooks)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
 
-def new_fake_mode() -> Any:
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module).get(name) for name in HOOKS)
+
+
+def call_without_hooks(module: nn.Module) -> None:
+    """From now on a call of the module is its `forward` alone, without even global hooks."""
+    vars(module)["_compiled_call_impl"] = module.forward
+
+
+def apply_to_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `.to` does."""
+    module._apply(function)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def autocast_depth() -> int:
+    """How many `with autocast` are open, those that turn it off included."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def new_fake_mode(on_escape: Callable[[], object]) -> Any:
+    """It calls `on_escape` if one of its tensors is used outside of `fake_tensors`."""
+
+    class Mode(torch._subclasses.FakeTensorMode):
+        is_open = False
+
+        def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+            if not self.is_open:
+                on_escape()
+            return super().dispatch(*args, **kwargs)
+
     # With fallback kernels, an operator that has no fake kernel would really run, on zeros.
-    return torch._subclasses.FakeTensorMode(
-        allow_non_fake_inputs=True, allow_fallback_kernels=False
-    )
+    return Mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 @contextlib.contextmanager
@@ -128,14 +160,16 @@ def fake_tensors(mode: Any) -> Iterator[None]:
         return entry.thread != thread
 
     logger.addFilter(is_other_threads)
+    mode.is_open = True
     try:
-        with torch.utils._python_dispatch._disable_current_modes(), mode:
+        with real_tensors(), mode:
             yield
     finally:
+        mode.is_open = False
         logger.removeFilter(is_other_threads)
 
 
-def is_fake(tensor: torch.Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 

@@ -72,7 +72,8 @@ def shape_or_kind(value: Any) -> str:
 
 
 def require_size(value: Any, name: str, *, at_least: int = 1) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool) or value < at_least:
+    is_many = isinstance(value, Tensor) and value.numel() != 1
+    if is_many or not hasattr(value, "__index__") or isinstance(value, bool) or value < at_least:
         raise FlowError(f"{name} is {value!r}. Pass an int of {at_least} or more.")
     return operator.index(value)
 

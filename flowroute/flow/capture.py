@@ -14,7 +14,7 @@ from ..routing.calls import opened
 from ..routing.streams import flatten, unflatten
 from . import taps
 from .flow import Flow
-from .members import module_at, prefixes_of
+from .members import Scope, module_at, prefixes_of
 
 
 class _Snapshot:
@@ -49,7 +49,7 @@ class Captured(Mapping[str, Any]):
         values = self.all(port)
         if not values:
             raise MissingKeyError(
-                f"{port!r} has had no value: its flow was not called in the block, as happens to "
+                f"{port!r} has had no value: no call of the model reached it, as happens to "
                 "a branch with no rows. Use .get() for a port that may not be reached."
             )
         return values[-1]
@@ -83,28 +83,36 @@ def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
         raise FlowError(f"The model is {kind_of(model)}. Pass a flow, or a module that holds one.")
     if not ports or not all(isinstance(port, str) for port in ports):
         raise FlowError("capture needs ports. Pass each as a string: capture(flow, 'a', 'b').")
-    captured, roots = Captured(ports), dict[int, taps.Tap]()
+    captured, session = Captured(ports), taps.Session({}, [])
     for address, seen in captured._seen.items():
         try:
-            tap, port = _find(model, address, roots)
+            tap, port = _find(model, address, session)
         except FlowError as error:
             locate(error, f"the path {address!r}")
             raise
         tap.ports.setdefault(port, []).append(lambda x, seen=seen: seen.append(_Snapshot(x)))  # type: ignore[misc]
-    with opened(taps.Session(roots), taps.OPEN):
+    with opened(session, taps.OPEN):
         yield captured
 
 
-def _find(module: nn.Module, address: str, reachable: dict[int, taps.Tap]) -> tuple[taps.Tap, Port]:
+def _find(module: nn.Module, address: str, session: taps.Session) -> tuple[taps.Tap, Port]:
     """Follow a path down to its port, and leave a tap in each flow on the way."""
+    reachable = session.reachable
     while True:
         flow, address = _next_flow(module, address)
+        if id(flow) not in reachable:
+            session.flows.append(flow)
         tap, wiring = reachable.setdefault(id(flow), taps.Tap()), flow._graph
-        node = next((name for name in prefixes_of(address)[:-1] if name in wiring.nodes), None)
-        if node is None or wiring.find_port(address) is not None:
+        scopes = prefixes_of(address)[:-1] if wiring.find_port(address) is None else []
+        node = next((name for name in scopes if name in wiring.nodes), None)
+        if node is not None:
+            module = module_at(children_of(flow), wiring.nodes[node].path)
+            address, reachable = address[len(node) + 1 :], tap.inner.setdefault(node, {})
+        elif scopes and not isinstance(children_of(flow).get(scopes[0]), (Scope, type(None))):
+            # A subclass's own child, which its forward calls outside of the graph
+            module, address = children_of(flow)[scopes[0]], address[len(scopes[0]) + 1 :]
+        else:
             return tap, wiring.port(address)
-        module = module_at(children_of(flow), wiring.nodes[node].path)
-        address, reachable = address[len(node) + 1 :], tap.inner.setdefault(node, {})
 
 
 def _next_flow(start: nn.Module, address: str) -> tuple[Flow, str]:
@@ -130,9 +138,9 @@ def _next_flow(start: nn.Module, address: str) -> tuple[Flow, str]:
 
 
 def _places(module: Any, flow: Flow, known: dict[int, int]) -> int:
-    """How often `flow` is found below `module`, not looking into other flows."""
-    if isinstance(module, Flow):
-        return module is flow
+    """How often `flow` is found below `module`."""
+    if module is flow:
+        return 1
     if id(module) not in known:
         known[id(module)] = sum(_places(c, flow, known) for c in children_of(module).values())
     return known[id(module)]

@@ -14,11 +14,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NoReturn
 
-import torch
-
 from ..errors import FlowError, kind_of
 from ..graph.wiring import Node, Port, Wiring
-from ..routing.streams import map_tensors
+from ..routing.streams import cloned
 from .inputs import check_input, is_constrained, require
 
 _serial = itertools.count(1)
@@ -91,10 +89,6 @@ def unpack(result: Any, names: tuple[str, ...]) -> Any:
     return result
 
 
-def copy_of(value: Any) -> Any:
-    return map_tensors(torch.clone, value)
-
-
 def refuse_call() -> NoReturn:
     raise FlowError(
         "The flow has nothing to return. In `with flow.edit() as g`, call g.set_result(port) or "
@@ -164,7 +158,7 @@ class _Writer:
     def _call(self, node: Node, step: int) -> None:
         arguments = [self._variables[port] for port in node.args]
         if node.name in self._copying:
-            arguments = [f"{self._helper('copy_of', copy_of)}({x})" for x in arguments]
+            arguments = [f"{self._helper('copy_of', cloned)}({x})" for x in arguments]
         for keyword, port in node.kwargs:
             value = self._variables[port]
             known = keyword in self._inputs

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
-from .._torch import unwrap
 from ..errors import FlowError, locate, suggest
 from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
 from ..graph.wiring import Node
-from ..routing.branching import Branching
+from ..routing.branching import with_branch, without_branch
 from . import inputs, names, nesting, signatures
 from .members import MISSING, Staging, member_at, prefixes_of
 
@@ -49,7 +48,6 @@ class Editor:
         self._flow = flow
         self._graph = Rewiring(flow._graph)
         self._staging = Staging(flow)
-        self._branchings: dict[int, Branching] = {}  # by the id of the switch
         self._new_modules: list[nn.Module] = []
         # The nodes and values of a traced model that reach into a member under another name
         self._borrowers: dict[str, list[str]] = {}
@@ -64,7 +62,8 @@ class Editor:
     def add(self, name: str, module: Layer, *, outputs: Sequence[str] | None = None) -> None:
         """Add a node, with no edges yet. `outputs` names the parts of a tuple or dict result."""
         name, parts = self._new_name(name, "a node"), names.output_names(outputs)
-        self._put_module(name, self._checked(module, name))
+        self._new_modules.append(self._checked(module, name))
+        self._staging.put(name, self._new_modules[-1])
         self._graph.add(Node(name, outputs=parts))
 
     @_while_open
@@ -93,25 +92,28 @@ class Editor:
         graph.feed(name, 0, port)
 
     @_while_open
-    def replace(self, name: str, module: Layer) -> None:
-        """Give a node another module. Its name and its edges stay."""
+    def replace(self, name: str, module: Layer, *, outputs: Any = ...) -> None:
+        """Give a node another module. Its name and its edges stay, and unless given, its `outputs`.
+
+        With other `outputs`, edges move to the part of the same name, or from first to first.
+        """
         graph = self._graph
-        node = graph.node(name)
-        new = self._checked(module, node.name)
-        old = member_at(self._staging.root, node.name)
-        # A traced model's other calls of the old module keep it, now under the first one's name.
-        others = [graph.nodes.get(other) for other in self._borrowers.get(node.name, [])]
-        heirs = [other for other in others if other and other.alias_of == node.name]
-        for heir in heirs:
-            alias_of = None if heir is heirs[0] else heirs[0].name
-            graph.nodes[heir.name] = dataclasses.replace(heir, alias_of=alias_of)
-            self._borrowers.setdefault(heirs[0].name, []).append(heir.name)
-        if heirs:
-            self._staging.put(heirs[0].name, old)
-        self._put_module(node.name, new)
-        graph.nodes[node.name] = dataclasses.replace(node, alias_of=None)
-        graph.touched[node.name] = None
-        self._drop_unused([node.path])
+        old, new = graph.node(name), self._checked(module, name)
+        parts = old.outputs if outputs is ... else names.output_names(outputs)
+        node = dataclasses.replace(old, alias_of=None, outputs=parts)
+        heirs = {old.writes[0]: node.writes[0]} | {x: x for x in node.writes if x in old.writes}
+        uses = graph.uses(old.name) if parts != old.outputs else []
+        for (holder, _), port in uses:
+            if port not in heirs:
+                raise FlowError(
+                    f"Port {str(port)!r} is still used by {holder.lstrip(':')!r}, and `outputs` "
+                    "lacks it. Keep that part, or disconnect it first."
+                )
+        for (holder, slot), port in uses:
+            graph.feed(holder, slot, heirs[port])
+        graph.nodes[old.name], graph.touched[old.name] = node, None
+        self._exchange([old], old.name, new)
+        self._new_modules.append(new)
 
     @_while_open
     def remove(self, *names: str, bypass: bool = False) -> None:
@@ -151,7 +153,7 @@ class Editor:
         """
         port, (name, slot) = self._graph.port(source), self._graph.target(target)
         module = member_at(self._staging.root, self._graph.nodes[name].path)
-        if isinstance(slot, str) and not self._branchings:  # else a new branch may take it
+        if isinstance(slot, str):
             signatures.require_keyword(name, module, slot)
         self._graph.connect(port, name, slot)
 
@@ -236,7 +238,7 @@ class Editor:
         A learned router gets a new row of weights. One that can't adapt needs a new `router`.
         """
         module = self._checked(branch, node)
-        self._change_branches(node, router, lambda b, r: b.with_branch(module, name, r))
+        self._change_branches(node, router, lambda old: with_branch(old, module, name, router))
         self._new_modules.append(module)
 
     @_while_open
@@ -245,22 +247,37 @@ class Editor:
 
         A learned router loses that row of weights. One that can't adapt needs a new `router`.
         """
-        self._change_branches(node, router, lambda b, r: b.without_branch(branch, r))
+        self._change_branches(node, router, lambda old: without_branch(old, branch, router))
 
-    def _change_branches(
-        self, name: str, router: Layer | None, change: Callable[[Branching, Any], Branching]
-    ) -> None:
-        switch = unwrap(member_at(self._staging.root, self._graph.node(name).path))
+    def _change_branches(self, name: str, router: Any, change: Callable[[Any], nn.Module]) -> None:
+        node = self._graph.node(name)
         if isinstance(router, nn.Module):
             self._checked(router, name)
         try:
-            before = self._branchings.get(id(switch)) or Branching.of(switch)
-            self._branchings[id(switch)] = change(before, router)
+            switch = change(member_at(self._staging.root, node.path))
         except FlowError as error:
             locate(error, f"node {name!r}")
             raise
+        self._graph.nodes[name] = dataclasses.replace(node, alias_of=None)
         self._graph.touched[name] = None
+        self._exchange([node], name, switch)
         self._new_modules += [router] if isinstance(router, nn.Module) else []
+
+    def _exchange(self, gone: list[Node], name: str | None, module: nn.Module) -> None:
+        """Let go of the modules of nodes that the graph has lost, and give node `name` its own."""
+        nodes = self._graph.nodes
+        if name is not None:
+            # A traced model's other calls of the old module keep it, under the first one's name.
+            others = [nodes.get(other) for other in self._borrowers.get(name, [])]
+            heirs = [other for other in others if other and other.alias_of == name]
+            for heir in heirs:
+                alias_of = None if heir is heirs[0] else heirs[0].name
+                nodes[heir.name] = dataclasses.replace(heir, alias_of=alias_of)
+                self._borrowers.setdefault(heirs[0].name, []).append(heir.name)
+            if heirs:
+                self._staging.put(heirs[0].name, member_at(self._staging.root, name))
+            self._staging.put(name, module)
+        self._drop_unused([node.path for node in gone])
 
     def _add_value(self, name: str, value: Any) -> None:
         name = self._new_name(name, "a parameter or constant")
@@ -285,10 +302,6 @@ class Editor:
         module = as_module(layer, f"The module for {name!r}")
         nesting.check(module, place=str(name), inside=self._flow)
         return module
-
-    def _put_module(self, path: str, module: nn.Module) -> None:
-        self._staging.put(path, module)
-        self._new_modules.append(module)
 
     def _drop_unused(self, paths: list[str]) -> None:
         """Drop the members at these paths, unless a node or value is at or below them."""

@@ -108,7 +108,7 @@ class Flow(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         program = self._program
         try:
-            if taps.OPEN:
+            if taps.OPEN and taps.concern(self):
                 return taps.run(self, args, kwargs)
             return program.function(self, *args, **kwargs)
         except Exception as error:
@@ -129,9 +129,11 @@ class Flow(nn.Module):
         lines += [f"returns: {', '.join(map(str, outputs))}"] if outputs else []
         return "\n".join(map(printable, lines))
 
-    def _plan_copies(self) -> None:
+    def _plan_copies(self, *, spare_inputs: bool = False) -> None:
         # Kept as state, so that a copy of the flow computes just what the original does.
-        self._copying = in_place.nodes_that_need_copies(self._graph, children_of(self))
+        self._copying = in_place.nodes_that_need_copies(
+            self._graph, children_of(self), spare_inputs=spare_inputs
+        )
         self._generate()
 
     def _generate(self) -> None:
@@ -142,7 +144,9 @@ class Flow(nn.Module):
         return keyword in inputs[1:]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("graph", "code"):
+        if name in ("graph", "code") or (
+            name == "edit" and isinstance(value, (nn.Module, nn.Parameter))
+        ):
             raise FlowError(f"A flow's {name!r} is read-only. Choose another name.")
         if "_program" in vars(self) and name in self._graph.nodes:
             self.add_module(name, value)
@@ -162,7 +166,7 @@ class Flow(nn.Module):
         super().add_module(name, new)
         # The code looks children up on every call. All that it fixes is who gets a copy.
         if not in_place.are_alike(old, new):
-            self._plan_copies()
+            self._plan_copies(spare_inputs=in_place.may_overwrite_input(new))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to`, `.double` and the like convert a declared float type along with the weights."""

@@ -40,12 +40,21 @@ AUGMENTED = (
 )
 
 
-def nodes_that_need_copies(wiring: Wiring, children: Mapping[str, Any]) -> list[str]:
-    """The nodes that may overwrite memory which another reader, or a later call, also sees."""
+def nodes_that_need_copies(
+    wiring: Wiring, children: Mapping[str, Any], *, spare_inputs: bool = False
+) -> list[str]:
+    """The nodes that may overwrite memory which another reader, or a later call, also sees.
+
+    After a change, `spare_inputs`: a flow around this one has planned by what it did before.
+    """
     readers = Counter([*(port for node in wiring.order for port in node.reads), *wiring.results])
     shared = {port for port, count in readers.items() if count > 1}
     shared |= {Port(name) for name in wiring.values}
-    shared |= {Port(name) for name, declared in wiring.inputs.items() if declared.default_buffer}
+    shared |= {
+        Port(name)
+        for name, declared in wiring.inputs.items()
+        if spare_inputs or declared.default_buffer
+    }
     overwrites: dict[int, bool] = {}
     needy = []
     for node in wiring.order:

@@ -10,7 +10,8 @@ from torch import nn
 from .._torch import children_of
 from ..errors import locate
 from ..graph.wiring import Input, Node, Port, Wiring
-from .codegen import copy_of, refuse_call, unpack
+from ..routing.streams import cloned
+from .codegen import refuse_call, unpack
 from .inputs import check_input, is_constrained, require
 from .members import member_at, module_at
 
@@ -61,7 +62,7 @@ class Interpreter:
     def _step(self, node: Node, values: dict[Port, Any]) -> None:
         args = [values[port] for port in node.args]
         if node.name in self._copying:
-            args = [copy_of(value) for value in args]
+            args = [cloned(value) for value in args]
         kwargs = {keyword: values[port] for keyword, port in node.kwargs}
         try:
             result = self.call(node, module_at(self._children, node.path), args, kwargs)

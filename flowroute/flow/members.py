@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._torch import TABLES, children_of, is_persistent, shallow_copy
+from ..errors import FlowError
 
 MISSING: Any = object()
 
@@ -45,7 +47,11 @@ def holder_of(root: nn.Module, path: str) -> tuple[Any, str]:
 
 def member_at(root: nn.Module, path: str) -> Any:
     holder, name = holder_of(root, path)
-    return MISSING if holder is None else getattr(holder, name, MISSING)
+    if holder is None:
+        return MISSING
+    return (
+        children_of(holder)[name] if name in children_of(holder) else getattr(holder, name, MISSING)
+    )
 
 
 def prefixes_of(path: str) -> list[str]:
@@ -83,7 +89,16 @@ class Staging:
                 prefix in wanted for prefix in prefixes_of(path)[:-1]
             ):  # else it comes along
                 holder, name = holder_of(source, path)
+                if parametrize.is_parametrized(holder, name):
+                    raise FlowError(
+                        f"{path!r} is parametrized, so a new flow can't share it. Remove the "
+                        "parametrization, or give that port as an input."
+                    )
                 member = getattr(holder, name)
+                if name in vars(holder):  # a plain attribute stays one, even a tensor
+                    own, _ = self._own_holder(path)
+                    vars(own)[name] = member
+                    continue
                 is_kept = not isinstance(member, Tensor) or is_persistent(holder, name)
                 self.put(path, member, persistent=is_kept)
 

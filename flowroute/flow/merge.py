@@ -40,6 +40,11 @@ class Merge(nn.Module):
         return total / len(paths) if self.how == "mean" else total
 
     @property
+    def _operation(self) -> str | None:
+        """The torch function that it stands for. "mean" is not `torch.mean`."""
+        return None if self.how == "mean" else self.how
+
+    @property
     def is_commutative(self) -> bool:
         return self.how not in ("cat", "stack")
 

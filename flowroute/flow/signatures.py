@@ -76,4 +76,9 @@ def _parameters(module: nn.Module) -> list[inspect.Parameter] | None:
         signature = inspect.signature(callee.forward if isinstance(callee, nn.Module) else callee)
     except (TypeError, ValueError):
         return None
-    return list(signature.parameters.values())
+    bound = getattr(getattr(module, "function", None), "keywords", {})  # of a partial
+    parameters = signature.parameters.values()
+    return [
+        p.replace(default=None) if p.name in bound and p.kind not in _VARIADIC else p
+        for p in parameters
+    ]

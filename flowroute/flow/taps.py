@@ -8,6 +8,8 @@ from torch import nn
 
 from .._torch import in_backward, never_compiled, unwrap
 from ..graph.wiring import Node, Port
+from ..routing.streams import cloned
+from .in_place import may_overwrite_input
 from .interpreter import Interpreter, bind
 
 
@@ -23,12 +25,22 @@ class Tap:
 class Session:
     """One open capture. A flow may stand in several places, so this follows the calls down."""
 
-    def __init__(self, taps: dict[int, Tap]) -> None:
+    def __init__(self, taps: dict[int, Tap], flows: list[nn.Module]) -> None:
+        self.flows = flows  # all that have a tap
         self.reachable = taps  # from the node that is running, by the id of the flow
         self.thread = threading.get_ident()
 
 
 OPEN: list[Session] = []  # not thread-local, so that asking costs a flow next to nothing
+
+
+def concern(flow: nn.Module) -> bool:
+    """Whether any capture has a tap in this flow. Others run as ever, compiled or not."""
+    for session in OPEN:
+        for other in session.flows:
+            if other is flow:
+                return True
+    return False
 
 
 @never_compiled
@@ -44,6 +56,11 @@ class _Tapped(Interpreter):
         self._taps = [(s, s.reachable.get(id(unwrap(flow))) or Tap()) for s in sessions]
 
     def call(self, node: Node, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        tapped = {port for port in node.args for _, tap in self._taps if port in tap.ports}
+        if tapped and not node.has_effect and may_overwrite_input(module):
+            args = [
+                cloned(x) if port in tapped else x for port, x in zip(node.args, args, strict=True)
+            ]
         outer = [session.reachable for session, _ in self._taps]
         for session, tap in self._taps:
             session.reachable = tap.inner.get(node.name, {})

@@ -19,28 +19,28 @@ if TYPE_CHECKING:
 _turns = threading.Condition()
 _editors: dict[int, int] = {}  # the thread that is editing, by the id of the flow
 # Edits of different flows land one by one, or two flows could each take in the other.
-_landing = threading.RLock()
+landing = threading.RLock()
 
 
 @contextlib.contextmanager
 def editing(flow: "Flow", check: bool) -> Iterator[Editor]:
-    with _turn(flow):
+    with turn(flow):
         wiring, editor = flow._graph, Editor(flow)
         try:
             yield editor
         finally:
             editor._is_open = False
-        with _landing:
+        with landing:
             if flow._graph is not wiring or editor._staging.is_stale():
                 raise FlowError(
                     "The flow was converted or assigned to during the edit, which would undo "
                     "that. Do it before or after the `with`."
                 )
-            _land(editor, check)
+            land(editor, check)
 
 
 @contextlib.contextmanager
-def _turn(flow: "Flow") -> Iterator[None]:
+def turn(flow: "Flow") -> Iterator[None]:
     with _turns:
         if _editors.get(id(flow)) == threading.get_ident():
             raise FlowError("This flow is already being edited here. Use the outer `with`.")
@@ -54,7 +54,7 @@ def _turn(flow: "Flow") -> Iterator[None]:
             _turns.notify_all()
 
 
-def _land(editor: Editor, check: bool) -> None:
+def land(editor: Editor, check: bool) -> None:
     graph, staged = editor._graph, editor._staging.root
     wiring = graph.finish(*names.labels(editor.name, editor.metadata))
     for path in (*wiring.values.values(), *(n.alias_of for n in wiring.order if n.alias_of)):
@@ -64,16 +64,14 @@ def _land(editor: Editor, check: bool) -> None:
                 "remove what uses it."
             )
     with contextlib.ExitStack() as undo:
-        for branching in editor._branchings.values():
-            undo.callback(branching.install().install)
         extent = nesting.check(staged, inside=editor._flow)
         for node in (wiring.nodes[name] for name in graph.touched if name in wiring.nodes):
             signatures.check(node, member_at(staged, node.path), graph.vacated[node.name])
-        for module in () if staged.training else editor._new_modules:
+        for module in () if editor._flow.training else editor._new_modules:
             for part in module.modules():
                 undo.callback(setattr, part, "training", part.training)
             module.eval()
-        copying = in_place.nodes_that_need_copies(wiring, children_of(staged))
+        copying = in_place.nodes_that_need_copies(wiring, children_of(staged), spare_inputs=True)
         state = {"_graph": wiring, "_copying": copying, "_program": generate(wiring, copying)}
         vars(staged).update(state)
         if check:

@@ -1,8 +1,9 @@
 """A graph in the middle of an edit, where each change costs as much as the edges that it moves."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..errors import FlowError, suggest
@@ -10,6 +11,7 @@ from .wiring import Input, Names, Node, Port, Slot, Wiring
 
 # Tags, outputs and the stream read ports just as nodes do. No node's name has a colon.
 TAGS, OUTPUTS, STREAM = ":tags", ":outputs", ":stream"
+_HELD = ":held"
 
 Use = tuple[str, Slot]  # who reads a port, and at which of its inputs
 
@@ -33,7 +35,9 @@ class Rewiring(Names):
         self.after: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._before: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self.vacated: defaultdict[str, set[int]] = defaultdict(set)  # positions left unconnected
+        self._ranks: dict[str, int] = {}  # where edges leave the order open, it goes by these
         self.touched: dict[str, None] = {}  # the nodes whose inputs have changed
+        self._next_rank = itertools.count()
         for node in wiring.order:
             self.add(node)
         for holder, ports in ((TAGS, wiring.tags), (OUTPUTS, wiring.outputs)):
@@ -46,6 +50,7 @@ class Rewiring(Names):
     def add(self, node: Node) -> None:
         self.require_free(node.name)
         self.nodes[node.name], self.feeds[node.name], self.touched[node.name] = node, {}, None
+        self._ranks[node.name] = next(self._next_rank)
         for slot, port in node.feeds:
             self.feed(node.name, slot, port)
         for first in node.after:
@@ -94,7 +99,7 @@ class Rewiring(Names):
     def connect(self, port: Port, name: str, slot: Slot | None) -> None:
         feeds = self.feeds[name]
         if slot is None:
-            if any(isinstance(at, int) and read == port for at, read in feeds.items()):
+            if any(isinstance(at, int) for at in self._slots([port], name)):
                 return
             slot = min(self.vacated[name], default=0)
         if feeds.get(slot, port) != port:
@@ -110,7 +115,7 @@ class Rewiring(Names):
         """A node as `source` stands for all of its outputs."""
         port, feeds = self.port(source), self.feeds[name]
         ports = self.nodes[source].writes if source in self.nodes else [port]
-        slots = [at for at in (feeds if slot is None else [slot]) if feeds.get(at) in ports]
+        slots = self._slots(ports, name) if slot is None else [slot] * (feeds.get(slot) in ports)
         ordered = slot is None and source in self.after[name]
         if not slots and not ordered:
             edges = ", ".join(f"{str(read)!r} -> '{name}:{at}'" for at, read in feeds.items())
@@ -121,6 +126,12 @@ class Rewiring(Names):
             self.starve(name, at)
         if ordered:
             del self.after[name][source], self._before[source][name]
+
+    def _slots(self, ports: list[Port], name: str) -> list[Slot]:
+        """Where a node reads these ports of one owner, by the shorter of the two ways to tell."""
+        feeds, uses = self.feeds[name], self._uses[ports[0].owner]
+        slots = feeds if len(feeds) < len(uses) else [at for holder, at in uses if holder == name]
+        return [at for at in slots if feeds[at] in ports]
 
     def order(self, first: str, then: str) -> None:
         if first == then:
@@ -140,24 +151,45 @@ class Rewiring(Names):
                 stays = holder not in going or (bypass and slot == 0)
                 if stays and port != passed_on and not self._is_idle(holder):
                     raise _still_used(name, holder, slot, is_node=name in self.nodes)
-        for name in names:
-            if bypass:
-                self._bypass(name)
-            self._delete(name)
+        # Upstream first, or a chain's readers would move once for each node.
+        for name in sorted(names, key=lambda name: self._ranks.get(name, 0)):
+            if bypass and 0 in self.feeds[name]:  # it may be gone, in a cycle of nodes that all go
+                self.dissolve(name, [self.feeds[name][0]])
+            else:
+                self._delete(name)
 
-    def _bypass(self, name: str) -> None:
-        """Whatever reads the node's first output reads its first input, and keeps its place."""
+    def substitute(self, names: list[str], node: Node, heirs: Mapping[Port, Port]) -> None:
+        """Put a node in the place of some. What read one of their ports reads its heir."""
+        going = set(names)
+        firsts = [x for name in names for x in self.after[name] if x not in going]
+        thens = [x for name in names for x in self._before[name] if x not in going]
+        uses = [
+            x for name in names for x in self.uses(name) if x[0][0] not in going and x[1] in heirs
+        ]
+        for (holder, slot), _ in uses:  # held, and so kept in their order, while the name is free
+            self.feed(holder, slot, Port(_HELD))
+        rank = max(self._ranks[x] for x in (names[0], *node.waits_for) if x in self.nodes)
+        for name in names:
+            self._delete(name)
+        self.add(dataclasses.replace(node, after=tuple(firsts)))
+        self._ranks[node.name] = rank
+        for then in thens:
+            self.order(node.name, then)
+        for (holder, slot), port in uses:
+            self.feed(holder, slot, heirs[port])
+
+    def dissolve(self, name: str, sources: list[Port]) -> None:
+        """Remove a node whose outputs are just these ports. Its readers keep their place."""
         firsts, thens = list(self.after[name]), list(self._before[name])
         readers = [holder for (holder, _), _ in self.uses(name) if holder in self.nodes]
-        source = self.feeds[name].get(0)
-        if source is None:  # a cycle of nodes that all go
-            return
-        self.redirect(self.nodes[name].writes[0], source)
+        for old, source in zip(self.nodes[name].writes, sources, strict=False):
+            self.redirect(old, source)
         pairs = [(first, then) for first in firsts for then in thens + readers]
-        pairs += [(source.owner, then) for then in thens if source.owner in self.nodes]
+        pairs += [(x.owner, then) for x in sources for then in thens if x.owner in self.nodes]
         for first, then in pairs:
             if first != then:
                 self.order(first, then)
+        self._delete(name)
 
     def _delete(self, name: str) -> None:
         for (holder, slot), _ in self.uses(name):
@@ -197,7 +229,8 @@ class Rewiring(Names):
         return [name for name in (*self.nodes, *self.values) if name not in needed]
 
     def finish(self, name: str | None, metadata: dict[str, Any]) -> Wiring:
-        nodes = {node.name: self._finished(node) for node in self.nodes.values()}
+        ranked = sorted(self.nodes, key=self._ranks.__getitem__)
+        nodes = {name: self._finished(self.nodes[name]) for name in ranked}
         stream = self.feeds[STREAM].get(0)
         wiring = Wiring(
             self.inputs, self.values, nodes, self.tags, self.outputs, stream, name, metadata

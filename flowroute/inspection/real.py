@@ -5,18 +5,19 @@ import copy
 import math
 import statistics
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._torch import is_dtensor, is_fake, is_lazy
+from .._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, writes_to_arguments
 from ..experts.grouped import GroupedMLP
 from ..flow.shapes.passes import Counting, Pass, flops_per_slot, same_random_state
+from ..flow.shapes.twins import EXAMPLE_REACH
 from ..routing.records import Record, record
-from ..routing.streams import map_tensors, tensors_in
+from ..routing.streams import flatten, tensors_in, unflatten
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -24,24 +25,28 @@ _TIMED_PASSES = 5
 
 
 class RealPass(Pass):
-    """It shares the parameters, and has copies of the buffers. Hooks run, and see the twins."""
+    """It borrows the parameters' memory, and copies the buffers. Hooks run, and see the twins."""
 
     def __init__(self, model: nn.Module, example: Example, watched: Container[str]) -> None:
         super().__init__(watched)
-        self._example = example
+        self._model, self._example = model, example
         self._devices = {x.device for x in (*model.parameters(), *tensors_in(example))}
-        self._twin = self.module(model, "")
+        self._borrowed: (
+            dict[int, Any] | None
+        ) = {}  # the parameters' storages, until they are copied
+        self._needs_gradients = False
+        self.twin = self.module(model, "")
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+        if type(tensor) is not nn.Parameter:
+            return tensor if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
+        if self._borrowed is None:
+            return nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+        self._borrowed[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return nn.Parameter(tensor.data, tensor.requires_grad)
 
     def stand_in(self, module: nn.Module) -> nn.Module | None:
         return copy.deepcopy(module) if isinstance(module, torch.jit.ScriptModule) else None
-
-    def dress(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
-        if isinstance(twin, (nn.Embedding, nn.EmbeddingBag)) and twin.max_norm is not None:
-            twin.weight = nn.Parameter(twin.weight.detach().clone())  # a call rescales it
-        super().dress(twin, original, path)
 
     def run_experts(
         self,
@@ -64,11 +69,32 @@ class RealPass(Pass):
                 torch.accelerator.synchronize(device)
         return time.perf_counter()
 
+    def call(self) -> Any:
+        """The output for the example."""
+        return self._adapting(lambda: self._call(_Guard(self._borrowed or {})))
+
     def count_flops(self) -> Record:
-        # Any function mode turns off the fused attention layers, whose FLOPs torch does not know.
-        with record(self._twin) as routes, Counting(self), _Unfused():
-            self._call()
-        return routes
+        def count() -> Record:
+            # Any function mode turns off the fused attention layers, whose FLOPs torch lacks.
+            with record(self.twin) as routes:
+                self._call(_Guard(self._borrowed or {}), Counting(self), _Unfused())
+            return routes
+
+        return self._adapting(count)  # type: ignore[no-any-return]
+
+    def _adapting(self, attempt: Callable[[], Any]) -> Any:
+        """Start again with copies if the model writes to its weights, or with gradients on."""
+        while True:
+            try:
+                return attempt()
+            except _WritesWeightsError:
+                self._borrowed = None
+            except RuntimeError as error:
+                if self._needs_gradients or "grad" not in str(error):
+                    raise
+                self._needs_gradients = True
+            self._made, self.ports, self.readings = {}, {}, {}
+            self.twin = self.module(self._model, "")
 
     def time(self) -> dict[str, float]:
         """Seconds by path: the median of several passes, after one to warm up."""
@@ -84,13 +110,43 @@ class RealPass(Pass):
             for path in passes[-1]
         }
 
-    def _call(self) -> None:
+    def _call(self, *modes: Any) -> Any:
         with contextlib.ExitStack() as stack:
             stack.enter_context(same_random_state(self._devices))
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-            args, kwargs = map_tensors(torch.clone, self._example)
-            self._twin(*args, **kwargs)
+            stack.enter_context(torch.set_grad_enabled(self._needs_gradients))
+            args, kwargs = self._own_example()
+            for mode in modes:
+                stack.enter_context(mode)
+            return self.twin(*args, **kwargs)
+
+    def _own_example(self) -> Any:
+        made, reach = self._made, self.reach
+        self._made, self.reach = {}, EXAMPLE_REACH
+        leaves, structure = flatten(self._example)
+        try:
+            return unflatten([self.value(leaf) for leaf in leaves], structure)
+        finally:
+            self._made, self.reach = made, reach
+
+
+class _WritesWeightsError(Exception):
+    pass
+
+
+class _Guard(TorchDispatchMode):
+    """Stops a call before it writes to one of these storages."""
+
+    def __init__(self, storages: Container[int]) -> None:
+        super().__init__()
+        self._storages = storages
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for x in tensors_in(kwargs.get("out", args[:1])) if writes_to_arguments(func) else ():
+            if x.layout == torch.strided and id(x.untyped_storage()) in self._storages:
+                raise _WritesWeightsError
+        return func(*args, **kwargs)
 
 
 class _Unfused(TorchFunctionMode):

@@ -17,13 +17,11 @@ from ..flow.shapes.inference import Trial
 from ..flow.shapes.passes import Cost, Reading
 from ..flow.shapes.specs import UnknowableError
 from ..routing.records import Record
-from ..routing.stacked import StackedBranches
-from ..routing.switch import Switch
 from . import tables
-from .outline import Part, outline
+from .outline import outline
+from .parameters import count_parameters
 from .real import RealPass, why_not_real
 
-Sizes = dict[int, int]  # the elements of each parameter, by its id, so that a shared one is one
 _MOST_NOTES = 5
 
 
@@ -137,8 +135,7 @@ class _Survey:
 
     def summary(self) -> Summary:
         model, rows, seen = self.root.module, {}, set[int]()
-        self._sizes: dict[str, tuple[Sizes, Sizes]] = {}
-        self._count_parameters(self.root)
+        self._sizes = count_parameters(self.root, self.fake.slots)
         for part, depth in list(self.root.walk(-1))[1:]:
             own = self._sizes[part.path][0]
             rows[part.path] = Row(
@@ -181,32 +178,6 @@ class _Survey:
             "activation_bytes": cost.memory if cost.is_whole else None,
             "seconds": self.seconds.get(path, 0.0) if self.seconds else None,
         }
-
-    def _count_parameters(self, part: Part) -> None:
-        """Each part's parameters, and those that one row uses at most."""
-        for inner in part.parts:
-            self._count_parameters(inner)
-        module = part.module
-        own = {id(x): x.numel() for x in module.parameters() if not is_lazy(x)}
-        below = {inner.name: self._sizes[inner.path] for inner in part.parts}
-        active = dict(own)
-        for sizes, _ in below.values():
-            for key in sizes:
-                active.pop(key, None)
-        used = [sizes for _, sizes in below.values()]
-        if isinstance(module, Switch):
-            k = self.fake.slots.get(part.path) or getattr(module.router, "k", 1)
-            used = [sizes for name, (_, sizes) in below.items() if not name.startswith("branches")]
-            branches = [sizes for name, (_, sizes) in below.items() if name.startswith("branches")]
-            used += sorted(branches, key=lambda sizes: sum(sizes.values()))[-k:]
-            if isinstance(stacked := module.branches, StackedBranches):
-                used[-1] = {
-                    key: n * min(k, len(stacked)) // len(stacked) for key, n in used[-1].items()
-                }
-                self._sizes[f"{part.path}.branches".lstrip(".")] = below["branches"][0], used[-1]
-        for sizes in used:
-            active |= {key: max(n, active.get(key, 0)) for key, n in sizes.items()}
-        self._sizes[part.path] = own, active
 
     def _counts(self) -> dict[str, int]:
         model = self.root.module

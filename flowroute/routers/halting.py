@@ -26,10 +26,14 @@ class ThresholdHalting(nn.Module):
 
     def __init__(self, threshold: float, scorer: Callable[..., Tensor] | None = None) -> None:
         super().__init__()
-        if scorer is None:
-            require_number(threshold, "threshold")
-        elif not hasattr(threshold, "__float__") or math.isnan(threshold):
+        if (
+            not hasattr(threshold, "__float__")
+            or isinstance(threshold, Tensor)
+            or math.isnan(threshold)
+        ):
             raise FlowError(f"threshold is {threshold!r}. Pass a number.")
+        if scorer is None:
+            require_number(threshold, "A threshold for a probability", at_most=1)
         else:
             require_callable(scorer, "The scorer")
         self.threshold = float(threshold)

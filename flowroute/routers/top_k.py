@@ -27,7 +27,8 @@ class TopKRouter(LearnedRouter):
         k: How many branches each row goes to.
         score: "softmax" or "sigmoid" of the logits.
         normalize: Whether to rescale a row's k weights to sum to 1. By default only when k > 1,
-            since a lone weight of 1 gives the router no gradient.
+            since a lone weight of 1 gives the router no gradient. "detach" divides by the sum
+            without its gradient, so that a lone weight is 1 and the router still learns.
         scale: Multiplies the weights, after that.
         n_groups, k_groups: Split the branches into `n_groups` runs, and choose only from a row's
             best `k_groups`.
@@ -56,7 +57,7 @@ class TopKRouter(LearnedRouter):
         k: int = 1,
         *,
         score: Literal["softmax", "sigmoid"] = "softmax",
-        normalize: bool | None = None,
+        normalize: bool | Literal["detach"] | None = None,
         scale: float = 1.0,
         n_groups: int = 1,
         k_groups: int | None = None,
@@ -159,7 +160,9 @@ class TopKRouter(LearnedRouter):
 
     def weigh(self, routing: Routing) -> Tensor:
         normalize = self.k > 1 if self.normalize is None else self.normalize
-        weight = chosen_scores(routing, normalize=normalize)
+        weight = chosen_scores(routing, normalize=bool(normalize) and normalize != "detach")
+        if normalize == "detach":
+            weight = weight / (weight.detach().sum(-1, keepdim=True) + 1e-20)
         return weight if self.scale == 1 else weight * self.scale
 
     def _losses(self, routing: Routing) -> Losses:

@@ -4,13 +4,12 @@ A router that can follow has a method `_for_branches(change)`. It returns a rout
 branches, and leaves itself as it is, since another switch may share it.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._callables import require_callable
-from .._torch import children_of, class_of
+from .._torch import children_of, class_of, shallow_copy
 from ..errors import FlowError, kind_of, suggest
 from . import options
 from .choice import Key
@@ -34,73 +33,62 @@ class Change(NamedTuple):
             )
 
 
-@dataclass(frozen=True)
-class Branching:
-    """A router and branches that a switch is to have."""
+def with_branch(switch: Any, branch: nn.Module, name: str | None, router: Any) -> nn.Module:
+    """A copy of the switch, which shares all else with it, hooks too."""
+    children = _branches_of(switch)
+    if isinstance(switch.branches, nn.ModuleList):
+        if name is not None:
+            raise FlowError("Its branches are a list, and have no names. Leave out `name`.")
+        return _changed(switch, [*children.values(), branch], None, router)
+    if name is None or (isinstance(name, str) and name in children):
+        raise FlowError(f"Its branches are named {list(children)}. Pass a new `name`.")
+    return _changed(switch, {**children, name: branch}, None, router)
 
-    switch: Any
-    router: Any
-    branches: nn.Module
 
-    @classmethod
-    def of(cls, switch: nn.Module) -> Self:
-        if not isinstance(switch, (Switch, Gate)):
-            raise FlowError(f"It is {kind_of(switch)}, which has no branches. Name a switch.")
-        if not isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict)):
-            raise FlowError(
-                "Its experts are stacked. Replace it with a Switch over experts.to_modules(), "
-                "whose branches can change."
-            )
-        return cls(switch, switch.router, switch.branches)
+def without_branch(switch: Any, branch: Key, router: Any) -> nn.Module:
+    children = _branches_of(switch)
+    names = list(children)
+    if isinstance(branch, str) and branch in names:
+        number = names.index(branch)
+    elif type(branch) is int and 0 <= branch < len(names):
+        number = branch
+    else:
+        remedy = suggest(branch, names) if isinstance(branch, str) else "Count from 0."
+        raise FlowError(f"There is no branch {branch!r} among its {len(names)}. {remedy}")
+    kept = {name: child for name, child in children.items() if name != names[number]}
+    # A list with a gap would renumber its keys, so it becomes a dict with the numbers as names.
+    is_list = isinstance(switch.branches, nn.ModuleList) and number == len(kept)
+    return _changed(switch, list(kept.values()) if is_list else kept, number, router)
 
-    def with_branch(self, branch: nn.Module, name: str | None, router: Any) -> "Branching":
-        children = children_of(self.branches)
-        if isinstance(self.branches, nn.ModuleList):
-            if name is not None:
-                raise FlowError("Its branches are a list, and have no names. Leave out `name`.")
-            return self._changed([*children.values(), branch], None, router)
-        if name is None or (isinstance(name, str) and name in children):
-            raise FlowError(f"Its branches are named {list(children)}. Pass a new `name`.")
-        return self._changed({**children, name: branch}, None, router)
 
-    def without_branch(self, branch: Key, router: Any) -> "Branching":
-        names = list(children_of(self.branches))
-        if isinstance(branch, str) and branch in names:
-            number = names.index(branch)
-        elif type(branch) is int and 0 <= branch < len(names):
-            number = branch
-        else:
-            remedy = suggest(branch, names) if isinstance(branch, str) else "Count from 0."
-            raise FlowError(f"There is no branch {branch!r} among its {len(names)}. {remedy}")
-        kept = {k: child for k, child in children_of(self.branches).items() if k != names[number]}
-        # A list with a gap would renumber its keys, so it becomes a dict with the numbers as names.
-        is_list = isinstance(self.branches, nn.ModuleList) and number == len(kept)
-        return self._changed(list(kept.values()) if is_list else kept, number, router)
+def _branches_of(switch: nn.Module) -> dict[str, nn.Module]:
+    if not isinstance(switch, (Switch, Gate)):
+        raise FlowError(f"It is {kind_of(switch)}, which has no branches. Name a switch or a gate.")
+    if not isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict)):
+        raise FlowError(
+            "Its experts are stacked. Replace it with a Switch over experts.to_modules(), whose "
+            "branches can change."
+        )
+    return children_of(switch.branches)
 
-    def _changed(self, branches: Any, removed: int | None, router: Any) -> "Branching":
-        container = options.branch_container(branches)
-        container.training = self.branches.training
-        change = Change(options.keys_of(self.branches), removed)
-        if router is not None:
-            require_callable(router, "The router")
-        elif hasattr(self.router, "_for_branches"):
-            router = self.router._for_branches(change)
-        elif isinstance(self.router, nn.Module):
-            name = class_of(self.router).__name__
-            raise FlowError(f"Its {name} can't follow a change of branches. {PASS_A_ROUTER}")
-        else:
-            change.keep_numbers()
-            router = self.router
-        return Branching(self.switch, router, container)
 
-    def install(self) -> "Branching":
-        """Give them to the switch, and return what it had."""
-        switch = self.switch
-        before = Branching(switch, switch.router, switch.branches)
-        children = children_of(switch)
-        if not isinstance(self.router, nn.Module):
-            children.pop("router", None)
-        switch.router, switch.branches = self.router, self.branches
-        if "router" in children:  # first, as in a new switch, for the order of the parameters
-            children |= {name: children.pop(name) for name in list(children) if name != "router"}
-        return before
+def _changed(switch: Any, branches: Any, removed: int | None, router: Any) -> nn.Module:
+    container = options.branch_container(branches)
+    container.training = switch.branches.training
+    change = Change(options.keys_of(switch.branches), removed)
+    if router is not None:
+        require_callable(router, "The router")
+    elif hasattr(switch.router, "_for_branches"):
+        router = switch.router._for_branches(change)
+    elif isinstance(switch.router, nn.Module):
+        name = class_of(switch.router).__name__
+        raise FlowError(f"Its {name} can't follow a change of branches. {PASS_A_ROUTER}")
+    else:
+        change.keep_numbers()
+        router = switch.router
+    copy = shallow_copy(switch)
+    del copy.router
+    copy.router, copy.branches = router, container
+    children = children_of(copy)  # the router first, as in a new switch, for the parameters' order
+    children |= {name: children.pop(name) for name in list(children) if name != "router"}
+    return copy  # type: ignore[no-any-return]

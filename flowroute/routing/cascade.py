@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._callables import as_module
@@ -12,6 +11,7 @@ from ..errors import FlowError, count_of, kind_of
 from . import streams
 from .idle import Idle
 from .stepwise import Arguments, Stepwise, call
+from .streams import cloned
 
 Layer = Callable[..., Any]  # a module or a function
 
@@ -76,7 +76,7 @@ class Cascade(Stepwise):
 
         recorded, keeps_going, idle_outputs = self._recorded(stream), self._keeps_going(), []
         # Else a later stage that works in place would change them only if no row had left.
-        x, per_row = streams.map_tensors(torch.clone, (x, per_row))
+        x, per_row = cloned((x, per_row))
         for number in range(len(self.stages)):
             given = per_row | arguments.whole
             x, out = self._step(number, x, given)
@@ -99,7 +99,7 @@ class Cascade(Stepwise):
         x = call(self.stages[number], f"stage {number}", x, kwargs, idle=idle)
         # The head and the next stage both read it, and either may work in place.
         is_last = number == len(self.stages) - 1
-        copy = x if is_last else streams.map_tensors(torch.clone, x)
+        copy = x if is_last else cloned(x)
         return x, call(self.heads[number], f"head {number}", copy, kwargs, idle=idle)
 
     def _run_idly(self, last: int, x: Any, per_row: Any, arguments: Arguments) -> list[Any]:

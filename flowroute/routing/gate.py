@@ -14,6 +14,7 @@ from .choice import Routing
 from .dispatch import narrow_to
 from .stacked import StackedBranches
 from .stepwise import call
+from .streams import cloned
 
 
 class Gate(nn.Module):
@@ -38,10 +39,10 @@ class Gate(nn.Module):
                     "spelling, or add it to the signature of one of them."
                 )
         keys, branches = options.keys_of(self.branches), children_of(self.branches).values()
-        weights = _checked(call(self.router, "the router", stream, kwargs), len(keys))
+        weights = _checked(call(self.router, "the router", cloned(stream), kwargs), len(keys))
         # Each gets a copy, since one that works in place would change what the others see.
         outputs = {
-            key: call(branch, f"branch {key!r}", streams.map_tensors(torch.clone, stream), kwargs)
+            key: call(branch, f"branch {key!r}", cloned(stream), kwargs)
             for key, branch in zip(keys, branches, strict=True)
         }
         return mix(outputs, weights)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
@@ -14,6 +13,7 @@ from .exits import Exits
 from .idle import Idle
 from .ponder import Pondering
 from .stepwise import Arguments, Stepwise, call
+from .streams import cloned
 
 Layer = Callable[..., Any]  # a module or a function
 
@@ -77,12 +77,12 @@ class Loop(Stepwise):
         recorded = self._recorded(stream) if is_conditional else None
         pondering = Pondering(self.until, exits, limit) if self._ponders() else None
         if is_conditional:  # else a body that works in place would change the first rows to leave
-            x, per_row = streams.map_tensors(torch.clone, (x, per_row))
+            x, per_row = cloned((x, per_row))
 
         step = 0
         while True:
             if states is not None:
-                states.append((exits.rows, streams.map_tensors(torch.clone, x)))
+                states.append((exits.rows, cloned(x)))
             given = per_row | arguments.whole | arguments.unlisted
             done = None if recorded is None else exits.replayed(recorded, step)
             if pondering is not None:

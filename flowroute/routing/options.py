@@ -42,7 +42,8 @@ def keys_of(container: nn.Module) -> list[Key]:
     """The names of the branches in a dict, and else their numbers."""
     if isinstance(container, nn.ModuleDict):
         return list(container.keys())
-    return list(range(len(unwrap(container))))
+    container = unwrap(container)
+    return list(getattr(container, "_branch_names", None) or range(len(container)))
 
 
 def _check_branch_name(name: object, container: nn.ModuleDict) -> None:

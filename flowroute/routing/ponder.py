@@ -14,6 +14,7 @@ from .dispatch import scale
 from .exits import Exits
 from .outputs import difference, row_fault
 from .stepwise import call
+from .streams import cloned
 
 
 class Pondering:
@@ -43,7 +44,9 @@ class Pondering:
         if done is None:
             done = spent + chance >= 1 - unwrap(self._halting).epsilon
         # The last step gets what is left, so that the weights sum to 1.
-        weight = torch.where(torch.as_tensor(done, device=spent.device), 1 - spent, chance)
+        weight = torch.where(
+            torch.as_tensor(done, device=spent.device), 1 - spent, chance.minimum(1 - spent)
+        )
         self._weights.append((exits.rows, weight))
         mean = _add_weighted(self._mean, x, weight)
         # The mean's backward pass needs x as it is, and the body may work in place.
@@ -51,7 +54,7 @@ class Pondering:
             _like(mean, x),
             mean,
             spent + weight,
-            streams.map_tensors(torch.clone, x),
+            cloned(x),
             per_row,
         )
         _, self._mean, self._spent, x, per_row = exits.leave(done, step, carried)
@@ -70,7 +73,7 @@ class Pondering:
         return Routing(index, scores=scores)
 
     def _chance(self, x: Any, kwargs: dict[str, Any]) -> Tensor:
-        chance, count = call(self._halting, "`until`", x, kwargs), self._exits.count
+        chance, count = call(self._halting, "`until`", cloned(x), kwargs), self._exits.count
         fits = isinstance(chance, Tensor) and chance.shape in ((count,), (count, 1))
         if not fits or not chance.is_floating_point():
             raise FlowError(
@@ -95,10 +98,18 @@ def _add_weighted(mean: Any, x: Any, weight: Tensor) -> Any:
     sums = [0] * len(leaves) if mean is None else streams.leaves_like(structure, mean)
     assert sums is not None
     added = [
-        total + scale(leaf, weight) if _has_mean(leaf) else leaf
+        total + _weighted(leaf, weight) if _has_mean(leaf) else leaf
         for total, leaf in zip(sums, leaves, strict=True)
     ]
     return streams.unflatten(added, structure)
+
+
+def _weighted(leaf: Tensor, weight: Tensor) -> Tensor:
+    if leaf.requires_grad or not weight.requires_grad:
+        return scale(leaf, weight)
+    # It may be a mask that travels along, whose -inf would make the weight's gradient NaN.
+    is_finite = leaf.isfinite()
+    return torch.where(is_finite, scale(torch.where(is_finite, leaf, 0), weight), leaf)
 
 
 def _like(mean: Any, x: Any) -> Any:

@@ -18,6 +18,8 @@ class StackedBranches(nn.Module):
     rest as [T, k] or None, refuses a bad index, and gives idle branches zero gradients.
     """
 
+    _branch_names: tuple[str, ...] | None = None  # if they had names before they were stacked
+
     def __len__(self) -> int:
         raise NotImplementedError
 

@@ -11,6 +11,7 @@ from ..errors import FlowError, locate, require_one_of
 from . import calls, options, replays, streams
 from .exits import Exits, read_decision
 from .idle import Idle, runs_when_idle, skips_idle_branches, tie
+from .streams import cloned
 
 
 class Arguments(NamedTuple):
@@ -80,7 +81,7 @@ class Stepwise(nn.Module):
         return replays.replayed(self, stream, None) if replays.OPEN else None
 
     def _ask(self, stream: Any, kwargs: dict[str, Any], n_rows: int, role: str) -> bool | Tensor:
-        value = call(self._condition(), role, stream, kwargs)
+        value = call(self._condition(), role, cloned(stream), kwargs)  # it may work in place
         try:
             return read_decision(value, n_rows)
         except FlowError as error:

@@ -121,6 +121,11 @@ def restore_row_dims(stream: Any, shape: Shape) -> Any:
     return map_tensors(lambda x: x.reshape((*shape, *x.shape[1:])), stream)
 
 
+def cloned(stream: Any) -> Any:
+    """A copy for something that may work in place."""
+    return map_tensors(torch.clone, stream)
+
+
 def copy_of(stream: Any) -> Any:
     """A copy that is contiguous, as gathered rows are."""
     return map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), stream)

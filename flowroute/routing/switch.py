@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._callables import accepts, keywords_of, require_callable
-from .._torch import children_of, is_fsdp_managed, unwrap
+from .._torch import children_of, is_fsdp_managed
 from ..errors import FlowError, count_of, locate, require_one_of
 from . import calls, keywords, options, replays
 from .choice import Key, whole_batch_choice
@@ -170,7 +170,7 @@ class Switch(nn.Module):
         """The keys, and the branches one by one, of which stacked branches have none."""
         container = self._child("branches")
         if not isinstance(container, (nn.ModuleList, nn.ModuleDict)):
-            return list(range(len(unwrap(container)))), []
+            return options.keys_of(container), []
         children = children_of(container)
         keys = children if isinstance(container, nn.ModuleDict) else range(len(children))
         return list(keys), list(children.values())

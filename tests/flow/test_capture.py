@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from flowroute import FlowBuilder, FlowError, capture
+from flowroute import Flow, FlowBuilder, FlowError, capture
 
 from ..helpers import chain, routed
 
@@ -115,3 +115,28 @@ def test_a_bad_path_is_refused_before_anything_runs(path, message):
     flow = chain(nn.Linear(2, 2), inner, nn.Sequential(inner, inner))
     with pytest.raises(FlowError, match=message), capture(flow, path):
         pass
+
+
+def test_gradients_reach_a_value_that_a_layer_would_overwrite():
+    flow = chain(torch.neg, nn.ReLU(inplace=True), torch.square)
+    with capture(flow, "neg") as values:
+        out = flow(torch.tensor([-3.0, 3.0], requires_grad=True))
+    assert torch.autograd.grad(out.sum(), values["neg"])[0].tolist() == [6, 0]
+
+
+def test_a_flow_that_a_subclass_calls_itself_is_reached():
+    class Net(Flow):
+        def forward(self, x):
+            return self.extra(super().forward(x))
+
+    net = Net(FlowBuilder(abs))
+    net.extra = chain(torch.neg)
+    with capture(net, "extra.neg") as values:
+        net(torch.ones(1))
+    assert values["extra.neg"].item() == -1
+
+
+def test_other_flows_still_compile_whole():
+    other = torch.compile(chain(torch.neg), backend="eager", fullgraph=True)
+    with capture(chain(abs), "abs"):
+        assert other(torch.ones(1)).item() == -1

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import threading
 
@@ -351,3 +352,29 @@ def test_edits_from_many_threads_all_land_while_the_flow_is_called():
     for thread in threads:
         thread.join()
     assert (errors, flow(0)) == ([], 80)
+
+
+def test_a_nested_flow_that_comes_to_work_in_place_spares_the_outer_flows_value():
+    inner = chain(torch.neg)
+    outer = FlowBuilder(torch.neg).also(inner).build()
+    with inner.edit() as g:
+        g.insert("relu", nn.ReLU(inplace=True), before="neg")
+    assert outer(torch.ones(1)).item() == -1
+
+
+def test_a_partial_counts_as_feeding_the_arguments_that_it_binds():
+    flow = chain(abs, functools.partial(nn.functional.pad, pad=(1, 0)))
+    with flow.edit() as g:
+        g.insert("neg", torch.neg, after="abs")
+    assert flow(torch.ones(1)).tolist() == [0, -1]
+
+
+def test_replace_may_change_a_nodes_outputs():
+    flow = FlowBuilder().through(nn.GRU(2, 2), outputs=("seq", "state")).through(abs).build()
+    with flow.edit() as g:
+        g.add_output("state", "gru:state")
+        with pytest.raises(FlowError, match="'gru:state' is still used"):
+            g.replace("gru", torch.neg, outputs=None)
+        g.remove_output("state")
+        g.replace("gru", lambda x: x - 3, outputs=None)
+    assert flow(1) == 2

@@ -24,10 +24,12 @@ def around(switch):
 def test_a_learned_router_grows_and_keeps_its_rows_while_a_switch_that_shares_it_is_untouched():
     router, calls = TopKRouter(4, 2, bias_rate=0.1), []
     router.register_forward_hook(lambda *_: calls.append(1))
-    flow, other = around(switch := Switch(router, linears(2))), Switch(router, linears(2))
+    flow, other = around(Switch(router, linears(2))), Switch(router, linears(2))
+    before = flow.graph.cut("x", "s")
     with flow.edit() as g:
         g.add_branch("s", nn.Linear(4, 4))
-    assert (flow.s is switch, other.router is router, router.n_branches) == (True, True, 2)
+    switch = flow.s
+    assert (len(before.s.branches), other.router is router, router.n_branches) == (2, True, 2)
     assert_close(switch.router.weight[:2], router.weight)
     assert switch.router.balance_bias.shape == (3,)
     with record(flow) as rec:

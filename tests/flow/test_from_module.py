@@ -248,7 +248,33 @@ def counts_in_a_buffer(self, x):
     return x + self.count * 0
 
 
+def accumulates(self, x):
+    total = torch.zeros(2, 4).to(x.device)
+    total += self.linear(x)
+    return total * 1
+
+
+def reads_a_view_of_a_constant(self, x):
+    total = torch.zeros(2, 4)
+    row = total[0]
+    total += self.linear(x)
+    return row * int(torch.arange(4).sum())
+
+
+def changes_through_attributes(self, x):
+    h = self.linear(x)
+    shape, transposed = h.shape, h.T
+    transposed += 1
+    return h.unsqueeze_(0).reshape(shape)
+
+
 TRICKY = [
+    accumulates,
+    reads_a_view_of_a_constant,
+    changes_through_attributes,
+    lambda self, x: self.linear.bias.expand(x.shape[0], -1) + x,
+    lambda self, x: nn.Dropout(0.5)(x),
+    lambda self, x: x * torch.zeros(4).normal_(),
     noisy_in_training,
     overwrites_an_alias,
     reads_after_an_inplace_layer,
@@ -268,7 +294,7 @@ TRICKY = [
 
 def tricky(forward):
     members = {"linear": nn.Linear(4, 4), "relu": nn.ReLU(inplace=True), "count": torch.zeros(())}
-    return model_of(forward, **members)
+    return model_of(forward, random=random.Random(0), **members)
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -302,7 +328,37 @@ def casts(self, x):
         return self.linear(x)
 
 
+def does_not_cast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return self.linear(x)
+
+
+def enables_gradients(self, x):
+    with torch.enable_grad():
+        return self.linear(x)
+
+
+def binarises(self, x):
+    h = self.linear(x)
+    h.data = h.data.sign()
+    return h
+
+
+def retunes_a_layer(self, x):
+    self.relu.inplace = False
+    out = self.relu(x)
+    self.relu.inplace = True
+    return out
+
+
 BEYOND_A_GRAPH = [
+    (does_not_cast, "autocast"),
+    (enables_gradients, "gradients on"),
+    (binarises, "assigns a tensor's 'data'"),
+    (retunes_a_layer, "changes an attribute of '.*relu'"),
+    (lambda self, x: self.linear.eval()(x), "mode"),
+    (lambda self, x: x * self.random.random(), "random numbers of its own"),
+    (lambda self, x: x * torch.rand(1, generator=torch.Generator()), "generator"),
     (remembers, "from one call to the next"),
     (counts_in_python, "keeps state"),
     (casts, "autocast"),
@@ -390,3 +446,37 @@ def test_inputs_fixes_the_other_arguments():
 def test_a_mistake_is_named(model, options, message):
     with pytest.raises(FlowError, match=message):
         from_module(model, **options)
+
+
+def test_a_tensor_that_forward_makes_is_made_on_every_call_in_its_own_type():
+    model = model_of(lambda self, x: (x * torch.arange(1001, 1005).float(), torch.zeros(())))
+    flow = from_module(model).bfloat16()
+    flow(X)[1].add_(1)
+    assert_close(flow(X), model(X), rtol=0, atol=0)
+
+
+def test_a_weight_that_a_hook_renews_is_read_after_the_call():
+    layer = nn.utils.spectral_norm(nn.Linear(4, 4))
+    model = model_of(lambda self, x: self.layer(x) @ self.layer.weight, layer=layer).eval()
+    flow = from_module(model)
+    nn.init.normal_(layer.weight_orig)
+    assert_close(flow(X), model(X))
+
+
+def test_common_idioms_convert_and_pickle_also_under_the_callers_autocast():
+    def forward(self, x):
+        self.rnn.flatten_parameters()
+        pooled = functional.max_pool1d(self.layers[1:](self.rnn(x)[0]), 2)
+        return torch.ops.aten.neg.default(pooled)
+
+    model = model_of(forward, rnn=nn.LSTM(4, 4), layers=nn.Sequential(nn.ReLU(), nn.Linear(4, 4)))
+    with torch.autocast("cpu"):
+        flow = from_module(model)
+    assert_close(pickle.loads(pickle.dumps(flow))(X), model(X))
+
+
+def test_a_forward_that_needs_its_weights_dtype_stays_whole_or_is_frozen_with_a_warning():
+    part = tricky(lambda self, x: x + torch.finfo(self.count.dtype).eps)
+    assert "part" in from_module(model_of(lambda self, x: self.part(x), part=part)).graph.nodes
+    with pytest.warns(UserWarning, match="dtype and device"):
+        assert_close(from_module(part)(X), part(X))

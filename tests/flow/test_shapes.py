@@ -1,7 +1,11 @@
+import copy
+import functools
 import random
+import types
 
 import pytest
 import torch
+from einops.layers.torch import Rearrange
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -19,6 +23,7 @@ from flowroute import (
     SoftMoE,
     Switch,
     capture,
+    profile,
     shapes,
 )
 from flowroute.routers import (
@@ -176,7 +181,10 @@ def test_a_mismatch_names_both_ports_and_their_shapes():
         (Switch(lambda x: int(x.sum() > 0), [abs, nn.Linear(5, 4)]), "it.branches.1"),
         (Switch(TopKRouter(5, 2), linears(2), row_dims=-1), "it.router"),
         (Switch(TopKRouter(4, 3), linears(2), row_dims=-1), "one score per branch"),
+        (Switch(rarely, {"fake": nn.Tanh(), "device": nn.Linear(4, 5)}), "Branches 'fake'"),
         (MoE(5, 2, 2), "it.router"),
+        (lambda x: x.view(x.shape[0], 11), "'it'"),
+        (Rearrange("b (h p) d -> b h (p d)", p=2), "'it'"),
         (Loop(nn.Linear(4, 5), times=2), "it.body"),
         (Loop(nn.AvgPool1d(2), until=rarely, max_steps=2), "Steps 1 and 2"),
         (Cascade([abs, abs], [abs, nn.Linear(4, 2)], rarely), "Heads 0 and 1"),
@@ -266,6 +274,8 @@ def test_what_fake_tensors_cannot_follow_is_unknown_and_still_runs(make, capfd):
         ([Switch(rarely, [abs, lambda x: x[:, :3]])], (None, None), (2, 3)),
         ([widened_by_a_hook(), nn.Linear(8, 1)], (None, 4), (2, 4)),
         ([nn.BatchNorm1d(4)], (1, 4), (1, 4)),
+        ([lambda x: x.view(len(x), x.shape[1] // 7, 7)], (None, None), (2, 14)),
+        ([Loop(nn.MaxPool1d(4), while_=lambda x: x.shape[1] > 4, max_steps=9)], (None, 2), (1, 2)),
     ],
 )
 def test_a_flow_that_runs_at_some_size_is_not_refused(layers, declared, real):
@@ -302,3 +312,74 @@ def test_a_flow_that_doubles_at_each_level_builds_at_once_and_is_not_inspected()
         flow = chain(flow, flow)
     with pytest.raises(FlowError, match="limit for inspecting"):
         shapes(chain(flow, shape=(1,)))
+
+
+def test_a_global_cache_gets_real_constants_and_a_fake_that_escapes_says_so():
+    @functools.cache
+    def table(n):
+        out = torch.zeros(n)
+        out[1:] = torch.tensor([5.0]) + torch.arange(n - 1)
+        return out
+
+    assert chain(lambda x: x + table(3), shape=(None, 3))(torch.zeros(1, 3)).tolist() == [[0, 5, 6]]
+
+    class Hoarder(nn.Module):
+        first = ()
+
+        def forward(self, x):
+            Hoarder.first = Hoarder.first or (x,)
+            return x + Hoarder.first[0]
+
+    flow = chain(Hoarder(), shape=(1,))
+    with pytest.raises(FlowError, match="fake tensor.*check=False"):
+        flow(torch.ones(1))
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [types.SimpleNamespace(keys=torch.ones(1))]
+
+
+def test_objects_and_generators_in_the_flow_and_the_example_stay_as_they_were():
+    class Remembers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own, self.random = Cache(), random.Random(0)
+
+        def forward(self, x, cache):
+            for one in (cache, self.own):
+                one.layers[0].keys = torch.cat([one.layers[0].keys, x * self.random.random()])
+            return cache.layers[0].keys
+
+    flow, cache = FlowBuilder(Remembers()).input("cache").using("cache").build(), Cache()
+    assert result(flow, torch.ones(2), cache) == (None,)
+    assert profile(flow, torch.ones(2), cache).rows["remembers"].output.shape == (3,)
+    assert [one.layers[0].keys.tolist() for one in (cache, flow.remembers.own)] == [[1]] * 2
+    assert flow.remembers.random.random() == random.Random(0).random()
+
+
+def test_a_hook_casts_doubt_only_on_what_follows_from_it_and_global_hooks_do_not_fire():
+    builder = FlowBuilder().input("x", shape=(None, 4)).fork(widened_by_a_hook())
+    fired = []
+    handle = nn.modules.module.register_module_forward_hook(lambda *_: fired.append(1))
+    with handle, pytest.raises(FlowError, match="don't fit at 'linear'"):
+        builder.through(nn.Linear(8, 1)).build()
+    assert fired == []
+
+
+def test_the_batch_is_found_among_an_examples_dimensions():
+    rnn = FlowBuilder().through(nn.GRU(8, 4, batch_first=True), outputs=("seq", "state"))
+    flow = rnn.input("hx").using("hx").build()
+    assert result(flow, torch.ones(3, 5, 8), torch.ones(1, 3, 4)) == (None, 5, 4)
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    builder = FlowBuilder().input("x", shape=(None, None, 8)).through(layer)
+    masked = copy.copy(builder).input("src_mask").using("src_mask").build()
+    assert result(masked, torch.ones(4, 4, 8), torch.ones(4, 4)) == (None, 4, 8)
+    per_head = builder.input("src_mask", shape=(None, None, None)).using("src_mask").build()
+    assert per_head(torch.ones(1, 3, 8), torch.ones(2, 3, 3)).shape == (1, 3, 8)
+
+
+def test_the_wrong_number_of_outputs_shows_at_build():
+    builder = FlowBuilder().input("x", shape=(None, 4))
+    with pytest.raises(FlowError, match="result has length 2"):
+        builder.through(nn.GRU(4, 4), outputs=("a", "b", "c")).build()

@@ -142,3 +142,9 @@ def test_printing_shows_the_wiring(flow):
     assert lines[1:4] == ["name: net", "inputs: x, mask, scale", "stem <- x"]
     assert {"add <- masked, stem", "gru [seq, state] <- add", "returns: relu"} < set(lines)
     assert "(stem): Linear(in_features=4, out_features=4, bias=True)" in lines
+
+
+def test_a_cut_refuses_a_parametrized_value(flow):
+    nn.utils.parametrize.register_parametrization(flow, "gain", nn.Tanh())
+    with pytest.raises(FlowError, match="'gain' is parametrized"):
+        flow.graph.cut(["x", "mask"], "masked")

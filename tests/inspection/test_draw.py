@@ -99,7 +99,7 @@ def test_every_kind_of_module_is_drawn():
         .gate(SoftmaxGate(4, 2), linears(2))
         .loop(abs, times=2)
         .loop(abs, until=lambda x: x[:, 0] >= 0, max_steps=5)
-        .through(Cascade(linears(2), linears(2), ThresholdHalting(2.0)))
+        .through(Cascade(linears(2), linears(2), ThresholdHalting(1.0)))
         .build()
     )
     with flow.edit() as g:

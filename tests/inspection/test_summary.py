@@ -158,3 +158,27 @@ def test_names_stay_text_in_both_tables():
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(report._repr_html_())
     assert ("b" in tags, "table" in tags, texts.count(shown)) == (False, True, 2)
+
+
+def test_a_model_that_writes_to_its_weights_or_needs_gradients_is_profiled_unharmed():
+    class Odd(nn.Linear):
+        def forward(self, x):
+            self.weight.data.mul_(2)
+            energy = super().forward(x.requires_grad_()).sum()
+            return torch.autograd.grad(energy, x)[0]
+
+    flow = chain(Odd(2, 2))
+    before = copy.deepcopy(flow.state_dict())
+    assert profile(flow, torch.ones(3, 2)).flops == 2 * 24
+    assert_close(flow.state_dict(), before)
+
+
+def test_a_branch_that_shares_what_always_runs_is_not_the_costliest():
+    shared = nn.Linear(4, 4)
+    flow = chain(shared, Switch(len, [shared, weights(4, 4)]))
+    assert summary(flow).active_parameters == 20 + 16
+
+
+def test_a_bilinear_layer_counts():
+    flow = FlowBuilder().input("x").at("x", "x").merge(nn.Bilinear(8, 8, 4)).build()
+    assert summary(flow, torch.ones(2, 8)).flops == 2 * 2 * 4 * 64

@@ -78,7 +78,8 @@ def test_a_replay_takes_the_recorded_exits():
 @pytest.mark.parametrize("idle", ["zero", "run"])
 @pytest.mark.parametrize("threshold", [0.0, 2.0])
 def test_unused_stages_and_heads_get_zeros_if_idle_says_so(idle, threshold):
-    cascade = classifier(3, threshold, idle=idle)
+    cascade = classifier(3, 1.0, idle=idle)
+    cascade.until.threshold = threshold
     cascade(torch.randn(4, 4)).sum().backward()
     used = [bool(head.weight.grad.any()) for head in cascade.heads]
     assert used == [threshold == 0, False, threshold > 0]

@@ -267,6 +267,7 @@ X = torch.ones(3, 2)
         (lambda: until(first_leaves)(X, y=1), "keyword 'y'"),
         (lambda: until(LearnedHalting(2))(torch.ones(3, 4, 2)), "row_dims=-1"),
         (lambda: until(ThresholdHalting(0.5))(torch.ones(3, 1)), "two or more classes"),
+        (lambda: ThresholdHalting(90), "at most 1"),
         (lambda: ThresholdHalting("high"), "threshold is 'high'"),
     ],
 )
@@ -287,3 +288,31 @@ def test_an_error_in_the_body_names_the_step():
     with pytest.raises(ZeroDivisionError) as caught:
         Loop(lambda n: n - 1 + 0 / n, times=9)(2)
     assert caught.value.__notes__ == ["Raised in the body, at step 3."]
+
+
+def test_a_condition_that_works_in_place_leaves_the_stream_alone():
+    loop = Loop(lambda x: x - 1, until=lambda x: x.relu_() > 9, max_steps=3)
+    assert loop(torch.zeros(2)).tolist() == [-3, -3]
+
+
+def test_a_mask_in_the_stream_of_learned_halting_stays_a_mask():
+    class OnFeatures(LearnedHalting):
+        def forward(self, stream):
+            return super().forward(stream[0])
+
+    loop = Loop(lambda stream: (stream[0].sin(), stream[1]), until=OnFeatures(2), max_steps=4)
+    mask = torch.tensor([0, -torch.inf]).expand(3, 2)
+    out, carried = loop((torch.randn(3, 2), mask))
+    assert_close(carried, mask)
+    out[:, 0].add(carried.exp().sum()).sum().backward()
+    assert loop.until.weight.grad.isfinite().all()
+
+
+def test_a_replay_of_learned_halting_keeps_its_weights_a_mean():
+    loop, x = Loop(lambda x: x + 1, until=LearnedHalting(1), max_steps=6), torch.zeros(1, 1)
+    nn.init.zeros_(loop.until.weight), nn.init.constant_(loop.until.bias, -9)
+    with record(loop) as rec:
+        loop(x)
+    nn.init.zeros_(loop.until.bias)
+    with replay(loop, rec):
+        assert loop(x).item() == 1.5

@@ -42,6 +42,7 @@ def dress(run: "FakePass", twin: nn.Module, path: str | None) -> None:
 class _Probe:
     def __init__(self, run: "FakePass", module: Any, path: str | None) -> None:
         self._run, self._module, self._path = run, module, path
+        self._said_no = False  # the condition, when it was last asked, and with no need of data
 
     def route(self, route: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A choice that we can't follow counts as one for the whole batch, which asks the least."""
@@ -100,6 +101,8 @@ class _Probe:
         results, by_row = {}, False
         if loop.while_ is not None:
             results[0], by_row = x, self._is_by_row("while_", x, asked, exits.count)
+            if self._said_no:
+                raise UnknowableError("its condition is false at once, for these shapes")
         step, is_steady = 0, False
         while step < limit:
             # Once a step keeps the shapes, one more stands for all that are left.
@@ -160,6 +163,7 @@ class _Probe:
     def _is_by_row(self, name: str, x: Any, kwargs: dict[str, Any], n_rows: int) -> bool:
         condition = getattr(self._module, name)
         value = self._call(name, condition, x, kwargs)
+        self._said_no = value is False
         if hasattr(condition, "ponder_coef") or has_unknown(value):
             return hasattr(condition, "ponder_coef")
         decision = read_decision(value, n_rows)
@@ -170,7 +174,7 @@ class _Probe:
         if has_unknown(stream if isinstance(part, (Flow, Switch)) else (stream, kwargs)):
             self._run.cost.is_whole = False
             return UNKNOWN
-        stream = streams.map_tensors(torch.clone, stream)
+        stream = streams.cloned(stream)
         return self._run.attempt(self._below(name), functools.partial(part, stream, **kwargs))
 
     def _below(self, name: str) -> str | None:
@@ -202,7 +206,7 @@ def _joined(outputs: dict[Any, Any], nouns: str) -> Any:
             )
         pairs = zip(leaves, streams.leaves_like(structure, output) or [], strict=True)
         leaves = [a if a is None else a.to(torch.promote_types(a.dtype, b.dtype)) for a, b in pairs]
-    return streams.unflatten(leaves, structure)
+    return streams.cloned(streams.unflatten(leaves, structure))
 
 
 def _if_alike(outputs: list[Any]) -> Any:

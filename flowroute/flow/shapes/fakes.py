@@ -11,16 +11,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._torch import (
-    TorchDispatchMode,
+    call_without_hooks,
     fake_tensors,
-    forward_hooks_of,
+    has_forward_hooks,
     is_dtensor,
     is_fake,
     is_lazy,
     new_fake_mode,
-    pytree,
-    writes_to_arguments,
 )
+from ...errors import FlowError
 from ...experts.grouped import GroupedMLP
 from ...experts.run import check_input as check_experts_input
 from ...graph.wiring import Input, Node
@@ -30,11 +29,14 @@ from ...routing.stepwise import Stepwise
 from ...routing.switch import Switch
 from ..flow import Flow
 from . import control
+from .fencing import Fencing, fake_like
 from .passes import Counting, Pass, Watcher, flops_per_slot, same_random_state, wrap
 from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
 from .twins import below
 
 Attempt = tuple[Callable[..., Any], Any, dict[str, Any]]  # a call: function, args and kwargs
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 @dataclass
@@ -62,7 +64,7 @@ class FakePass(Pass):
         self.slots: dict[str, int] = {}  # the most branches that a row takes, by switch
         self.takes_one_for_many = takes_one_for_many
         self._evaluating = evaluating
-        self._mode = new_fake_mode()
+        self._mode = new_fake_mode(_refuse_escaped)
         self._innermost: tuple[Exception, Attempt, bool] | None = None
         self._skipped_a_hook = False
         self._feeds: list[tuple[str, str, Any]] = []
@@ -75,7 +77,7 @@ class FakePass(Pass):
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(bool(self._watched)))
             stack.enter_context(fake_tensors(self._mode))
-            stack.enter_context(_Fencing(self))
+            stack.enter_context(Fencing())
             if self._watched:
                 stack.enter_context(Counting(self))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _refuse))
@@ -95,11 +97,7 @@ class FakePass(Pass):
         return nn.Parameter(fake, fake.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
     def activation(self, like: Tensor) -> Tensor:
-        place: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
-        if like.is_quantized:
-            return UNKNOWN  # type: ignore[no-any-return]
-        fake = torch.empty_strided(like.shape, like.stride(), **place)
-        return fake.requires_grad_(like.requires_grad)
+        return UNKNOWN if like.is_quantized else fake_like(like).requires_grad_(like.requires_grad)
 
     def stand_in(self, module: nn.Module) -> nn.Module | None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -110,13 +108,13 @@ class FakePass(Pass):
         return None
 
     def dress(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
-        twin.training &= not self._evaluating
-        before, after = map(bool, forward_hooks_of(twin))
-        for hooks in forward_hooks_of(twin, and_backward=True):
-            hooks.clear()
+        if self._evaluating and getattr(twin, "track_running_stats", False):
+            twin.training = False
+        before, after = has_forward_hooks(twin)
         control.dress(self, twin, path)
         super().dress(twin, original, path)
         wrap(twin, "forward", functools.partial(self._forward, before, after))
+        call_without_hooks(twin)
 
     def attempt(self, path: str | None, function: Callable[[], Any]) -> Any:
         """The function's result, or UNKNOWN if it raises."""
@@ -183,6 +181,13 @@ class FakePass(Pass):
         return self._storages.setdefault(id(storage), (storage, mark := object()))[1] is mark
 
 
+def _refuse_escaped() -> NoReturn:
+    raise FlowError(
+        "This is a fake tensor, which some code kept, perhaps in a global cache, when the shapes "
+        "of a flow were checked. Clear that cache, and pass check=False to build and edit."
+    )
+
+
 def _refuse(_: None) -> NoReturn:
     raise UnknowableError("it runs a backward pass")
 
@@ -201,6 +206,14 @@ class _Tolerant(Watcher):
 
     run_of: FakePass
 
+    def run(self, inputs: dict[str, Any]) -> Any:
+        run, wiring = self.run_of, self.wiring
+        # Whose values a hook that did not run might have changed
+        self._doubtful = set(wiring.inputs) if run._skipped_a_hook else set()
+        result = super().run(inputs)
+        run._skipped_a_hook = any(port.owner in self._doubtful for port in wiring.results)
+        return result
+
     def check(self, value: Any, declared: Input) -> None:
         if value is not UNKNOWN:
             super().check(value, declared)
@@ -217,35 +230,22 @@ class _Tolerant(Watcher):
             (below(scope, f"{node.name}:{slot}"), below(scope, port), spec_of(value))
             for (slot, port), value in zip(node.feeds, [*args, *kwargs.values()], strict=True)
         ]
+        run._skipped_a_hook = any(port.owner in self._doubtful for port in node.reads)
+
+        def attempt() -> Any:
+            result = Watcher.call(self, node, module, args, kwargs)
+            if node.outputs is not None and result is not UNKNOWN:
+                Watcher.unpack(self, result, node.outputs)
+            return result
+
         try:
-            path = None if self.path is None else below(scope, node.name)
-            return run.attempt(path, functools.partial(super().call, node, module, args, kwargs))
+            return run.attempt(None if self.path is None else below(scope, node.name), attempt)
         finally:
             run._feeds = outer
+            self._doubtful.update([node.name] if run._skipped_a_hook else [])
 
     def unpack(self, result: Any, names: tuple[str, ...]) -> Any:
-        try:
-            return super().unpack(result, names)
-        except ValueError:
-            return [UNKNOWN] * len(names)
-
-
-class _Fencing(TorchDispatchMode):
-    """Keeps real tensors and other ranks out of it. Torch's own mode would add to a real tensor."""
-
-    def __init__(self, run: FakePass) -> None:
-        super().__init__()
-        self._run = run
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise UnknowableError("it talks to other ranks")
-        if writes_to_arguments(func):
-            args, kwargs = pytree.tree_map_only(Tensor, self._fake, (args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-    def _fake(self, tensor: Tensor) -> Tensor:
-        return tensor if is_fake(tensor) else self._run.activation(tensor.detach())
+        return [UNKNOWN] * len(names) if result is UNKNOWN else super().unpack(result, names)
 
 
 class _Blaming(TorchFunctionMode):
@@ -257,7 +257,18 @@ class _Blaming(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
+                return self._one_step(func, args)
             return func(*args, **(kwargs or {}))
         except Exception as error:
             self._run.blame(error, (func, args, kwargs or {}), is_torchs=True)
             raise
+
+    def _one_step(self, func: Any, args: tuple[Any, ...]) -> Any:
+        """On fake tensors a recurrent layer is a slow loop, in which one step is like any other."""
+        x, *others, batch_first = args
+        time, length = int(batch_first), x.shape[int(batch_first)]
+        with self._run.apart() as cost:
+            step, *states = func(x.narrow(time, 0, 1).clone(), *others, batch_first)
+        self._run.cost.add(cost, length, length)
+        return step.repeat_interleave(length, time), *states

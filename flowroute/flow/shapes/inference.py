@@ -5,7 +5,7 @@ by running twice at different sizes, and seeing which dimensions follow.
 """
 
 import itertools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,11 +23,18 @@ from ..parts import parts_of
 from . import verdict
 from .fakes import FakePass
 from .specs import UNKNOWN, describe, with_free_dimensions
-from .twins import below
+from .twins import EXAMPLE_REACH, below
 
 # For free dimensions: sizes that halve often, and then two extremes to test a failure against.
 _SIZES = (32, 96)
 _EXTREMES = (768, 1)
+# Which of the dimensions of an example's tensor that are as large as the batch are the batch
+_BATCH_RULES: tuple[Callable[[list[int], bool], list[int]], ...] = (
+    lambda dims, is_first: [dim for dim in dims if dim == 0],
+    lambda dims, is_first: [0] if is_first else [],
+    lambda dims, is_first: dims[:1],
+    lambda dims, is_first: [0] if is_first else dims[-1:],
+)
 
 
 class Shapes(Mapping[str, Any]):
@@ -96,7 +103,16 @@ def check_declared(flow: Flow) -> None:
 class Trial:
     """The fake passes of one model, on an example or else on its declared inputs."""
 
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        views: Mapping[int, nn.Module] | None = None,
+    ) -> None:
+        """`views` has flows to run in the place of the modules with these ids."""
+        self._views = views or {}
+        self._batch_rule = _BATCH_RULES[0]
         if not isinstance(model, nn.Module):
             raise FlowError(f"The flow is {kind_of(model)}. Pass a Flow, or a module.")
         self.extent = nesting.require_inspectable(model)
@@ -119,7 +135,7 @@ class Trial:
         first = self.first(watched)
         suspects = [path for path, x in first.failures.items() if verdict.is_about_shapes(x)]
         if suspects:
-            # In evaluation mode, since BatchNorm in training refuses a batch that it could serve.
+            # With norms in evaluation mode: in training they refuse a batch that they could serve.
             sizes = (*_SIZES, *_EXTREMES) if self.is_free else _SIZES[:1]
             # A free batch that happens to be one row does not make a choice per row go away.
             options = {"evaluating": True, "takes_one_for_many": self.is_free}
@@ -133,7 +149,13 @@ class Trial:
         """The specs of the first pass, by port."""
         if self.example is None and not self.is_free:
             return first.ports
-        return self.merged(first.ports, self.run_again().ports)
+        if self.example is None:
+            return self.merged(first.ports, self.run_again().ports)
+        for self._batch_rule in _BATCH_RULES:
+            second = self.run_again()
+            if _passed(second) >= _passed(first):
+                return self.merged(first.ports, second.ports)
+        return first.ports  # it runs at no other size
 
     def run_again(self, watched: Container[str] = ()) -> FakePass:
         """A pass at other sizes than the first."""
@@ -152,6 +174,7 @@ class Trial:
         return run
 
     def _call(self, run: FakePass, size: int) -> Any:
+        run.views = self._views
         twin: Any = run.module(self.model, "")
         if self.example is not None:
             args, kwargs = self._fake_example(run, is_resized=size != _SIZES[0])
@@ -171,13 +194,16 @@ class Trial:
 
     def _fake_example(self, run: FakePass, is_resized: bool) -> Any:
         leaves, structure = flatten(self.example)
-        batch = next((x.shape[0] for x in leaves if isinstance(x, Tensor) and x.ndim), None)
+        first = next((x for x in leaves if isinstance(x, Tensor) and x.ndim), None)
+        run.reach = EXAMPLE_REACH
 
         def fake(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return run.value(leaf)
-            if is_resized and leaf.ndim and leaf.shape[0] == batch:
-                shape = (2 * leaf.shape[0] or 2, *leaf.shape[1:])
+            if is_resized and first is not None:
+                batches = [dim for dim, size in enumerate(leaf.shape) if size == first.shape[0]]
+                dims = self._batch_rule(batches, leaf is first)
+                shape = [2 * n or 2 if dim in dims else n for dim, n in enumerate(leaf.shape)]
                 return torch.empty(shape, dtype=leaf.dtype, device=leaf.device)
             return run.activation(leaf) if leaf.layout == torch.strided else UNKNOWN
 

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import random
 import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -140,11 +142,24 @@ def wrap(twin: nn.Module, method: str, around: Callable[..., Any]) -> None:
     """Have a twin's `method(...)` be `around(the old method, ...)`, with the old signature."""
     old = getattr(twin, method)
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return around(old, *args, **kwargs)
 
-    vars(wrapper)["__wrapped__"] = old
-    vars(twin)[method] = wrapper
+    # A method, as code that looks at a module's forward expects.
+    vars(wrapper)["__wrapped__"] = old.__func__ if type(old) is MethodType else _unbound(old)
+    vars(twin)[method] = MethodType(wrapper, twin)
+
+
+def _unbound(function: Callable[..., Any]) -> Any:
+    """Something with the signature that `function` would have as a method."""
+
+    def method() -> None: ...
+
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(method)["__signature__"] = inspect.Signature([first, *parameters])
+    return method
 
 
 def flops_per_slot(experts: GroupedMLP) -> int:
@@ -167,6 +182,9 @@ class Counting(TorchDispatchMode):
             aten.mkldnn_rnn_layer: _recurrent_flops,
             aten.mv: _product_flops,
             aten.dot: _product_flops,
+            aten.addmm_: flop_registry[aten.addmm],
+            aten.baddbmm_: flop_registry[aten.baddbmm],
+            aten._trilinear: _bilinear_flops,
         }
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -179,6 +197,10 @@ class Counting(TorchDispatchMode):
 
 def _recurrent_flops(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, **__: Any) -> int:
     return 2 * x.shape[:-1].numel() * (from_input.numel() + from_state.numel())
+
+
+def _bilinear_flops(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return 2 * x.shape[0] * weight.numel()
 
 
 def _product_flops(a: Tensor, *_: Any, **__: Any) -> int:

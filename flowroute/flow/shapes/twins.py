@@ -4,15 +4,21 @@ A deep copy would copy the weights, and whatever else a module refers to, such a
 """
 
 import collections
+import copy
 import functools
-from collections.abc import Callable
-from types import CellType, FunctionType, MethodType
+import random
+import sys
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._torch import HOOKS, children_of, unwrap
 
+_REACH = 2  # how many plain objects deep to copy. A trainer leads to everything.
+EXAMPLE_REACH = 8
 _SEQUENCES = (list, set, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
@@ -22,6 +28,8 @@ class Twins:
 
     def __init__(self) -> None:
         self._made: dict[int, tuple[Any, Any]] = {}  # the original, to keep its id, and the twin
+        self.views: Mapping[int, nn.Module] = {}  # to copy in the place of the module with this id
+        self.reach = _REACH
 
     def tensor(self, tensor: Tensor) -> Tensor:
         raise NotImplementedError
@@ -36,6 +44,7 @@ class Twins:
 
     def module(self, module: nn.Module, path: str | None) -> nn.Module:
         module = unwrap(module)
+        module = self.views.get(id(module), module)
         if (stand_in := self.stand_in(module)) is not None:
             return stand_in
         twin: nn.Module = object.__new__(type(module))
@@ -85,7 +94,27 @@ class Twins:
         if kind is functools.partial:
             args, keywords = self.value(value.args), self.value(value.keywords)
             return functools.partial(self.value(value.func), *args, **keywords)
-        return self._function(value) if kind is FunctionType else value
+        if is_generator(value):
+            return self._remember(value, copy.deepcopy(value))
+        return self._function(value) if kind is FunctionType else self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        """A user's plain object, such as a cache of keys and values."""
+        cls: Any = type(value)
+        package = cls.__module__.partition(".")[0]
+        is_foreign = package in sys.stdlib_module_names or package in ("torch", "flowroute")
+        is_plain = cls.__new__ is object.__new__ and not is_foreign and not hasattr(cls, "__del__")
+        if not self.reach or not (
+            cls is SimpleNamespace or (is_plain and hasattr(value, "__dict__"))
+        ):
+            return value
+        if not vars(value) or (hasattr(cls, "__slots__") and cls.__slots__):
+            return value  # one with no attributes may be a marker, known by its identity
+        twin = self._remember(value, cls.__new__(cls))
+        self.reach -= 1
+        vars(twin).update({name: self.value(x) for name, x in vars(value).items()})
+        self.reach += 1
+        return twin
 
     def _function(self, function: FunctionType) -> Callable[..., Any]:
         """The same code, over twins of the variables of its closure and of its mutable globals."""
@@ -112,6 +141,12 @@ class Twins:
     def _remember(self, original: Any, twin: Any) -> Any:
         self._made[id(original)] = original, twin
         return twin
+
+
+def is_generator(value: object) -> bool:
+    """Of random numbers: Python's, numpy's or torch's."""
+    is_numpys = type(value).__module__.startswith("numpy.random") and hasattr(value, "uniform")
+    return is_numpys or type(value) in (random.Random, torch.Generator)
 
 
 def below(path: str, name: object) -> str:

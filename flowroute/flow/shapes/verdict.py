@@ -20,7 +20,9 @@ from ...errors import FlowError, printable
 from .fakes import Attempt, Failure, FakePass
 from .specs import describe, with_free_dimensions
 
-_ABOUT_SHAPES = re.compile(r"shape|size|dim|broadcast|channel|elements|features|\dD\b", re.I)
+_ABOUT_SHAPES = re.compile(
+    r"shape|size|dim|broadcast|channel|elements|features|`outputs`|\dD\b", re.I
+)
 # Types and devices may yet be converted, and a fake tensor's strides are not always the real ones.
 _ABOUT_MORE = re.compile(r"dtype|device|stride|fake|\bmeta\b| on (cuda|mps|xpu)", re.I)
 _MOST_COMBINATIONS = 256
@@ -36,10 +38,11 @@ def is_about_shapes(failure: Failure) -> bool:
     if not isinstance(error, (RuntimeError, ValueError, IndexError, AssertionError)):
         return False
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    from_torch = failure.is_torchs or frame.f_globals.get("__name__", "").startswith("torch.nn.")
-    message = re.sub(r"^(In (node|branch) (['\"]).*?\3: )+", "", str(error))  # names say nothing
-    if not from_torch and not isinstance(error, FlowError):
+    home = frame.f_globals.get("__name__", "")
+    is_ours = isinstance(error, FlowError)
+    if not (is_ours or failure.is_torchs or home.startswith(("torch.nn.", "einops."))):
         return False
+    message = re.sub(r"""(?<!\w)(['"]).*?(?<!\\)\1""", "", str(error))  # names say nothing
     return bool(_ABOUT_SHAPES.search(message)) and not _ABOUT_MORE.search(message)
 
 
@@ -50,6 +53,7 @@ def require_fit(path: str, runs: list[FakePass], *, sizes_are_free: bool) -> Non
         return
     if any(path in run.reached and path not in run.failures for run in runs):
         return
+    sizes_are_free &= "`outputs`" not in str(failure.error)  # no size changes what it returns
     others = [run.failures[path] for run in runs[1:] if path in run.failures]
     others = [other for other in others if _are_alike(failure, other)]
     if sizes_are_free and (not others or _passes_at_other_sizes(runs[0], failure, others)):
@@ -84,24 +88,29 @@ def _passes_at_other_sizes(run: FakePass, failure: Failure, others: list[Failure
     assert failure.innermost is not None
     sizes = _sizes(failure.innermost)
     elsewhere = [_sizes(other.innermost) for other in others if other.innermost]
+    courses = {at: (size, *(other[at] for other in elsewhere)) for at, size in sizes.items()}
+    free = {at: course for at, course in courses.items() if len(set(course)) > 1}
+    fixed = {at: size for at, size in sizes.items() if at not in free and size > 0}
     # Sizes that went up and down together, in the same dimension, are one variable.
     variables: dict[Any, list[tuple[int, int]]] = {}
-    fixed: Sizes = {}
-    for place, size in sizes.items():
-        course = (size, *(other[place] for other in elsewhere))
-        if len(set(course)) > 1:
-            variables.setdefault((place[1], course), []).append(place)
-        elif size > 0:
-            fixed[place] = size
-    if not variables:
-        return False
+    for at in sorted(free, key=lambda at: at[1] == 0):
+        key = (at[1], free[at]) if at[1] else next((k for k in variables if k[1] == free[at]), None)
+        if key is None:  # an int that was computed from a free size, in a way that we can't redo
+            return True
+        variables.setdefault(key, []).append(at)
+    message, trials = str(failure.error), []
+    for values in _assignments(list(variables), fixed, message) if variables else ():
+        pairs = zip(variables.values(), values, strict=True)
+        trials.append({at: value for places, value in pairs for at in places})
+    # Two inputs' free sizes may also differ, as a mask's first does from the batch.
+    apart = [at for places in variables.values() for at in places if at[1] and len(places) > 1]
+    trials += [{at: size} for at in apart for size in _numbers_in(message)]
     with run.modes():
-        for values in _assignments(list(variables), fixed, str(failure.error)):
-            pairs = zip(variables.values(), values, strict=True)
-            changed = {place: value for places, value in pairs for place in places}
-            if _passes(run, failure.innermost, sizes | changed):
-                return True
-    return False
+        return any(_passes(run, failure.innermost, sizes | trial) for trial in trials)
+
+
+def _numbers_in(message: str) -> list[int]:
+    return sorted({int(number) for number in re.findall(r"\b[1-9]\d{0,6}\b", message)})
 
 
 def _assignments(variables: list[Any], fixed: Sizes, message: str) -> Iterator[tuple[int, ...]]:
@@ -112,7 +121,7 @@ def _assignments(variables: list[Any], fixed: Sizes, message: str) -> Iterator[t
     by_dim = [{i - len(s): int(x) for i, x in enumerate(s) if x.isdigit()} for s in shapes]
     for _, group in itertools.groupby(fixed.items(), lambda item: item[0][0]):
         by_dim.append({dim: size for (_, dim), size in group})
-    named = {int(number) for number in re.findall(r"\b[1-9]\d{0,6}\b", message)}
+    named = _numbers_in(message)
     products = {math.prod(shape.values()) for shape in by_dim}
     plain = math.prod(size for (_, dim), size in fixed.items() if dim == 0)
     candidates = sorted({1, plain, *named, *fixed.values(), *products} - {0})
@@ -136,7 +145,7 @@ def _passes(run: FakePass, attempt: Attempt, sizes: Sizes) -> bool:
             shape = [sizes[position, dim] for dim in range(-leaf.ndim, 0)]
             if math.prod(shape) >= 1 << 56:  # past what a tensor can count
                 return False
-            leaves[position] = leaf.new_empty(shape)
+            leaves[position] = torch.empty(shape, dtype=leaf.dtype, device=leaf.device)
         elif type(leaf) is int:
             leaves[position] = sizes[position, 0]
     args, kwargs = pytree.tree_unflatten(leaves, structure)

@@ -64,9 +64,7 @@ class Assembly:
                     "it, or wrap the model in an nn.Sequential."
                 )
         vars(scope).update(tables, training=module.training)
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor):  # so that `.to` moves it
-                scope.register_buffer(name, value, persistent=False)
+        vars(scope).update({k: x for k, x in vars(module).items() if isinstance(x, Tensor)})
         for name, child in children_of(module).items():
             if child is not None and not self._model.stays_whole(child):
                 if id(child) not in self._scopes:
@@ -148,13 +146,11 @@ class Assembly:
         """Add a member that the model did not have, and that adds no key. Return its path."""
         path = self._free_name(self._nearest_scope(scope), base)
         holder, name = holder_of(self._flow, path)
-        if isinstance(member, Tensor):
-            holder.register_buffer(name, member, persistent=False)
-        elif isinstance(member, nn.Module):
+        if isinstance(member, nn.Module):
             if isinstance(member, (Call, runtime.Training)):
                 member.training = holder.training
             children_of(holder)[name] = member
-        else:
+        else:  # a tensor too, which `.to` then leaves alone, as it does in the model
             vars(holder)[name] = member
         return path
 

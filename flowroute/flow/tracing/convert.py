@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._torch import HOOKS, unwrap
+from ..._torch import has_hooks, unwrap
 from ...errors import FlowError, kind_of, printable, suggest
 from .. import nesting
 from ..flow import Flow
 from .assembly import Assembly
-from .tracer import CannotFollowError, Model
+from .proxies import CannotFollowError
+from .tracer import Model
 from .variants import UntraceableError, Variants, where
 
 # A module that overrides one of these does more than its forward shows.
@@ -52,9 +53,9 @@ def from_module(
         return model
     nesting.require_inspectable(model)
     _check_root(model)
-    whole = _Whole(model, keep)
+    whole, freezes_placement = _Whole(model, keep), False
     while True:
-        traced = Model(model, whole, {})
+        traced = Model(model, whole, freezes_placement)
         variants = Variants(traced, inputs)
         try:
             trace = variants.trace()
@@ -69,13 +70,15 @@ def from_module(
         except UntraceableError as error:
             # A Sequential needs no tracing, so it converts whatever its layers are.
             layer = next((path for path in error.stack if not _is_sequential(model, path)), "")
-            if not whole.add(layer):
+            if whole.add(layer) or (error.is_ours and whole.add(error.stack[-1])):
+                continue
+            if freezes_placement or not error.is_ours:
                 raise _explained(error, model, variants) from error.__cause__
-    for lost in (
-        *(f"assigns {x!r}" for x in sorted(variants.lost)),
-        *_overrides(model, _BEHAVIOUR),
-    ):
-        warnings.warn(f"{type(model).__name__} {lost}, and the flow does not.", stacklevel=2)
+            freezes_placement = True
+    lost = [f"assigns {name!r}" for name in sorted(variants.lost)]
+    lost += ["follows the dtype and device of its weights"] if freezes_placement else []
+    for behaviour in (*lost, *_overrides(model, _BEHAVIOUR)):
+        warnings.warn(f"{type(model).__name__} {behaviour}, and the flow does not.", stacklevel=2)
     return Assembly(traced, variants.defaults).flow(trace)
 
 
@@ -84,7 +87,7 @@ class _Whole:
 
     def __init__(self, model: nn.Module, keep: Iterable[Any]) -> None:
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._ids = {id(module) for module in self._modules.values() if _must_stay_whole(module)}
+        self._ids = {id(module) for module in self._modules.values() if must_stay_whole(module)}
         for one in (
             [keep] if isinstance(keep, (str, type)) or not isinstance(keep, Iterable) else keep
         ):
@@ -115,11 +118,11 @@ class _Whole:
         return True
 
 
-def _must_stay_whole(module: nn.Module) -> bool:
+def must_stay_whole(module: nn.Module) -> bool:
     cls = type(module)
     is_torchs = cls.__module__.startswith(("torch.nn", "torch.ao.nn")) and cls not in _CONTAINERS
     is_opaque = isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin))
-    does_more = _has_hooks(module) or bool(_overrides(module, _BEHAVIOUR + _STORAGE))
+    does_more = has_hooks(module) or bool(_overrides(module, _BEHAVIOUR + _STORAGE))
     return is_torchs or _is_ours(module) or is_opaque or does_more or unwrap(module) is not module
 
 
@@ -131,12 +134,8 @@ def _is_ours(module: nn.Module) -> bool:
     )
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return any(vars(module).get(name) for name in HOOKS)
-
-
 def _overrides(module: nn.Module, methods: Sequence[str]) -> list[str]:
-    cls = type(module)
+    cls = nn.Module if isinstance(module, torch.fx.GraphModule) else type(module)
     return [f"overrides {m}" for m in methods if getattr(cls, m) is not getattr(nn.Module, m)]
 
 
@@ -146,7 +145,7 @@ def _check_root(model: nn.Module) -> None:
         raise FlowError(f"The model is inside {kind_of(model)}. Convert it first, then wrap it.")
     if _is_ours(model):
         raise FlowError(f"{name} is not traced. FlowBuilder(model).build() makes it one node.")
-    if _has_hooks(model):
+    if has_hooks(model):
         raise FlowError(
             f"{name} has hooks of its own, which tracing would leave out. Remove them, and "
             "register them on the flow."

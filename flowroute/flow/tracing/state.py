@@ -1,6 +1,8 @@
 """Watching what a traced `forward` does besides computing, and undoing it."""
 
 import contextlib
+import copy
+import pickle
 import random
 import sys
 import threading
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from ..._torch import HOOKS, TABLES, without_function_modes
+from ..shapes.twins import is_generator
 
 _ABSENT = object()
 
@@ -20,7 +23,10 @@ class Attributes:
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._tables: list[tuple[str, str | None, Any, Any]] = []
+        self._generators: list[tuple[str, Any, Any]] = []
         for path, module in modules.items():
+            own = [x for x in vars(module).values() if is_generator(x)]
+            self._generators += [(path, x, copy.deepcopy(x)) for x in own]
             self._tables.append((path, None, vars(module), dict(vars(module))))
             for name, value in vars(module).items():
                 if name not in HOOKS and isinstance(value, (dict, list, set)):
@@ -38,7 +44,18 @@ class Attributes:
             elif _identities(live) != _identities(old):
                 yield path, name or "buffers", old, live
 
+    def drawers(self) -> Iterator[str]:
+        """The modules that have drawn from a generator of their own."""
+        return (
+            path for path, live, old in self._generators if pickle.dumps(live) != pickle.dumps(old)
+        )
+
     def restore(self) -> None:
+        for _, live, old in self._generators:
+            if hasattr(live, "bit_generator"):
+                live.bit_generator.state = old.bit_generator.state
+            else:
+                live.__setstate__(old.__getstate__())
         for _, _, live, old in self._tables:
             if _identities(live) != _identities(old):
                 live.clear()
@@ -63,17 +80,19 @@ def random_state() -> Any:
 
 
 @contextlib.contextmanager
-def training_as(mode: bool, on_read: Callable[[nn.Module], None]) -> Iterator[None]:
-    """In this thread, every module's `training` reads as `mode`, and `on_read` is told whose."""
+def watching_training(
+    on_read: Callable[[nn.Module], bool | None], on_write: Callable[[nn.Module], None]
+) -> Iterator[None]:
+    """In this thread, a module's `training` is what `on_read` says, unless that is None."""
     thread = threading.get_ident()
 
     def read(module: nn.Module) -> Any:
-        if threading.get_ident() != thread:
-            return vars(module)["training"]
-        on_read(module)
-        return mode
+        mode = on_read(module) if threading.get_ident() == thread else None
+        return vars(module)["training"] if mode is None else mode
 
     def write(module: nn.Module, value: bool) -> None:
+        if threading.get_ident() == thread:
+            on_write(module)
         vars(module)["training"] = value
 
     nn.Module.training = property(read, write)  # type: ignore[assignment]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -38,6 +38,18 @@ class Trace:
     steps: list[Step]
     result: Any
     readers: list[str] = field(default_factory=list)  # the modules whose `training` was read
+
+    def without_unused(self, candidates: Container[Step]) -> "Trace":
+        used: list[Any] = []
+        map_nested(used.append, self.result)
+        needed, steps = {x for x in used if isinstance(x, Step)}, []
+        for step in reversed(self.steps):
+            if step in needed or step not in candidates:
+                steps.append(step)
+                map_nested(
+                    lambda x: needed.add(x) if isinstance(x, Step) else x, (step.args, step.kwargs)
+                )
+        return Trace(steps[::-1], self.result, self.readers)
 
 
 def first_difference(a: Trace, b: Trace) -> int | None:

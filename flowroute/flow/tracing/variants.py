@@ -15,9 +15,10 @@ import torch
 
 from ...errors import FlowError, suggest
 from ..shapes.passes import same_random_state
+from .proxies import CannotFollowError
 from .state import Attributes
 from .steps import Source, Trace, are_equal, first_difference, merge
-from .tracer import CannotFollowError, Model, Tracer
+from .tracer import Model, Tracer
 
 MAX_OPTIONAL = 5  # inputs that default to None. Each doubles the traces.
 
@@ -27,8 +28,9 @@ _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 class UntraceableError(Exception):
     """fx stopped in the forward of the last module in `stack`. Its error is the cause."""
 
-    def __init__(self, stack: list[str]) -> None:
+    def __init__(self, stack: list[str], is_ours: bool) -> None:
         self.stack = stack
+        self.is_ours = is_ours  # it may have stopped at something that plain fx would freeze
 
 
 class Variants:
@@ -86,6 +88,8 @@ class Variants:
         try:
             with same_random_state(set()):
                 tracer, trace = self._run(training, left_out)
+                for path in attributes.drawers():
+                    raise CannotFollowError(path, "it draws random numbers of its own")
                 changes = [x for x in attributes.changes() if not tracer.is_same_tensor(*x[2:])]
                 for path, name, _, _ in changes:
                     if path and not self._model.stays_whole(tracer.modules[path]):
@@ -118,7 +122,7 @@ class Variants:
         except CannotFollowError:
             raise
         except Exception as error:
-            raise UntraceableError(tracer.stack) from error
+            raise UntraceableError(tracer.stack, tracer.stack[-1] in tracer.held_back) from error
 
     def _inputs(self, chosen: Sequence[str] | None) -> dict[str, Any]:
         named = {name: p for name, p in self._parameters.items() if p.kind not in _VARIADIC}

@@ -1,0 +1,57 @@
+"""Each part's parameters, and those of them that one row uses at most."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from .._torch import children_of, is_lazy, unwrap
+from ..routing.stacked import StackedBranches
+from ..routing.switch import Switch
+from .outline import Part
+
+Sizes = dict[int, int]  # the elements of each parameter, by its id, so that a shared one is one
+
+
+def count_parameters(root: Part, slots: Mapping[str, int]) -> dict[str, tuple[Sizes, Sizes]]:
+    """All and the active ones, by path. `slots` has each switch's k, where a pass has found it."""
+    always = _outside_of_branches(root.module)
+    counted: dict[str, tuple[Sizes, Sizes]] = {}
+    for part, _ in reversed(list(root.walk())):
+        module = part.module
+        own = {id(x): x.numel() for x in module.parameters() if not is_lazy(x)}
+        below = {key for inner in part.parts for key in counted[inner.path][0]}
+        used = part.parts
+        if isinstance(module, Switch):
+            k = slots.get(part.path) or getattr(module.router, "k", 1)
+            branches = [inner for inner in used if inner.name.partition(".")[0] == "branches"]
+            if isinstance(stacked := branches[0].module, StackedBranches):
+                whole, n = counted[branches[0].path][0], len(stacked)
+                counted[branches[0].path] = (
+                    whole,
+                    {key: x * min(k, n) // n for key, x in whole.items()},
+                )
+            extra = {
+                x.path: sum(n for key, n in counted[x.path][1].items() if key not in always)
+                for x in branches
+            }
+            idle = set(sorted(extra, key=extra.__getitem__)[:-k])
+            used = [inner for inner in used if inner.path not in idle]
+        active = {key: size for key, size in own.items() if key not in below}
+        for inner in used:
+            active |= {key: max(x, active.get(key, 0)) for key, x in counted[inner.path][1].items()}
+        counted[part.path] = own, active
+    return counted
+
+
+def _outside_of_branches(model: nn.Module) -> set[int]:
+    found: set[int] = set()
+    stack = [model]
+    while stack:
+        module = unwrap(stack.pop())
+        found.update(map(id, module.parameters(recurse=False)))
+        children = children_of(module).items()
+        is_switch = isinstance(module, Switch)
+        stack += [
+            x for name, x in children if x is not None and not (is_switch and name == "branches")
+        ]
+    return found

@@ -1,0 +1,25 @@
+"""Patterns of nodes, to find in a flow and to rewrite. Import it as `P`."""
+
+from .explanation import explain
+from .folding import fold_batch_norm, remove_fixed_switches, remove_identities
+from .language import any_of, graph, op, optional, repeat, seq
+from .matches import find
+from .mixtures import group_branches, upcycle
+from .rewriting import rewrite
+
+__all__ = [
+    "any_of",
+    "explain",
+    "find",
+    "fold_batch_norm",
+    "graph",
+    "group_branches",
+    "op",
+    "optional",
+    "remove_fixed_switches",
+    "remove_identities",
+    "repeat",
+    "rewrite",
+    "seq",
+    "upcycle",
+]

@@ -1,0 +1,108 @@
+"""`explain`."""
+
+import itertools
+from typing import Any
+
+from torch import nn
+
+from ..errors import FlowError, suggest
+from .goals import Move, Mover
+from .kinds import Pattern
+from .language import require_pattern
+from .matches import by_site
+from .search import Found, fault_of
+from .sites import Model, Site
+
+_MOST_ENDS = 200  # how many nodes downstream are tried as the end of a match
+_MOST_STEPS = 50_000
+
+
+def explain(
+    flow: nn.Module, pattern: Pattern, node: str, *, example: Any = None, trace: bool = False
+) -> str:
+    """Why no match holds this node: how far the best try came, and what stopped it.
+
+    >>> from flowroute import patterns as P
+    >>> model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    >>> print(P.explain(model, P.seq(P.op(nn.Linear), P.op(nn.ReLU)), "0"))
+    No match at '0'. After '0': '1' is Tanh, where the pattern needs ReLU.
+    """
+    require_pattern(pattern)
+    model = Model(flow, example, nested=True, trace=trace)
+    nodes = {site.label(name): (site, name) for site in model.sites for name in site.wiring.nodes}
+    if not isinstance(node, str) or node not in nodes:
+        raise FlowError(f"There is no node {node!r}. {suggest(node, nodes)}")
+    matches = [match for _, found in by_site(model, pattern, lambda x: x) for match in found]
+    for match in matches:
+        if node in match.nodes:
+            return f"The pattern matches at {node!r}: {match}."
+    return f"No match at {node!r}. {_Inquiry(*nodes[node], pattern).reason(matches)}."
+
+
+class _Inquiry:
+    """Tries to match through one node, from its input and from each end, and keeps the best try."""
+
+    def __init__(self, site: Site, name: str, pattern: Pattern) -> None:
+        self._site, self._name, self._mover = site, name, Mover(site, pattern)
+        self._mover.complain = self._note
+        self._trail: Any = None
+        self._length, self._holds_node = 0, False
+        self._best: tuple[int, Any, str] = (-1, None, "The pattern has no place for it")
+
+    def reason(self, matches: list[Any]) -> str:
+        stack: list[Any] = [(0, False, (x, None)) for x in reversed(self._starts())]
+        seen = set()
+        for _ in range(_MOST_STEPS):
+            if not stack:
+                break
+            self._length, self._holds_node, self._trail = stack.pop()
+            state = self._trail[0].state
+            if not state.goals and self._holds_node:
+                found = Found.along(self._trail)
+                fault = fault_of(found, self._site)
+                if fault is None:
+                    return self._overlap(found, matches)
+                self._note("", fault)
+            for move in reversed(self._mover.moves(state) if state.goals else []):
+                length = self._length + (move.taken is not None)
+                holds = self._holds_node or (
+                    move.taken is not None and move.taken.node == self._name
+                )
+                if (move.state, length, holds) not in seen:
+                    seen.add((move.state, length, holds))
+                    stack.append((length, holds, (move, self._trail)))
+        _, trail, why = self._best
+        names = sorted(
+            (x.node for x in Found.along(trail).taken), key=self._site.positions.__getitem__
+        )
+        shown = ", ".join(repr(self._site.label(name)) for name in names[:8])
+        return (
+            f"After {shown}{', ...' * (len(names) > 8)}: {why}"
+            if names
+            else why[0].upper() + why[1:]
+        )
+
+    def _starts(self) -> list[Move]:
+        wiring, mover = self._site.wiring, self._mover
+        node, ends = wiring.nodes[self._name], {self._name: None}
+        queue = [self._name]
+        for name in itertools.islice(queue, _MOST_ENDS):
+            later = [other for other in wiring.followers.get(name, []) if other not in ends]
+            ends |= dict.fromkeys(later)
+            queue += later
+        starts = [mover.start("input", port) for port in node.reads if mover.pattern._inputs]
+        starts += [
+            mover.start("output", x) for end in queue[:_MOST_ENDS] for x in wiring.nodes[end].writes
+        ]
+        return [start for start in starts if start is not None]
+
+    def _note(self, node: str, why: str) -> None:
+        is_relevant = self._holds_node or node == self._name or self._trail is None
+        if is_relevant and self._length > self._best[0]:
+            self._best = self._length, self._trail, why
+
+    def _overlap(self, found: Found, matches: list[Any]) -> str:
+        nodes = {self._site.label(taken.node) for taken in found.taken}
+        inside = (x for x in matches if any(self._site.path.startswith(n) for n in x.nodes))
+        winner = next((x for x in matches if nodes & set(x.nodes)), None) or next(inside, "another")
+        return f"It fits, but would overlap {winner}, which is longer or earlier"

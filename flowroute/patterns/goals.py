@@ -1,0 +1,311 @@
+"""The states of a match in progress, and the moves between them.
+
+A state is the goals that are left. A goal is a pattern with a term at each of its ports: a port of
+the graph, a variable, or None for an open one. A move takes a goal that touches a known port, and
+matches its node or opens it into smaller goals. So a match grows from any port, in both directions.
+
+A state leaves out what has been matched, so that all ways to it share the work from there on. That
+makes repeats, nested ones too, take linear time. It keeps only a ledger of the ports that goals
+still refer to, which shows when an inner value has a use that nothing can match any more. What the
+ledger can't show, `search.fault_of` checks of a finished match.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..errors import count_of
+from ..graph.wiring import Node, Port, Slot
+from .kinds import Choice, Net, Op, Pattern, Repeat, Test
+from .sites import Site
+
+NOTHING = Port("")  # what feeds a node that has no inputs
+Term = Port | int | None
+
+
+class Mark(NamedTuple):
+    """A goal that waits to learn a port: an "input" or "output" of the match, or an "open" one."""
+
+    role: str
+    number: int
+
+
+class Goal(NamedTuple):
+    pattern: Any  # a Pattern or a Mark
+    inputs: tuple[Term, ...]
+    outputs: tuple[Term, ...]
+    bounds: tuple[int, int | None] | None = None  # the rounds that are left of a repeat
+
+
+class Entry(NamedTuple):
+    """What the ledger has on one port."""
+
+    tied: frozenset[tuple[str, Slot]] = frozenset()  # its uses by matched nodes
+    is_inner: bool = False  # its node is matched, and all its uses must be too
+    is_output: bool = False
+
+
+class State(NamedTuple):
+    goals: tuple[Goal, ...]
+    ledger: tuple[tuple[Port, Entry], ...]
+
+
+class Taken(NamedTuple):
+    """A node that an op matched."""
+
+    node: str
+    test: Test
+    slots: tuple[Slot, ...]  # the inputs that the pattern ties
+
+
+class Move(NamedTuple):
+    state: State
+    taken: Taken | None
+    marks: tuple[tuple[Mark, Port], ...]
+
+
+Complaint = Callable[[str, str], None]  # takes a node or "", and why a move was not possible
+
+
+class Mover:
+    def __init__(self, site: Site, pattern: Pattern) -> None:
+        self.site, self.pattern = site, pattern
+        self._lenient = [test for test in pattern._tests if test.inside_inputs]
+        self.complain: Complaint | None = None
+
+    def start(self, role: str, port: Port) -> Move | None:
+        """The match's first input or output is this port."""
+        n_inputs = len(self.pattern._inputs)
+        inputs = tuple(range(n_inputs))
+        outputs = tuple(range(n_inputs, n_inputs + len(self.pattern._outputs)))
+        goals = [Goal(self.pattern, inputs, outputs)]
+        goals += [Goal(Mark("input", n), (x,), ()) for n, x in enumerate(inputs)]
+        goals += [Goal(Mark("output", n), (x,), ()) for n, x in enumerate(outputs)]
+        return self._move(goals, [(0 if role == "input" else n_inputs, port)], {}, None)
+
+    def moves(self, state: State) -> list[Move]:
+        """In the order of preference, among matches of one length."""
+        at = min(range(len(state.goals)), key=lambda n: _urgency(state.goals[n]))
+        goal, others = state.goals[at], [*state.goals[:at], *state.goals[at + 1 :]]
+        if isinstance(goal.pattern, Op):
+            found = self._matching(goal, others, dict(state.ledger))
+        else:
+            fresh = itertools.count(-1, -1)  # a state's own variables count up from 0
+            found = (
+                self._move([*goals, *others], pairs, dict(state.ledger), None)
+                for goals, pairs in _openings(goal, fresh)
+            )
+        return [move for move in found if move is not None]
+
+    def _matching(self, goal: Goal, others: list[Goal], ledger: Any) -> Iterator[Move | None]:
+        op, site = goal.pattern, self.site
+        for node in self._candidates(goal):
+            if any(name == node.name for entry in ledger.values() for name, _ in entry.tied):
+                continue  # it is matched already
+            why = site.objection(op.test, node) or _wrong_ports(op, node)
+            if why:
+                self._say(node.name, f"{site.label(node.name)!r} {why}")
+                continue
+            made = [
+                node.writes[p] if isinstance(p, int) else Port(node.name, p) for p in op._outputs
+            ]
+            feeds = {0: NOTHING} | dict(node.feeds)
+            for slots in _assignments(op, node):
+                entries = dict(ledger)
+                for slot in slots:
+                    entry = entries.get(feeds[slot], Entry())
+                    entries[feeds[slot]] = entry._replace(tied=entry.tied | {(node.name, slot)})
+                if not op.test.outside_uses and node.outputs is None:
+                    entries[made[0]] = entries.get(made[0], Entry())._replace(is_inner=True)
+                ports = [*(feeds[slot] for slot in slots), *made]
+                pairs = list(zip((*goal.inputs, *goal.outputs), ports, strict=True))
+                yield self._move(others, pairs, entries, Taken(node.name, op.test, slots))
+
+    def _candidates(self, goal: Goal) -> list[Node]:
+        wiring, wanted = self.site.wiring, goal.pattern.test.describe
+        for port in (term for term in goal.outputs if isinstance(term, Port)):
+            if port.owner not in wiring.nodes:
+                self._say(
+                    "", f"{str(port) or 'nothing'!r} is no node, where the pattern needs {wanted()}"
+                )
+            return [wiring.nodes[port.owner]] if port.owner in wiring.nodes else []
+        for port in (term for term in goal.inputs if isinstance(term, Port)):
+            readers = dict.fromkeys(
+                name for name, _ in self.site.uses(port) if name in wiring.nodes
+            )
+            if not readers:
+                self._say(
+                    "",
+                    f"no node reads {self.site.label(port)!r}, where the pattern needs {wanted()}",
+                )
+            return [wiring.nodes[name] for name in readers]
+        return wiring.order  # a part that nothing joins to the rest
+
+    def _move(
+        self, goals: list[Goal], pairs: list[Any], ledger: dict[Port, Entry], taken: Taken | None
+    ) -> Move | None:
+        """The state in which each pair of terms is one, or None if that can't be."""
+        values = self._unified(pairs, taken)
+        if values is None:
+            return None
+        numbers: dict[int, int] = {}
+        live: dict[Port, None] = {}
+
+        def resolved(term: Term) -> Term:
+            term = _resolve(term, values)
+            if type(term) is int:
+                return numbers.setdefault(term, len(numbers))
+            if term is not None:
+                live[term] = None  # type: ignore[index]
+            return term
+
+        left, marks = [], []
+        for pattern, inputs, outputs, bounds in goals:
+            port = _resolve(inputs[0], values) if type(pattern) is Mark else None
+            if not isinstance(port, Port):
+                left.append(
+                    Goal(pattern, (*map(resolved, inputs),), (*map(resolved, outputs),), bounds)
+                )
+                continue
+            marks.append((pattern, port))
+            if pattern.role == "output":
+                ledger[port] = ledger.get(port, Entry())._replace(is_output=True)
+        for port, entry in ledger.items():
+            if (
+                entry.is_inner
+                and not entry.is_output
+                and port not in live
+                and self._leaks(port, entry)
+            ):
+                return None
+        if sum(map(_fewest, left)) > len(self.site.wiring.nodes):
+            self._say("", "the flow has too few nodes")
+            return None
+        goals_left = tuple(left) if any(type(goal.pattern) is not Mark for goal in left) else ()
+        kept = tuple((port, ledger[port]) for port in live if port in ledger)
+        return Move(State(goals_left, kept), taken, tuple(marks))
+
+    def _unified(self, pairs: list[Any], taken: Taken | None) -> dict[int, Term] | None:
+        values: dict[int, Term] = {}
+        for pair in pairs:
+            a, b = _resolve(pair[0], values), _resolve(pair[1], values)
+            if a is None or b is None or a == b:
+                continue
+            if isinstance(a, Port) and isinstance(b, Port):
+                name, label = "" if taken is None else taken.node, self.site.label
+                who = f"{label(name)!r} has" if name else "there is"
+                self._say(name, f"{who} {label(b)!r} where the pattern ties {label(a)!r}")
+                return None
+            variable, value = (b, a) if isinstance(a, Port) else (a, b)
+            values[variable] = value  # type: ignore[index]
+        return values
+
+    def _leaks(self, port: Port, entry: Entry) -> bool:
+        """Whether an inner value has a use that the pattern does not account for."""
+        site = self.site
+        for name, slot in site.uses(port):
+            node = site.wiring.nodes.get(name)
+            if (name, slot) in entry.tied:
+                continue
+            if node is None or all(site.objection(test, node) for test in self._lenient):
+                self._say(port.owner, site.leak(port, name, slot))
+                return True
+        return False
+
+    def _say(self, node: str, why: str) -> None:
+        if self.complain is not None:
+            self.complain(node, why)
+
+
+def _resolve(term: Term, values: dict[int, Term]) -> Term:
+    while type(term) is int and term in values:
+        term = values[term]
+    return term
+
+
+def _urgency(goal: Goal) -> int:
+    """A port has one producer and many readers, so go backward where we can."""
+    if type(goal.pattern) is Mark:
+        return 9
+    knows_output, knows_input = (Port in map(type, terms) for terms in (goal.outputs, goal.inputs))
+    kind = type(goal.pattern)
+    if knows_output:
+        return 0 if kind is Op else 3 if kind is Repeat else 1
+    if knows_input:
+        return 2 if kind is Op else 5 if kind is Repeat else 4
+    return 6 if kind is Op else 8 if kind is Repeat else 7
+
+
+def _fewest(goal: Goal) -> int:
+    if goal.bounds is not None:
+        return goal.bounds[0] * goal.pattern.body.min_nodes  # type: ignore[no-any-return]
+    return getattr(goal.pattern, "min_nodes", 0)
+
+
+def _wrong_ports(op: Op, node: Node) -> str | None:
+    if op.count is not None and len(node.args) != op.count:
+        return f"has {count_of(len(node.args), 'positional input')}, and the pattern {op.count}"
+    for slot in op._inputs:
+        if slot not in dict(node.feeds) and (slot != 0 or op.count is not None):
+            return f"has no input {slot!r}"
+    for part in op._outputs:
+        if part >= len(node.writes) if isinstance(part, int) else part not in (node.outputs or ()):
+            return f"has no output {part!r}"
+    return None
+
+
+def _assignments(op: Op, node: Node) -> Iterator[tuple[Slot, ...]]:
+    """The node's slots for the op's tied inputs, in each way that the op allows."""
+    positional = [slot for slot in op._inputs if isinstance(slot, int)]
+    yield op._inputs
+    if op.test.commutative:
+        for chosen in itertools.permutations(range(len(node.args)), len(positional)):
+            if list(chosen) != positional:
+                moved = dict(zip(positional, chosen, strict=True))
+                yield tuple(moved.get(slot, slot) for slot in op._inputs)  # type: ignore[arg-type]
+
+
+def _openings(goal: Goal, fresh: Iterator[int]) -> Iterator[tuple[list[Goal], list[Any]]]:
+    """Each way to put smaller goals in a goal's place, with the terms that must then be one."""
+    pattern, outputs = goal.pattern, goal.outputs
+    inputs = tuple(next(fresh) if term is None else term for term in goal.inputs)
+    opened = [
+        Goal(Mark("open", 0), (new,), ())
+        for old, new in zip(goal.inputs, inputs, strict=True)
+        if old is None
+    ]
+    if isinstance(pattern, Choice):
+        for option in pattern.options:
+            yield [Goal(option, goal.inputs, outputs)], []
+    elif isinstance(pattern, Net):
+        wires = [*inputs, *(next(fresh) for _ in range(pattern.n_wires - len(inputs)))]
+        goals = [
+            Goal(
+                part,
+                tuple(x if x is None else wires[x] for x in ins),
+                tuple(wires[x] for x in outs),
+            )
+            for part, ins, outs in pattern.steps
+        ]
+        yield goals + opened, [(a, wires[b]) for a, b in zip(outputs, pattern.results, strict=True)]
+    else:
+        at_least, at_most = goal.bounds or (pattern.at_least, pattern.at_most)
+        if at_most != 1:
+            rest = max(at_least - 1, 1), None if at_most is None else at_most - 1
+            between = tuple(next(fresh) for _ in outputs)
+            feeding = {to: between[source] for source, to in pattern.links}
+            later = tuple(map(feeding.get, range(len(inputs))))
+            if Port in map(type, outputs):  # take the round off the end that we know
+                yield (
+                    [Goal(pattern.body, later, outputs), Goal(pattern, goal.inputs, between, rest)],
+                    [],
+                )
+            else:
+                yield (
+                    [Goal(pattern.body, goal.inputs, between), Goal(pattern, later, outputs, rest)],
+                    [],
+                )
+        if at_least <= 1:
+            yield [Goal(pattern.body, goal.inputs, outputs)], []
+        if not at_least:
+            yield opened, [(outputs[source], inputs[to]) for source, to in pattern.links]

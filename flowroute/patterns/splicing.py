@@ -1,0 +1,141 @@
+"""Putting one node in the place of a match, with all of its edges."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from .._torch import unwrap
+from ..errors import FlowError, count_of, locate
+from ..flow import names, signatures
+from ..flow.builder import FlowBuilder
+from ..flow.editor import Editor
+from ..flow.flow import Flow
+from ..flow.in_place import returns_new_tensor
+from ..flow.members import MISSING, member_at
+from ..flow.transaction import land
+from ..graph.wiring import Node, Port
+from .matches import Match
+from .sites import Site
+
+_RETURN_TUPLES = (nn.RNNBase, nn.LSTMCell, nn.MultiheadAttention, nn.AdaptiveLogSoftmaxWithLoss)
+
+
+class Contraction:
+    """One graph, in which some matches have each become a node."""
+
+    def __init__(self, matches: list[Match]) -> None:
+        self._groups: dict[str, Match] = {}
+        # A path back into a match stays within the run of matches that interleave with it.
+        self._horizons: dict[Match, list[int]] = {}
+        horizon = [-1]
+        for match in matches:
+            first, last = (match._site.positions[match._names[end]] for end in (0, -1))
+            horizon = horizon if first <= horizon[0] else [last]
+            horizon[0] = max(horizon[0], last)
+            self._horizons[match] = horizon
+
+    def add(self, match: Match) -> None:
+        self._groups |= dict.fromkeys(match._names, match)
+
+    def makes_cycle(self, match: Match) -> bool:
+        """Whether a path leaves the match and comes back into it."""
+        site, inside = match._site, set(match._names)
+        followers, seen = site.wiring.followers, set[str]()
+        stack = [x for name in inside for x in followers.get(name, []) if x not in inside]
+        while stack:
+            name = stack.pop()
+            if name in inside:
+                return True
+            if name not in seen and site.positions[name] <= self._horizons[match][0]:
+                group = self._groups[name]._names if name in self._groups else [name]
+                seen.update(group)
+                stack += [x for member in group for x in followers.get(member, [])]
+        return False
+
+
+def splice(site: Site, replacements: Mapping[Match, nn.Module], name: str | None) -> None:
+    """Edit the site's flow. The caller has its turn."""
+    splicer = _Splicer(site, None if site.form == "apart" else name)
+    for match, module in replacements.items():
+        try:
+            splicer.replace(match, module)
+        except FlowError as error:
+            locate(error, f"the replacement of {match}")
+            raise
+    land(splicer.editor, check=False)
+
+
+class _Splicer:
+    def __init__(self, site: Site, name: str | None) -> None:
+        self._site, self._name = site, name
+        self.editor = Editor(site.flow)
+        self._suffixes: dict[str, int] = {}
+
+    def replace(self, match: Match, module: nn.Module) -> None:
+        graph, old = self.editor._graph, [self._site.wiring.nodes[x] for x in match._names]
+        # A match next to this one may have been replaced, and its ports with it.
+        now = {port: graph.feeds[x.name][slot] for x in old for slot, port in x.feeds}
+        args = tuple(now.get(port, port) for port in match._args)
+        kwargs = tuple((keyword, now[port]) for keyword, port in match._kwargs)
+        if len(dict(kwargs)) < len(kwargs):
+            raise FlowError("Two ports come in under one keyword. Make them inputs of the pattern.")
+        name, outputs = self._name_for(old[0].name), _output_names(match, module)
+        is_wire = _is_wire(module) and self._site.form != "apart"
+        if outputs is not None and self._site.form in ("chain", "apart") and not is_wire:
+            # These have no ports, so something else must take the value out of the dict.
+            module, outputs = FlowBuilder().through(module, outputs=outputs).build(), None
+        node = Node(name, args, kwargs, outputs, has_effect=any(x.has_effect for x in old))
+        signatures.check(node, module, ())
+        graph.substitute(match._names, node, dict(zip(match._results, node.writes, strict=False)))
+        if is_wire:
+            graph.dissolve(name, _wired_through(module, node))
+        self.editor._exchange(old, None if is_wire else name, module)
+
+    def _name_for(self, first: str) -> str:
+        if self._name is None:
+            return first
+        scope, _, _ = first.rpartition(".")
+        graph, root = self.editor._graph, self.editor._staging.root
+
+        def is_taken(path: str) -> bool:
+            return path != first and (graph.has(path) or member_at(root, path) is not MISSING)
+
+        return names.free(f"{scope}.{self._name}".lstrip("."), is_taken, self._suffixes)
+
+
+def _is_wire(module: nn.Module) -> bool:
+    return type(module) is Flow and not module._graph.nodes and not module._graph.values
+
+
+def _wired_through(flow: nn.Module, node: Node) -> list[Port]:
+    wiring = vars(flow)["_graph"]
+    given = dict(zip(wiring.inputs, node.args, strict=False)) | dict(node.kwargs)
+    for port in wiring.results:
+        if port.owner not in given:
+            raise FlowError(f"It returns its input {port.owner!r}, which the match does not feed.")
+    return [given[port.owner] for port in wiring.results]
+
+
+def _output_names(match: Match, module: nn.Module) -> tuple[str, ...] | None:
+    needed, module = match._results, unwrap(module)
+    remedy = f"Return {count_of(len(needed), 'value')}, for {', '.join(map(repr, match.outputs))}."
+    if isinstance(module, Flow) and type(module).forward is Flow.forward:
+        wiring = module._graph
+        if wiring.outputs or not wiring.results or _is_wire(module):
+            if len(wiring.results) != len(needed):
+                raise FlowError(f"It has {count_of(len(wiring.results), 'output')}. {remedy}")
+            keys = [names.port_name(key, "a replacement's output") for key in wiring.outputs]
+            return tuple(keys) or None
+        (result,) = wiring.results
+        if result.name is None and result.owner in wiring.nodes:
+            module = module.graph.nodes[result.owner].module
+    is_single = returns_new_tensor(module) or isinstance(module, nn.Identity)
+    is_single &= not isinstance(module, _RETURN_TUPLES) and not getattr(
+        module, "return_indices", False
+    )
+    if len(needed) > 1 and is_single:
+        raise FlowError(f"It returns one value. {remedy}")
+    node = match._site.wiring.nodes[needed[0].owner] if needed else None
+    if node is None or node.writes == needed:
+        return None if node is None or is_single else node.outputs
+    return tuple(map(str, range(len(needed)))) if len(needed) > 1 else None

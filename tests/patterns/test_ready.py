@@ -1,0 +1,250 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+from flowroute import FlowBuilder, FlowError, GroupedMLP, MoE, Switch, from_module, record
+from flowroute import patterns as P
+from flowroute.routers import FixedRouter, InputRouter, TopKRouter
+
+from ..helpers import chain, gradients
+from .models import ResNet18, trained
+
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def count(model, kind):
+    return sum(isinstance(module, kind) for module in model.modules())
+
+
+def test_all_twenty_batch_norms_of_a_resnet_fold_and_the_model_keeps_its_own(device):
+    model, x = (
+        trained(ResNet18()).to(device).double(),
+        torch.randn(2, 3, 32, 32).to(device).double(),
+    )
+    flow, before = from_module(model), model(x)
+    assert P.fold_batch_norm(flow) == 20
+    assert (count(flow, NORMS), count(model, NORMS)) == (0, 20)
+    assert_close([flow(x), model(x)], [before] * 2)
+    assert "blocks.2.downsample.0.bias" in flow.state_dict()
+    assert P.fold_batch_norm(model, trace=True, example=x) == 19  # not in the root's own forward
+
+
+@pytest.mark.parametrize(
+    ("layer", "norm", "shape"),
+    [
+        (nn.Linear(4, 6), nn.BatchNorm1d(6), (3, 4)),
+        (nn.Conv1d(4, 6, 2, bias=False), nn.BatchNorm1d(6, affine=False), (3, 4, 5)),
+        (
+            nn.Conv2d(4, 6, 3, groups=2, padding=1, padding_mode="reflect"),
+            nn.BatchNorm2d(6),
+            (1, 4, 3, 3),
+        ),
+        (nn.ConvTranspose2d(4, 6, 2, 2, groups=2), nn.SyncBatchNorm(6), (1, 4, 2, 2)),
+        (nn.Conv3d(4, 6, 1), nn.BatchNorm3d(6, eps=0.5), (1, 4, 2, 2, 2)),
+    ],
+)
+def test_each_kind_of_layer_folds(layer, norm, shape):
+    flow, x = trained(chain(layer, norm, shape=(None, *shape[1:]))), torch.randn(shape)
+    before = flow(x)
+    assert P.fold_batch_norm(flow) == 1
+    assert list(map(type, flow.children())) == [type(layer)]
+    assert_close(flow(x), before)
+
+
+def hooked(module):
+    module.register_forward_hook(lambda module, args, out: out + 1)
+    return module
+
+
+def tied():
+    first, second = nn.Conv1d(3, 3, 1), nn.Conv1d(3, 3, 1)
+    second.weight = first.weight
+    return chain(first, nn.BatchNorm1d(3), second).eval()
+
+
+def conv_norm(conv=None, **options):
+    return chain(conv or nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3, **options))
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (conv_norm, "it is training"),
+        (lambda: conv_norm(track_running_stats=False).eval(), "no running statistics"),
+        (tied, "used elsewhere"),
+        (lambda: chain(c := nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), c).eval(), "used elsewhere"),
+        (lambda: conv_norm(nn.Linear(3, 3)).eval(), "not known to be 2-D"),
+        (lambda: chain(nn.Linear(3, 3), nn.BatchNorm1d(3), shape=(None, 3, 3)).eval(), "2-D"),
+        (lambda: chain(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), shape=(3, 3)).eval(), "no batch"),
+        (lambda: conv_norm(hooked(nn.Conv1d(3, 3, 1))).eval(), "hooks"),
+        (
+            lambda: conv_norm(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 1))).eval(),
+            "class",
+        ),
+    ],
+)
+def test_a_fold_that_might_change_a_result_is_left_with_a_warning(make, reason):
+    flow = make()
+    modules = list(flow.modules())
+    with pytest.warns(UserWarning, match=f"'batch_norm1d' was not folded: .*{reason}"):
+        assert P.fold_batch_norm(flow) == 0
+    assert list(flow.modules()) == modules
+
+
+def test_a_linear_layer_must_get_two_dimensions_at_each_of_its_places():
+    block = chain(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    flow = chain(block, lambda x: x.expand(3, 3, 3), block, shape=(3, 3)).eval()
+    with pytest.warns(UserWarning, match="2-D"):
+        assert P.fold_batch_norm(flow) == 0
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, activation=functional.silu, bias=False):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(4, 6, bias), nn.Linear(4, 6, False), nn.Linear(6, 4)
+        self.activation = activation
+
+    def forward(self, x):
+        return self.c(self.b(x) * self.activation(self.a(x)))
+
+
+def mlp(*middle, out=4):
+    return nn.Sequential(nn.Linear(4, 6), *(middle or [nn.GELU()]), nn.Linear(6, out))
+
+
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize(
+    ("make", "is_stacked"),
+    [
+        (lambda: chain(*mlp()), True),
+        (lambda: FlowBuilder().also(mlp(nn.ReLU(inplace=True))).build(), True),
+        (lambda: chain(nn.Linear(4, 6), torch.tanh, nn.Linear(6, 4)), True),
+        (lambda: from_module(SwiGLU()), True),
+        (lambda: chain(SwiGLU(nn.Mish())), True),
+        (lambda: chain(SwiGLU(bias=True)), False),
+        (lambda: mlp(out=3), False),
+        (lambda: mlp(nn.SiLU(), nn.Dropout(0.1)).eval(), False),
+    ],
+)
+def test_an_upcycled_model_computes_the_same_and_can_learn(device, make, is_stacked, k):
+    model, x = make().to(device).double(), torch.randn(2, 5, 4, device=device).double()
+    before = model(x)
+    assert P.upcycle(model, 3, k) == 1
+    assert (count(model, Switch), count(model, MoE)) == (1, is_stacked)
+    assert {module.training for module in model.modules()} == {model.training}
+    assert_close(pickle.loads(pickle.dumps(model))(x), before)
+    assert P.upcycle(model, 3, k) == 0
+
+    (layer,) = (module for module in model.modules() if isinstance(module, Switch))
+    optimizer = torch.optim.SGD(layer.branches.parameters(), lr=0.1)
+    for _ in range(k):  # with k > 1, the experts must differ before the router's choice matters
+        model.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+    assert layer.router.weight.grad.abs().max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    "middle", [nn.Softmax(-1), nn.LayerNorm(6), nn.Dropout(), nn.PReLU(), nn.RReLU()]
+)
+def test_what_is_no_activation_makes_no_mlp(middle):
+    assert P.upcycle(mlp(middle).eval(), 2) == 0
+
+
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_mlps_of_a_transformer_that_cannot_be_traced_are_upcycled(family, k):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=20, intermediate_size=24, **sizes)
+    model, ids = (
+        transformers.AutoModelForCausalLM.from_config(config).eval(),
+        torch.randint(20, (2, 5)),
+    )
+    before = model(ids).logits
+    assert P.upcycle(model, 4, k, example={"input_ids": ids}) == 2
+    with record(model) as rec:
+        assert_close(model(ids).logits, before)
+    assert [entry.counts.sum() for entry in rec.values()] == [10 * k] * 2
+    assert all(path.endswith("mlp.moe") for path in rec)
+    activations = [x.activation for x in model.modules() if isinstance(x, GroupedMLP)]
+    assert activations == ["gelu_tanh" if family == "gpt2" else "silu"] * 2
+    assert model.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: P.upcycle(mlp(), 1), "n_experts is 1"),
+        (lambda: P.upcycle(nn.ReLU(), 2, 3), "k is 3"),
+        (lambda: P.upcycle(mlp(), 2, noize=1), "Did you mean 'noise'"),
+        (lambda: P.upcycle(SwiGLU(), 2), "from_module"),
+        (lambda: P.upcycle(mlp(), 4, example=torch.ones(9, 4), capacity_factor=0.5), "changed"),
+    ],
+)
+def test_a_bad_upcycle_is_named(mistake, message):
+    with pytest.raises(FlowError, match=message):
+        mistake()
+
+
+@pytest.mark.parametrize("make", [mlp, SwiGLU, lambda: chain(*mlp(nn.Tanh()))])
+def test_grouped_branches_give_the_same_and_keep_their_names(make):
+    builder = FlowBuilder().input("x").input("task")
+    flow = builder.switch(InputRouter("task"), {"a": make(), "b": make()}).using("task").build()
+    calls, x = [], torch.randn(3, 5, 4, requires_grad=True)
+    flow.switch.register_forward_hook(lambda *_: calls.append(1))
+    old = copy.deepcopy(flow)
+    assert P.group_branches(flow) == 1
+    assert isinstance(flow.switch.branches, GroupedMLP)
+    for task in ("b", torch.tensor([0, 1, 0])):
+        new, expected = copy.deepcopy(flow)(x, task), old(x, task)
+        assert_close((new, gradients(new, [x])), (expected, gradients(expected, [x])))
+    assert len(calls) == 4
+
+
+def test_a_switch_is_grouped_in_any_module_and_by_itself():
+    switches = [Switch(TopKRouter(4, 2, k=2), [mlp(), mlp()]) for _ in range(2)]
+    holder = nn.ModuleDict({"layer": switches[0]})
+    assert P.group_branches(holder) == P.group_branches(switches[1], example=torch.ones(2, 4)) == 1
+    assert count(holder, GroupedMLP) == count(switches[1], GroupedMLP) == 1
+
+
+@pytest.mark.parametrize(
+    "branches",
+    [
+        [mlp(), mlp(nn.ReLU())],
+        [mlp(), nn.Sequential(*mlp(), nn.Tanh())],
+        [mlp(), hooked(mlp())],
+        [mlp(), nn.Identity()],
+        [mlp()] * 2,
+    ],
+)
+def test_branches_that_stacking_would_change_are_left(branches):
+    assert P.group_branches(chain(Switch(len, branches))) == 0
+
+
+def test_identities_go_but_for_a_hooked_one_and_a_branch():
+    switch = Switch(len, [nn.Identity(), nn.Sequential(nn.Identity(), nn.ReLU())])
+    builder = FlowBuilder(nn.Identity()).tag("t").split(nn.Identity(), hooked(nn.Identity()))
+    flow = builder.merge("add").through(switch).through(nn.Identity()).build()
+    assert P.remove_identities(flow, example=torch.ones(1)) == 4
+    assert (list(flow.graph.nodes), flow.graph.tags) == (
+        ["identity_2", "add", "switch"],
+        {"t": "x"},
+    )
+    assert count(flow, nn.Identity) == 2
+
+
+def test_fixed_switches_give_way_to_their_branch():
+    inner = Switch(FixedRouter("b"), {"a": abs, "b": lambda x, gain: x * gain}, whole=["gain"])
+    builder = FlowBuilder().input("x").input("gain").input("shift")
+    branches = [lambda x, shift: x + shift, inner]
+    builder.switch(FixedRouter(1), branches, whole=["gain", "shift"]).using("gain", "shift")
+    flow = builder.switch(FixedRouter(0), [lambda x: x.cumsum(0), abs], row_dims=2).build()
+    assert P.remove_fixed_switches(flow, example=(torch.ones(2, 2), 3, 5)) == 2
+    assert count(flow, Switch) == 1  # its branch sees the tokens in one dimension
