@@ -20,6 +20,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.patterns
 
 # The tests of pictures need Graphviz, which pip does not have. Only root, as in CI, gets it unasked.
 graphviz:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from flowroute import (
+    Cascade,
     Flow,
     FlowBuilder,
     FlowError,
@@ -18,6 +19,8 @@ from flowroute import (
     MixtureOfDepths,
     MoE,
     SoftMoE,
+    from_module,
+    patterns,
     record,
 )
 from flowroute.graph import storage
@@ -28,7 +31,11 @@ from flowroute.routers import (
     GumbelRouter,
     HashRouter,
     InputRouter,
+    LearnedHalting,
+    SigmoidGate,
     SinkhornRouter,
+    SoftmaxGate,
+    ThresholdHalting,
     ThresholdRouter,
     TopKRouter,
 )
@@ -75,7 +82,50 @@ def mixtures():
     return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
 
 
+class Traceable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(3, 3)])
+        self.register_buffer("scale", torch.tensor(2.0))
+
+    def forward(self, x, mask=None):
+        x = self.layers[0](self.layers[0](x)) * self.scale
+        x[0] = 0
+        with torch.no_grad():
+            pooled = nn.functional.max_pool1d(x, 3)
+        if self.training:
+            x = x + 1
+        return nn.functional.dropout(x, 0.5, self.training), pooled if mask is None else x
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(3, 2), nn.GELU(), nn.Linear(2, 3))
+
+
+def edited():
+    heads = [nn.Linear(3, 3), nn.Tanh()]
+    flow = (
+        FlowBuilder(mlp())
+        .gate(SoftmaxGate(3, 2), [nn.Linear(3, 3), torch.sin])
+        .gate(SigmoidGate(3, 2), {"a": torch.cos, "b": torch.sin})
+        .loop(nn.Linear(3, 3), until=LearnedHalting(3), max_steps=4)
+        .loop(nn.Tanh(), times=2)
+        .through(Cascade([nn.Linear(3, 3), nn.Tanh()], heads, ThresholdHalting(0.4)))
+        .switch(FixedRouter("b"), {"a": mlp(), "b": mlp()})
+        .through(from_module(Traceable()), outputs=("y", "pooled"))
+        .build(name="edited", metadata={"version": 1})
+    )
+    with flow.edit() as g:
+        g.order("gate", "cascade")
+        g.add_output("pooled", "flow:pooled")
+        g.add_output("y", "flow")
+    assert (patterns.group_branches(flow), patterns.upcycle(flow, 2, k=1)) == (1, 1)
+    return flow.eval()
+
+
+FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2}
 MODELS = {
+    "edited": (edited, lambda: (torch.randn(6, 3),)),
     "flow": (one_of_everything, lambda: (torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))),
     "mixtures": (mixtures, lambda: (torch.randn(2, 4, 3), torch.randint(99, (2, 4)))),
 }
@@ -95,7 +145,13 @@ def write(name):
         torch.save(stored, file)
 
 
-@pytest.fixture(params=[f"{name}_{n + 1}.pt" for name in MODELS for n in range(storage.FORMAT)])
+@pytest.fixture(
+    params=[
+        f"{name}_{n}.pt"
+        for name, first in FIRST_FORMAT.items()
+        for n in range(first, storage.FORMAT + 1)
+    ]
+)
 def stored(request):
     return torch.load(FOLDER / request.param, weights_only=False)
 
@@ -107,6 +163,13 @@ def test_a_stored_flow_gives_its_stored_results(stored):
 def test_a_stored_state_dict_loads_into_the_same_verbs(stored):
     flow = MODELS[stored["name"]][0]()
     flow.load_state_dict(stored["state"])
+    assert_close(observe(flow, stored["inputs"]), stored["observed"])
+
+
+def test_a_stored_flow_can_be_edited(stored):
+    flow = stored["flow"]
+    with flow.edit() as g:
+        g.insert("nothing", nn.Identity(), after="x")
     assert_close(observe(flow, stored["inputs"]), stored["observed"])
 
 

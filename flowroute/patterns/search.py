@@ -13,7 +13,7 @@ from .kinds import Pattern
 from .sites import Site
 
 # Steps of the search. Ordinary patterns take under a hundred for each node.
-_STEPS_PER_NODE, _STEPS_BESIDES = 2_000, 200_000
+_STEPS_PER_NODE, _STEPS_BESIDES = 2_000, 20_000
 
 
 @dataclass
@@ -69,7 +69,8 @@ class Search:
         # By state: the most nodes that may still be matched, or None; and the moves that lead on.
         self._most: dict[State, int | None] = {}
         self._moves: dict[State, list[Move]] = {}
-        self._steps = _STEPS_BESIDES + _STEPS_PER_NODE * len(site.wiring.nodes)
+        n_nodes = len(site.wiring.nodes)
+        self._steps = _STEPS_BESIDES + min(_STEPS_PER_NODE, 100 + 10 * n_nodes) * n_nodes
 
     def matches(self) -> list[Found]:
         """The longest first, and of equally long ones, the one that ends earliest."""

@@ -1,5 +1,6 @@
 """Rows that leave a batch step by step: each step is a switch between staying and leaving."""
 
+import itertools
 import math
 from typing import Any
 
@@ -60,8 +61,9 @@ class Exits:
     def _leave_by_row(self, done: Tensor, step: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
         if not done.ndim:
             return self.leave(bool(done), step, carried)
-        for part in carried:
-            if any(leaf is not None for leaf in streams.flatten(part)[0]):
+        has_rows = [part is not None and not (type(part) is dict and not part) for part in carried]
+        for part in itertools.compress(carried, has_rows):
+            if row_fault(part, self.count) and any(x is not None for x in streams.flatten(part)[0]):
                 self._check_rows(part, self.count, step)
         tally = dispatch.tally_mask(done)
         staying, leaving = tally.counts
@@ -69,11 +71,13 @@ class Exits:
             return self.leave(not staying, step, carried)
         plan = dispatch.plan(tally, k=1)
         rows = plan.rows if self.rows is None else self.rows[plan.rows.to(self.rows.device)]
-        stay, left = split(carried, plan)
+        parts = [
+            split(x, plan) if has else (x, x) for x, has in zip(carried, has_rows, strict=True)
+        ]
         # A copy, or a few rows would keep the memory of all that were gathered with them.
-        self._keep(step, streams.copy_of(left[0]), rows[staying:], leaving)
+        self._keep(step, streams.copy_of(parts[0][1]), rows[staying:], leaving)
         self.rows, self.count = rows[:staying], staying
-        return stay  # type: ignore[no-any-return]
+        return tuple(stay for stay, _ in parts)
 
     def _keep(self, step: int, result: Any, rows: Tensor | None, count: int) -> None:
         if rows is not None or len(self.row_shape) != 1:

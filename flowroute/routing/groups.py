@@ -77,6 +77,8 @@ def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
     """One stream for each branch."""
     if isinstance(stream, Tensor):
         return dispatch.dispatch(stream, plan)
+    if streams.is_flat_tuple(stream) and len(stream) > 0:
+        return list(zip(*[dispatch.dispatch(x, plan) for x in stream], strict=True))
     leaves, structure = streams.flatten(stream)
     parts = [None if leaf is None else dispatch.dispatch(leaf, plan) for leaf in leaves]
     return [

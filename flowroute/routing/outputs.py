@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import FlowError, count_of, kind_of
 from .choice import Key
 from .dispatch import Plan, combine, narrow_to, scale
-from .streams import flatten, leaves_like, map_tensors, path_to, unflatten
+from .streams import flatten, is_flat_tuple, leaves_like, map_tensors, path_to, unflatten
 
 _COMBINE_FALSE = "Make them agree, or pass combine=False to get each branch's output apart."
 
@@ -28,7 +28,7 @@ def check_rows(output: Any, n_rows: int, key: Key) -> None:
 
 def row_fault(output: Any, n_rows: int) -> str | None:
     """What `output` has in place of tensors with that many rows, or None."""
-    leaves = flatten(output)[0]
+    leaves = output if is_flat_tuple(output) else flatten(output)[0]
     if all(leaf is None for leaf in leaves):
         return "no tensor"
     for position, leaf in enumerate(leaves):

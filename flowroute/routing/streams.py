@@ -44,7 +44,14 @@ def tensors_in(stream: Any) -> list[Tensor]:
     return [leaf for leaf in flatten(stream)[0] if isinstance(leaf, Tensor)]
 
 
+def is_flat_tuple(stream: Any) -> bool:
+    """The next most usual stream after a tensor, which need not pay for pytrees either."""
+    return type(stream) is tuple and all(isinstance(x, Tensor) for x in stream)
+
+
 def map_tensors(function: Callable[[Tensor], Any], stream: Any) -> Any:
+    if is_flat_tuple(stream):
+        return tuple([function(x) for x in stream])
     leaves, structure = flatten(stream)
     return unflatten([function(x) if isinstance(x, Tensor) else x for x in leaves], structure)
 

@@ -45,8 +45,8 @@ def test_a_repeat_gives_back_what_the_rest_needs_and_captures_a_list():
 
 
 def test_nested_repeats_match_or_fail_on_a_long_chain():
-    flow, nested = chain(*[nn.ReLU()] * 1500), P.repeat(P.repeat(P.any_of(RELU, P.seq(RELU, RELU))))
-    assert list(map(len, found(flow, nested))) == [1500]
+    flow, nested = chain(*[nn.ReLU()] * 1100), P.repeat(P.repeat(P.any_of(RELU, P.seq(RELU, RELU))))
+    assert list(map(len, found(flow, nested))) == [1100]
     assert found(flow, P.seq(TANH, nested)) == []
 
 

@@ -1,0 +1,58 @@
+"""Turn every MLP of a real language model into a mixture of experts, and train it for a few steps.
+
+It downloads 270 MB, and needs about 6 GB of memory.
+"""
+
+import argparse
+import inspect
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import flowroute
+from flowroute import patterns
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--experts", type=int, default=4)
+    parser.add_argument("--k", type=int, default=1, help="experts per token")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+
+    torch.manual_seed(args.seed)
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model.to(args.device).eval()
+    text = inspect.getdoc(flowroute.Switch)
+    ids = tokenizer(text, return_tensors="pt")["input_ids"][:, :128].to(args.device)
+
+    with torch.no_grad():
+        dense, n_dense = model(ids).logits, model.num_parameters()
+        count = patterns.upcycle(model, args.experts, args.k)
+        routed = model(ids).logits
+    print(f"{count} MLPs upcycled: {n_dense:,} parameters became {model.num_parameters():,}.")
+    print(f"Logits of up to {dense.abs().max():.1f} differ by {(routed - dense).abs().max():.1e}.")
+    torch.testing.assert_close(routed, dense, rtol=0, atol=1e-2)
+
+    model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    for step in tqdm(range(args.steps), desc="steps"):
+        with flowroute.record(model) as rec:
+            loss = model(ids, labels=ids).loss
+        (loss + rec.aux_loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        path, first = next(iter(rec.items()))
+        tqdm.write(f"Step {step}: loss {loss.item():.3f}, {path} got {first.counts.tolist()}")
+
+
+if __name__ == "__main__":
+    main()
