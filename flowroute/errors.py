@@ -63,7 +63,7 @@ def kind_of(value: object) -> str:
     """What a message calls a value of the wrong type: "None", "a list", "an int"."""
     if value is None:
         return "None"
-    name = type(value).__name__
+    name = type(value).__name__.replace("FakeTensor", "Tensor")  # what it is in a real call
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 

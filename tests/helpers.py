@@ -55,3 +55,12 @@ def chain(*layers, shape=None, **build):
     for layer in layers:
         builder.through(layer)
     return builder.build(**build)
+
+
+def model_of(forward, **members):
+    """A module of its own class with this forward. Plain tensors become buffers."""
+    model = type("Model", (nn.Module,), {"forward": forward})()
+    for name, member in members.items():
+        is_buffer = isinstance(member, torch.Tensor) and not isinstance(member, nn.Parameter)
+        model.register_buffer(name, member) if is_buffer else setattr(model, name, member)
+    return model

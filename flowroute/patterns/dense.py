@@ -12,7 +12,7 @@ from ..experts import activations
 from ..experts.mlps import GatedMLP
 from ..flow.shapes.passes import same_random_state
 from ..inspection.real import RealPass
-from .language import any_of, graph, op, optional, seq
+from .language import any_of, graph, op, optional, repeat, seq
 from .matches import Match
 from .sharing import is_plain
 
@@ -38,7 +38,7 @@ def _probe(module: nn.Module, x: Tensor, *, training: bool = False, seed: int = 
 
 
 def _samples() -> Tensor:
-    magnitudes = torch.logspace(-2, 2, 48, dtype=torch.float64, device="cpu")
+    magnitudes = torch.logspace(-2, 6, 48, dtype=torch.float64, device="cpu")
     return torch.cat([-magnitudes, magnitudes]).view(8, 12)
 
 
@@ -74,7 +74,9 @@ def _gate_times_up(x: Any) -> Any:
     return op(operator.mul, commutative=True)(opened, _linear("up")(x))
 
 
-MLP = seq(any_of(_gate_times_up, seq(_linear("up"), _ACTIVATION)), _DROPOUT, _linear("down"))
+_FILLER = repeat(op(nn.Identity, where=lambda x: is_plain(x, nn.Identity)), at_least=0)
+_HIDDEN = any_of(_gate_times_up, seq(_linear("up"), _ACTIVATION))
+MLP = seq(_HIDDEN, _FILLER, _DROPOUT, _FILLER, _linear("down"))
 
 
 def dense_copy(match: Match) -> nn.Module | None:
@@ -88,10 +90,14 @@ def dense_copy(match: Match) -> nn.Module | None:
     )
     dropout = match["dropout"]
     dropouts = [nn.Dropout(dropout.p)] if dropout is not None and dropout.p else []
-    if "gate" not in match:
-        return nn.Sequential(up, activation, *dropouts, down)
-    last: Any = nn.Sequential(*dropouts, down) if dropouts else down
-    return GatedMLP(_as_linear(match["gate"]), up, last, activation)
+    dense: nn.Module = nn.Sequential(up, activation, *dropouts, down)
+    if "gate" in match:
+        last: Any = nn.Sequential(*dropouts, down) if dropouts else down
+        dense = GatedMLP(_as_linear(match["gate"]), up, last, activation)
+    dense.train(match["up"].training)
+    for own in dropouts:
+        own.train(dropout.training)
+    return dense
 
 
 def _as_linear(layer: Any) -> nn.Linear:

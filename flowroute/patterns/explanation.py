@@ -14,6 +14,7 @@ from .search import Found, fault_of
 from .sites import Model, Site
 
 _MOST_ENDS = 200  # how many nodes downstream are tried as the end of a match
+_NEEDS = ", where the pattern needs "
 _MOST_STEPS = 50_000
 
 
@@ -47,7 +48,11 @@ class _Inquiry:
         self._mover.complain = self._note
         self._trail: Any = None
         self._length, self._holds_node = 0, False
-        self._best: tuple[int, Any, str] = (-1, None, "The pattern has no place for it")
+        self._best: tuple[tuple[int, bool], Any, str] = (
+            (-1, False),
+            None,
+            "The pattern has no place for it",
+        )
 
     def reason(self, matches: list[Any]) -> str:
         stack: list[Any] = [(0, False, (x, None)) for x in reversed(self._starts())]
@@ -98,8 +103,16 @@ class _Inquiry:
 
     def _note(self, node: str, why: str) -> None:
         is_relevant = self._holds_node or node == self._name or self._trail is None
-        if is_relevant and self._length > self._best[0]:
-            self._best = self._length, self._trail, why
+        # That a node is of another kind says least: it is true of every way but the intended one.
+        found, mismatch, needed = why.partition(_NEEDS)
+        rank, (best, _, before) = (self._length, not mismatch), self._best
+        if is_relevant and rank > best:
+            self._best = rank, self._trail, why
+        elif is_relevant and rank == best and before.startswith(found + _NEEDS):
+            kinds = dict.fromkeys(
+                [*before.partition(_NEEDS)[2].split(" or "), *needed.split(" or ")]
+            )
+            self._best = rank, self._best[1], found + _NEEDS + " or ".join(kinds)
 
     def _overlap(self, found: Found, matches: list[Any]) -> str:
         nodes = {self._site.label(taken.node) for taken in found.taken}

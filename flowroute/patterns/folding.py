@@ -1,6 +1,5 @@
 """Ready rewrites that make a flow smaller."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,13 +8,14 @@ from torch import Tensor, nn
 from .._callables import accepts
 from .._torch import has_hooks, shallow_copy
 from ..flow.builder import FlowBuilder
+from ..flow.flow import Flow
 from ..routers import FixedRouter
 from ..routing.options import keys_of
 from ..routing.switch import Switch
 from .language import any_of, op, seq
 from .matches import Match
 from .rewriting import rewrite
-from .sharing import Sharing, is_plain
+from .sharing import Left, is_plain, is_shared
 
 _FOLDS_INTO = {
     nn.BatchNorm1d: (nn.Linear, nn.Conv1d, nn.ConvTranspose1d),
@@ -38,22 +38,25 @@ def fold_batch_norm(flow: nn.Module, *, example: Any = None, trace: bool = False
     >>> fold_batch_norm(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).eval())
     1
     """
-    sharing, left = Sharing(flow), dict[str, list[str]]()
+    left, seen = Left(), list[Match]()
 
     def fold(match: Match) -> nn.Module | None:
-        if obstacle := _obstacle(match, sharing):
-            left.setdefault(obstacle, []).append(match.nodes[-1])
+        seen.append(match)
+        if obstacle := _obstacle(match):
+            left.add(match.nodes[-1], obstacle)
             return None
         return _folded(match["layer"], match["norm"])
 
     count = rewrite(flow, _LAYER_THEN_NORM, fold, example=example, trace=trace)
-    for obstacle, (first, *others) in left.items():
-        more = f" and {len(others)} more" if others else ""
-        warnings.warn(f"BatchNorm {first!r}{more} was not folded: {obstacle}.", stacklevel=2)
+    if not seen and not isinstance(flow, (Flow, nn.Sequential)):
+        for path, module in flow.named_modules():
+            if isinstance(module, tuple(_FOLDS_INTO)):
+                left.add(path, "no graph shows a layer before it. Try from_module(model)")
+    left.warn("BatchNorm", "folded")
     return count
 
 
-def _obstacle(match: Match, sharing: Sharing) -> str | None:
+def _obstacle(match: Match) -> str | None:
     layer, norm = match["layer"], match["norm"]
     layers = [cls for classes in _FOLDS_INTO.values() for cls in classes]
     if not is_plain(layer, *layers) or not is_plain(norm, *_FOLDS_INTO, nn.SyncBatchNorm):
@@ -62,7 +65,7 @@ def _obstacle(match: Match, sharing: Sharing) -> str | None:
         return "it keeps no running statistics"
     if norm.training:
         return "it is training. Call .eval() first"
-    if sharing.is_shared(layer):
+    if is_shared(match, layer):
         return "its layer's weights are used elsewhere"
     if len(match.inputs) != 1:
         return "its layer is called with other arguments than its input"
@@ -105,16 +108,15 @@ def _folded(layer: Any, norm: Any) -> nn.Module:
 
 
 def remove_identities(flow: nn.Module, *, example: Any = None) -> int:
-    """Remove each `nn.Identity` that is a node or in a Sequential, and return how many.
+    """Remove each `nn.Identity` that is a node of a flow, and return how many.
 
-    >>> remove_identities(nn.Sequential(nn.Identity(), nn.ReLU()))
+    >>> remove_identities(FlowBuilder(nn.Identity()).through(nn.ReLU()).build())
     1
     """
     wire = FlowBuilder().input("x").build()
 
     def remove(match: Match) -> nn.Module | None:
-        is_needed = match._site.form == "apart"  # a branch has to be something
-        return None if is_needed or list(match.inputs) != [0] else wire
+        return None if match._site.has_slots or list(match.inputs) != [0] else wire
 
     identity = op(nn.Identity, where=lambda module: is_plain(module, nn.Identity))
     return rewrite(flow, identity, remove, example=example)

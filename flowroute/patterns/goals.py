@@ -11,15 +11,17 @@ ledger can't show, `search.fault_of` checks of a finished match.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import count_of
 from ..graph.wiring import Node, Port, Slot
+from .commuting import assignments
 from .kinds import Choice, Net, Op, Pattern, Repeat, Test
 from .sites import Site
 
 NOTHING = Port("")  # what feeds a node that has no inputs
+_MOST_BARRED = 3
 Term = Port | int | None
 
 
@@ -48,6 +50,9 @@ class Entry(NamedTuple):
 class State(NamedTuple):
     goals: tuple[Goal, ...]
     ledger: tuple[tuple[Port, Entry], ...]
+    barred: tuple[
+        str, ...
+    ] = ()  # some of the nodes that feed open inputs, and so must stay outside
 
 
 class Taken(NamedTuple):
@@ -71,6 +76,7 @@ class Mover:
     def __init__(self, site: Site, pattern: Pattern) -> None:
         self.site, self.pattern = site, pattern
         self._lenient = [test for test in pattern._tests if test.inside_inputs]
+        self._may_leak = any(test.outside_uses for test in pattern._tests)
         self.complain: Complaint | None = None
 
     def start(self, role: str, port: Port) -> Move | None:
@@ -88,21 +94,23 @@ class Mover:
         at = min(range(len(state.goals)), key=lambda n: _urgency(state.goals[n]))
         goal, others = state.goals[at], [*state.goals[:at], *state.goals[at + 1 :]]
         if isinstance(goal.pattern, Op):
-            found = self._matching(goal, others, dict(state.ledger))
+            found = self._matching(goal, others, state)
         else:
             fresh = itertools.count(-1, -1)  # a state's own variables count up from 0
             found = (
-                self._move([*goals, *others], pairs, dict(state.ledger), None)
-                for goals, pairs in _openings(goal, fresh)
+                self._move([*goals, *others], pairs, dict(state.ledger), None, state.barred)
+                for goals, pairs in _openings(goal, fresh, len(self.site.wiring.nodes))
             )
         return [move for move in found if move is not None]
 
-    def _matching(self, goal: Goal, others: list[Goal], ledger: Any) -> Iterator[Move | None]:
-        op, site = goal.pattern, self.site
+    def _matching(self, goal: Goal, others: list[Goal], state: State) -> Iterator[Move | None]:
+        op, site, ledger = goal.pattern, self.site, dict(state.ledger)
         for node in self._candidates(goal):
             if any(name == node.name for entry in ledger.values() for name, _ in entry.tied):
                 continue  # it is matched already
             why = site.objection(op.test, node) or _wrong_ports(op, node)
+            if node.name in state.barred:
+                why = why or "feeds an input that the pattern leaves open. See `inside_inputs`"
             if why:
                 self._say(node.name, f"{site.label(node.name)!r} {why}")
                 continue
@@ -110,7 +118,8 @@ class Mover:
                 node.writes[p] if isinstance(p, int) else Port(node.name, p) for p in op._outputs
             ]
             feeds = {0: NOTHING} | dict(node.feeds)
-            for slots in _assignments(op, node):
+            ways = list(assignments(goal, others, node, site))
+            for slots in ways or [op._inputs]:  # which fails too, and can say why
                 entries = dict(ledger)
                 for slot in slots:
                     entry = entries.get(feeds[slot], Entry())
@@ -119,7 +128,10 @@ class Mover:
                     entries[made[0]] = entries.get(made[0], Entry())._replace(is_inner=True)
                 ports = [*(feeds[slot] for slot in slots), *made]
                 pairs = list(zip((*goal.inputs, *goal.outputs), ports, strict=True))
-                yield self._move(others, pairs, entries, Taken(node.name, op.test, slots))
+                barred = state.barred
+                if self._may_leak and not op.test.inside_inputs:  # else the ledger sees to it
+                    barred += tuple(x.owner for slot, x in node.feeds if slot not in slots)
+                yield self._move(others, pairs, entries, Taken(node.name, op.test, slots), barred)
 
     def _candidates(self, goal: Goal) -> list[Node]:
         wiring, wanted = self.site.wiring, goal.pattern.test.describe
@@ -142,7 +154,12 @@ class Mover:
         return wiring.order  # a part that nothing joins to the rest
 
     def _move(
-        self, goals: list[Goal], pairs: list[Any], ledger: dict[Port, Entry], taken: Taken | None
+        self,
+        goals: list[Goal],
+        pairs: list[Any],
+        ledger: dict[Port, Entry],
+        taken: Taken | None,
+        barred: tuple[str, ...] = (),
     ) -> Move | None:
         """The state in which each pair of terms is one, or None if that can't be."""
         values = self._unified(pairs, taken)
@@ -178,12 +195,18 @@ class Mover:
                 and self._leaks(port, entry)
             ):
                 return None
-        if sum(map(_fewest, left)) > len(self.site.wiring.nodes):
-            self._say("", "the flow has too few nodes")
+        if self.complain is None and sum(map(_fewest, left)) > len(self.site.wiring.nodes):
             return None
         goals_left = tuple(left) if any(type(goal.pattern) is not Mark for goal in left) else ()
         kept = tuple((port, ledger[port]) for port in live if port in ledger)
-        return Move(State(goals_left, kept), taken, tuple(marks))
+        return Move(State(goals_left, kept, self._nearest(barred, live)), taken, tuple(marks))
+
+    def _nearest(self, barred: tuple[str, ...], live: Iterable[Port]) -> tuple[str, ...]:
+        """Those that the match would meet first. To keep all would make every state unique."""
+        positions = self.site.positions
+        front = max((positions.get(port.owner, -1) for port in live), default=-1) if barred else -1
+        ahead = {name for name in barred if 0 <= positions.get(name, -1) <= front}
+        return tuple(sorted(ahead, key=positions.__getitem__)[-_MOST_BARRED:])
 
     def _unified(self, pairs: list[Any], taken: Taken | None) -> dict[int, Term] | None:
         values: dict[int, Term] = {}
@@ -254,18 +277,9 @@ def _wrong_ports(op: Op, node: Node) -> str | None:
     return None
 
 
-def _assignments(op: Op, node: Node) -> Iterator[tuple[Slot, ...]]:
-    """The node's slots for the op's tied inputs, in each way that the op allows."""
-    positional = [slot for slot in op._inputs if isinstance(slot, int)]
-    yield op._inputs
-    if op.test.commutative:
-        for chosen in itertools.permutations(range(len(node.args)), len(positional)):
-            if list(chosen) != positional:
-                moved = dict(zip(positional, chosen, strict=True))
-                yield tuple(moved.get(slot, slot) for slot in op._inputs)  # type: ignore[arg-type]
-
-
-def _openings(goal: Goal, fresh: Iterator[int]) -> Iterator[tuple[list[Goal], list[Any]]]:
+def _openings(
+    goal: Goal, fresh: Iterator[int], n_nodes: int
+) -> Iterator[tuple[list[Goal], list[Any]]]:
     """Each way to put smaller goals in a goal's place, with the terms that must then be one."""
     pattern, outputs = goal.pattern, goal.outputs
     inputs = tuple(next(fresh) if term is None else term for term in goal.inputs)
@@ -290,6 +304,8 @@ def _openings(goal: Goal, fresh: Iterator[int]) -> Iterator[tuple[list[Goal], li
         yield goals + opened, [(a, wires[b]) for a, b in zip(outputs, pattern.results, strict=True)]
     else:
         at_least, at_most = goal.bounds or (pattern.at_least, pattern.at_most)
+        if at_most is not None and at_most >= max(n_nodes, 2) and pattern.body.min_nodes:
+            at_most = None  # it can't be reached, and counting to it would multiply the states
         if at_most != 1:
             rest = max(at_least - 1, 1), None if at_most is None else at_most - 1
             between = tuple(next(fresh) for _ in outputs)

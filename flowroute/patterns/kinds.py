@@ -105,12 +105,26 @@ class Application:
     count: int | None
     parts: list[Slot] = field(default_factory=lambda: [0])  # of an op: the outputs asked for
 
+    def __post_init__(self) -> None:
+        sources = [value._source for value in self.inputs.values() if value is not None]
+        self.scope: Scope | None = next((x.scope for x in sources if x.scope is not None), None)
+        if self.scope is not None:
+            self.scope.calls.append(self)
+
+
+class Scope:
+    """One run of a graph's function, and the source of its inputs."""
+
+    def __init__(self) -> None:
+        self.scope = self
+        self.calls: list[Application] = []
+
 
 @dataclass(frozen=True)
 class Value:
     """The first output of a called pattern. Index it, by number or name, for another."""
 
-    _source: Any  # an Application, or the mark of a graph's input
+    _source: Any  # an Application, or for a graph's input its Scope
     _port: int
 
     def __getitem__(self, port: Slot) -> "Value":

@@ -18,6 +18,7 @@ from .kinds import (
     Op,
     Pattern,
     Repeat,
+    Scope,
     Test,
     Value,
     inherited,
@@ -50,6 +51,8 @@ def op(
     >>> op(nn.Conv1d, nn.Conv2d, where=lambda conv: conv.groups == 1).min_nodes
     1
     """
+    if any(isinstance(kind, (tuple, list)) and not kind for kind in kinds):
+        raise FlowError("An op's list of kinds is empty. For any node, call op() with none.")
     kinds = tuple(
         one for kind in kinds for one in (kind if isinstance(kind, (tuple, list)) else [kind])
     )
@@ -159,7 +162,7 @@ def graph(function: Callable[..., Any]) -> Pattern:
     2
     """
     names = _parameter_names(function)
-    marker = object()
+    marker = Scope()
     returned = function(*(Value(marker, number) for number in range(len(names))))
     if not isinstance(returned, Mapping):
         returned = dict(enumerate(returned if isinstance(returned, (tuple, list)) else [returned]))
@@ -169,6 +172,11 @@ def graph(function: Callable[..., Any]) -> Pattern:
             "value, or a tuple or dict of values."
         )
     applications = _applications(list(returned.values()), marker)
+    if not set(marker.calls) <= set(applications):
+        raise FlowError(
+            "The graph calls a pattern that none of its outputs depends on. Return that value too, "
+            "or leave the call out."
+        )
     firsts: dict[Any, int] = {marker: 0}  # the wire of each one's first output
     steps, n_wires = [], len(names)
     for call in applications:

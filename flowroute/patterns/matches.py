@@ -1,5 +1,6 @@
 """`find`, and what a match tells."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,18 +24,29 @@ class Match:
         self._taken = sorted(found.taken, key=lambda taken: site.positions[taken.node])
         self._names = [taken.node for taken in self._taken]
         nodes, inside = site.wiring.nodes, set(self._names)
-        declared = found.ports("input")
-        self._args = [port for port in declared if port != NOTHING and port.owner not in inside]
+        given = {mark.number: port for mark, port in found.marks if mark.role == "input"}
+        declared = [given.get(number, NOTHING) for number in range(len(pattern._inputs))]
+        self._args = [None if x == NOTHING or x.owner in inside else x for x in declared]
         self._kwargs: list[tuple[str, Port]] = []
+        opened, unread = Counter(found.ports("open")), set(declared)
         for taken in self._taken:
             for slot, port in nodes[taken.node].feeds:
-                if port.owner not in inside and not (slot in taken.slots and port in declared):
+                if port.owner in inside:
+                    continue
+                if slot not in taken.slots or (port not in unread and opened[port] > 0):
                     self._add_input(slot, port)
-        exits = [port.owner for port in found.ports("output") if port.owner in inside]
+                    opened[port] -= slot in taken.slots
+                elif port in unread:
+                    unread.remove(port)
+        while self._args and self._args[-1] is None:
+            self._args.pop()
+        pairs = zip(pattern._outputs, found.ports("output"), strict=False)
+        ends = {port: name for name, port in pairs if port.owner in inside}
+        self._output_names, exits = list(ends.values()), [port.owner for port in ends]
         made = [port for name in (*exits, *self._names) for port in nodes[name].writes]
         self._results = [
             port
-            for port in dict.fromkeys(made)
+            for port in dict.fromkeys([*ends, *made])
             if port.owner in exits or any(user not in inside for user, _ in site.uses(port))
         ]
 
@@ -55,10 +67,10 @@ class Match:
         return list(map(self._site.module_of, self._names))
 
     @property
-    def inputs(self) -> dict[Slot, str]:
+    def inputs(self) -> dict[Slot, str | None]:
         """What a replacement gets, by position or keyword: the pattern's inputs, then open ones."""
-        feeds: list[tuple[Slot, Port]] = [*enumerate(self._args), *self._kwargs]
-        return {slot: self._site.label(port) for slot, port in feeds}
+        feeds: list[tuple[Slot, Port | None]] = [*enumerate(self._args), *self._kwargs]
+        return {slot: port and self._site.label(port) for slot, port in feeds}
 
     @property
     def outputs(self) -> list[str]:
@@ -69,7 +81,7 @@ class Match:
     def shapes(self) -> tuple[list[Any], list[Any]]:
         """The specs of `inputs` and of `outputs`, as `flowroute.shapes` gives them."""
         inputs = [*self._args, *(port for _, port in self._kwargs)]
-        return list(map(self._site.spec, inputs)), list(map(self._site.spec, self._results))
+        return [x and self._site.spec(x) for x in inputs], list(map(self._site.spec, self._results))
 
     def __getitem__(self, name: str) -> Any:
         """The module captured as `name`: None if its part was left out, and a list in a repeat."""

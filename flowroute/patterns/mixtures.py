@@ -1,6 +1,7 @@
 """Ready rewrites that make mixtures of experts."""
 
 import copy
+import warnings
 from typing import Any
 
 from torch import nn
@@ -20,7 +21,7 @@ from .dense import MLP, dense_copy
 from .language import op
 from .matches import Match, find
 from .rewriting import rewrite
-from .sharing import Sharing, is_plain
+from .sharing import Left, is_plain, is_shared
 from .sites import shallow_trace
 
 
@@ -29,7 +30,9 @@ def upcycle(
 ) -> int:
     """Turn each dense MLP into a mixture whose experts start as copies of it. Return how many.
 
-    The model computes the same function until it trains. It need not be a flow: an MLP that is a
+    The model computes the same function until it trains, unless a router option, such as a
+    capacity, changes that.
+    It need not be a flow: an MLP that is a
     submodule of any model is found, and becomes a flow with a node `moe`.
 
     Args:
@@ -37,42 +40,54 @@ def upcycle(
         example: As for `rewrite`.
 
     >>> model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
-    >>> upcycle(model, n_experts=4, k=2), type(model.moe).__name__
+    >>> upcycle(model, n_experts=4, k=2), type(model[0]).__name__
     (1, 'MoE')
     """
     require_options(router_options, TopKRouter)
     require_size(n_experts, "n_experts", at_least=2)
     # A lone weight of p / p.detach() is 1, and still has a gradient.
     options: dict[str, Any] = {"normalize": "detach" if k == 1 else True} | router_options
-    TopKRouter(1, n_experts, k, **options | {"device": "meta"})  # refuse bad ones at once
+    on_meta: dict[str, Any] = options | {"device": "meta"}
+    TopKRouter(1, n_experts, k, **on_meta)  # refuse bad ones at once
     mixtures = {
         path
         for path, module in modules_by_path(flow)
         if isinstance(module, Switch) and isinstance(module.router, LearnedRouter)
     }
 
+    left, seen = Left(), list[Match]()
+
     def mixture(match: Match) -> nn.Module | None:
-        is_expert = not mixtures.isdisjoint(["", *prefixes_of(match.nodes[0])])
-        dense = None if is_expert else dense_copy(match)
-        if dense is None:
+        seen.append(match)
+        if not mixtures.isdisjoint(["", *prefixes_of(match.nodes[0])]):  # it is an expert
             return None
-        weight = next(dense.parameters())
-        place: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
-        router = TopKRouter(weight.shape[1], n_experts, k, **place | options)
-        stacked = _stacked([dense] * n_experts)
-        if stacked is None:  # it changes the width, say, or has a dropout inside
-            return Switch(router, [copy.deepcopy(dense) for _ in range(n_experts)], row_dims=-1)
-        layer = MoE(stacked.dim, stacked.hidden, n_experts, router=router, device="meta")
-        layer.branches = stacked
-        return layer
+        if is_shared(match, *match.modules):
+            left.add(match.nodes[0], "its weights are used elsewhere, and would be untied")
+            return None
+        dense = dense_copy(match)
+        return None if dense is None else _mixture_of(dense, n_experts, k, options)
 
     count = rewrite(flow, MLP, mixture, name="moe", example=example, trace=True)
-    if not count and (own := shallow_trace(flow)) is not None and find(own, MLP, nested=False):
-        raise FlowError(
-            f"The MLP is in the forward of {type(flow).__name__} itself, which can't be changed "
-            "in place. Upcycle from_module(model), and use that."
+    left.warn("The MLP at", "upcycled")
+    if not seen and not mixtures:
+        warnings.warn(
+            "No MLP was found. Its layers must be in one flow or Sequential, or be called by one "
+            "forward that can be traced. For another form, write a pattern for `rewrite`.",
+            stacklevel=2,
         )
     return count
+
+
+def _mixture_of(dense: nn.Module, n_experts: int, k: int, options: dict[str, Any]) -> nn.Module:
+    weight = next(dense.parameters())
+    place: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
+    router = TopKRouter(weight.shape[1], n_experts, k, **place | options).train(dense.training)
+    stacked = _stacked([dense] * n_experts)
+    if stacked is None:  # it changes the width, say, or has a dropout inside
+        return Switch(router, [copy.deepcopy(dense) for _ in range(n_experts)], row_dims=-1)
+    layer = MoE(stacked.dim, stacked.hidden, n_experts, router=router, device="meta")
+    layer.branches = stacked
+    return layer
 
 
 def group_branches(flow: nn.Module, *, example: Any = None) -> int:
@@ -90,12 +105,11 @@ def group_branches(flow: nn.Module, *, example: Any = None) -> int:
         count = group_branches(holder, example=example)
         flow.branches = children_of(holder)["switch"].branches
         return count
-    sharing = Sharing(flow)
 
     def grouped(match: Match) -> nn.Module | None:
         switch: Any = match.modules[0]
         branches = children_of(switch.branches)
-        if sharing.is_shared(switch) or any(map(sharing.is_shared, branches.values())):
+        if is_shared(match, switch.branches):
             return None
         stacked = _stacked([_as_mlp(branch) for branch in branches.values()])
         if stacked is None:

@@ -1,11 +1,12 @@
 """`rewrite`."""
 
 import contextlib
+import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
@@ -16,15 +17,12 @@ from ..flow.flow import Flow
 from ..flow.in_place import may_overwrite_input
 from ..flow.transaction import check_shapes, landing, turn
 from ..inspection.real import RealPass, why_not_real
-from ..routing.streams import flatten, leaves_like, path_to
+from .comparing import require_same
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import Match, by_site
 from .sites import Model, Site
 from .splicing import Contraction, splice
-
-# Of the largest value in an output. Rewrites reorder sums, so equal does not mean identical.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def rewrite(
@@ -46,15 +44,18 @@ def rewrite(
             A flow with no nodes only wires its inputs through.
         name: For the new nodes. By default each takes the name of its match's first node.
         example: As for `find`. The flow's outputs for it must then stay the same.
-        tolerance: How far they may move, as a share of their largest value.
+        tolerance: How far they may move, as a share of their size.
         nested, trace: As for `find`. A traced submodule that changes becomes a flow.
 
     >>> from flowroute import patterns as P
     >>> model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.ReLU())
     >>> P.rewrite(model, P.repeat(P.op(nn.ReLU)), lambda match: nn.ReLU(), example=torch.ones(4))
     1
-    >>> len(model)
-    2
+    >>> model[1:]
+    Sequential(
+      (1): ReLU()
+      (2): Identity()
+    )
     """
     require_pattern(pattern)
     if not callable(make_module) or isinstance(make_module, (nn.Module, type)):
@@ -70,27 +71,44 @@ def rewrite(
             turns.enter_context(turn(site.flow))
             if site.flow._graph is not site.wiring:
                 raise FlowError("Another thread has just edited the flow. Call rewrite again.")
+        before = None if model.example is None else _outputs(model)
         maker = _Maker(model, make_module)
-        plan = [
-            (site, matches) for site, matches in by_site(model, pattern, maker.choose) if matches
-        ]
+        plan = [(site, found) for site, found in by_site(model, pattern, maker.choose) if found]
         if plan:
-            _carry_out(model, plan, maker.made, name, tolerance)
+            _carry_out(
+                model, plan, maker.made, name, functools.partial(_check, model, before, tolerance)
+            )
+    if maker.out_of_reach:
+        said = (
+            f"{maker.out_of_reach[0]} is in the forward of {type(model.root).__name__} itself, "
+            "which can't be changed in place. Rewrite from_module(model), and use that."
+        )
+        if not maker.made:
+            raise FlowError(said)
+        warnings.warn(said, stacklevel=2)
     return len(maker.made)
 
 
 class _Maker:
     def __init__(self, model: Model, make_module: Callable[[Match], Any]) -> None:
-        self._make, self._root = make_module, model.root
+        self._make, self._root, self._is_checked = (
+            make_module,
+            model.root,
+            model.example is not None,
+        )
+        self.out_of_reach: list[Match] = []
         self.made: dict[Match, nn.Module] = {}
         tensors = [*model.root.parameters(), *model.root.buffers()]
         grads = [x.grad for x in tensors if x.is_leaf and x.grad is not None]
         self._old = {id(x) for x in (*tensors, *grads, *model.root.modules())}
 
     def choose(self, matches: list[Match]) -> list[Match]:
+        if matches and matches[0]._site.form == "trace" and matches[0]._site.module is self._root:
+            self.out_of_reach = matches
+            return []
         contraction = Contraction(matches)
         for match in matches:
-            if contraction.makes_cycle(match):
+            if contraction.makes_cycle(match) or contraction.straddles_effect(match):
                 continue
             try:
                 made = self._make(match)
@@ -103,22 +121,34 @@ class _Maker:
         return [match for match in matches if match in self.made]
 
     def _fitted(self, module: nn.Module, match: Match) -> nn.Module:
-        """What is new in it takes the mode, device and type of what it replaces."""
+        """What is new in it takes the mode, device and type that the matched modules agree on."""
         nesting.check(module, inside=match._site.module)
-        for part in module.modules():
-            if id(part) not in self._old:
-                part.training = match.modules[0].training
-        holders = [*match.modules, match._site.module, self._root]
-        tensors = (x for m in holders for x in itertools.chain(m.parameters(), m.buffers()))
-        like = next((x for x in tensors if x.is_floating_point()), None)
+        writers = [name for name in match._names if match._site.wiring.nodes[name].has_effect]
+        if writers and not self._is_checked and not may_overwrite_input(module):
+            raise FlowError(
+                f"Node {writers[0]!r} works in place on a value that others read. Replace it with "
+                "a module that has inplace=True, or pass `example=` to check the result."
+            )
+        modes = {part.training for old in match.modules for part in old.modules()}
+        for part in module.modules() if len(modes) == 1 else ():
+            part.training = part.training if id(part) in self._old else match.modules[0].training
+        own = [x for old in match.modules for x in old.parameters() if x.is_floating_point()]
+        around = itertools.chain(
+            match._site.module.parameters(), self._root.parameters(), self._root.buffers()
+        )
+        like = own or list(itertools.islice((x for x in around if x.is_floating_point()), 1))
+        device, dtype = (_the_one({getattr(x, name) for x in like}) for name in ("device", "dtype"))
 
         def fitted(x: Tensor) -> Tensor:
-            if like is None or id(x) in self._old:
-                return x
-            return x.to(like.device, like.dtype if x.is_floating_point() else None)
+            is_old, is_float = id(x) in self._old, x.is_floating_point()
+            return x if is_old else x.to(device=device, dtype=dtype if is_float else None)
 
         apply_to_tensors(module, fitted)
         return module
+
+
+def _the_one(values: set[Any]) -> Any:
+    return next(iter(values)) if len(values) == 1 else None
 
 
 def _carry_out(
@@ -126,9 +156,8 @@ def _carry_out(
     plan: list[tuple[Site, list[Match]]],
     made: dict[Match, nn.Module],
     name: str | None,
-    tolerance: float | None,
+    check: Callable[[], None],
 ) -> None:
-    before = None if model.example is None else _outputs(model)
     with landing, contextlib.ExitStack() as undo:
         for site, matches in reversed(plan):  # inner ones first, as a trace may replace its module
             undo.callback(_restore, site.flow, dict(vars(site.flow)))
@@ -139,7 +168,7 @@ def _carry_out(
                 undo.callback(_restore, flow, dict(vars(flow)))
                 flow._plan_copies(spare_inputs=True)
         try:
-            _check(model, before, tolerance)
+            check()
         except Exception as error:
             first, *others = made
             locate(error, f"the replacement of {first}" + f" and {len(others)} more" * bool(others))
@@ -159,7 +188,7 @@ def _check(model: Model, before: Any, tolerance: float | None) -> None:
         if site.form == "flow":
             check_shapes(site.flow, extent)
     if model.example is not None:
-        _require_same(before, _outputs(model), tolerance)
+        require_same(before, _outputs(model), tolerance)
 
 
 def _outputs(model: Model) -> Any:
@@ -168,33 +197,3 @@ def _outputs(model: Model) -> Any:
     assert model.example is not None
     with nesting.room_to_watch(nesting.require_inspectable(model.root)):
         return RealPass(model.root, model.example, ()).call()
-
-
-def _require_same(before: Any, after: Any, tolerance: float | None) -> None:
-    leaves, structure = flatten(before)
-    others = leaves_like(structure, after)
-    faults = ["they differ in structure"] if others is None else []
-    for position, (old, new) in enumerate(zip(leaves, others or [], strict=False)):
-        if fault := _difference(old, new, tolerance):
-            faults.append(f"output{path_to(before, position)} {fault}")
-    if faults:
-        raise FlowError(
-            f"The outputs changed, so nothing was rewritten: {faults[0]}. Correct the replacement, "
-            "or raise `tolerance`. If the flow draws random numbers, call .eval() first."
-        )
-
-
-def _difference(old: Any, new: Any, tolerance: float | None) -> str | None:
-    if not isinstance(old, Tensor) or not isinstance(new, Tensor):
-        is_plain = isinstance(old, (Tensor, int, float, str, type(None)))
-        is_same = type(old) is type(new) and (not is_plain or old == new)
-        return None if is_same else f"was {kind_of(old)}, and is another"
-    if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
-        return f"was {old.dtype} {list(old.shape)}, and is {new.dtype} {list(new.shape)}"
-    if not (old.is_floating_point() or old.is_complex()):
-        return None if torch.equal(old, new) else "has other values"
-    share = _TOLERANCES.get(old.real.dtype, 0) if tolerance is None else tolerance
-    largest = float(old.abs().nan_to_num(0, 0, 0).max()) if old.numel() else 0
-    if torch.allclose(new, old, rtol=0, atol=share * largest, equal_nan=True):
-        return None
-    return f"moved by {float((new - old).abs().max()):.3g}, and its largest value is {largest:.3g}"

@@ -30,6 +30,7 @@ from ..routing.gate import Gate
 from ..routing.stepwise import Stepwise
 from ..routing.streams import flatten
 from ..routing.switch import Switch
+from .habits import asks_about_values, uses_of
 from .kinds import Test
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
@@ -51,6 +52,11 @@ class Site:
         uses += [(port, TAGS, name) for name, port in self.wiring.tags.items()]
         for port, user, slot in uses:
             self._uses.setdefault(port, []).append((user, slot))
+
+    @property
+    def has_slots(self) -> bool:
+        """Whether its nodes are the fixed places of a container, which can't come or go."""
+        return self.form in ("chain", "apart")
 
     def uses(self, port: Port) -> list[tuple[str, Slot]]:
         return self._uses.get(port, [])
@@ -105,12 +111,16 @@ class Site:
     def write_back(self, undo: contextlib.ExitStack) -> None:
         """Make the module what its flow has been edited into."""
         if self.form == "trace":
+            # Its owner may read `mlp.hidden_size`.
+            plain = {k: x for k, x in vars(self.module).items() if not hasattr(self.flow, k)}
+            vars(self.flow).update(plain)
             for holder, name in self.model.holders[id(self.module)]:
                 _update(undo, children_of(holder), {name: self.flow})
         elif self.form != "flow":
-            nodes = {name: children_of(self.flow)[name] for name in self.flow._graph.nodes}
-            others = children_of(self.module) if self.form == "apart" else {}
-            _update(undo, vars(self.module), {"_modules": {**others, **nodes}})
+            # Every layer keeps its key and its position, which others may count on.
+            blank = {name: nn.Identity().train(self.module.training) for name in self.wiring.nodes}
+            children = children_of(self.module) | blank | children_of(self.flow)
+            _update(undo, vars(self.module), {"_modules": children})
 
 
 def _update(undo: contextlib.ExitStack, table: dict[str, Any], new: dict[str, Any]) -> None:
@@ -128,53 +138,59 @@ class Model:
         self.root, self.example = unwrap(root), _as_call(example)
         self.sites: list[Site] = []  # each before those inside it
         self.holders: dict[int, list[tuple[nn.Module, str]]] = {id(self.root): []}
-        self._seen: set[int] = set()
         self._trace = trace
-        self._visit(self.root, "", nested, is_branch_list=False)
+        modules = list(self._walk(self.root, "", nested, is_branch_list=False))
+        uses = {
+            id(x): set().union(*(uses_of(*at) for at in self.holders[id(x)])) for x, _, _ in modules
+        }
+        for module, path, is_branch_list in modules:
+            view = self._view(module, is_branch_list, uses[id(module)])
+            if view is not None:
+                form, flow = view
+                self.sites.append(Site(self, module, flow, form, path))
+                for holder in () if form == "flow" else _with_scopes(flow):  # it holds them too
+                    for name, child in children_of(holder).items():
+                        self.holders.setdefault(id(child), []).append((holder, name))
 
-    def _visit(self, module: nn.Module, path: str, nested: bool, is_branch_list: bool) -> None:
-        self._seen.add(id(module))
-        for form, flow in self._views(module, is_branch_list):
-            self.sites.append(Site(self, module, flow, form, path))
-            for holder in () if form == "flow" else _with_scopes(flow):  # it holds them too
-                for name, child in children_of(holder).items():
-                    self.holders.setdefault(id(child), []).append((holder, name))
+    def _walk(
+        self, module: nn.Module, path: str, nested: bool, is_branch_list: bool
+    ) -> Iterator[tuple[nn.Module, str, bool]]:
+        yield module, path, is_branch_list
         for name, child in children_of(module).items() if nested else ():
             if child is None:
                 continue
             holder, key = module, name
             while unwrap(child) is not child:  # it lives in its wrapper
                 holder, (key, child) = child, next(iter(children_of(child).items()))
+            is_new = id(child) not in self.holders
             self.holders.setdefault(id(child), []).append((holder, key))
-            if id(child) not in self._seen:
+            if is_new:
                 holds_parts = isinstance(module, (Switch, Gate, Stepwise))
                 is_list = holds_parts and isinstance(child, (nn.ModuleList, nn.ModuleDict))
-                self._visit(child, below(path, name), nested, is_list)
+                yield from self._walk(child, below(path, name), nested, is_list)
 
-    def _views(self, module: nn.Module, is_branch_list: bool) -> Iterator[tuple[Form, Flow]]:
+    def _view(
+        self, module: nn.Module, is_branch_list: bool, uses: set[str]
+    ) -> tuple[Form, Flow] | None:
+        """`uses` is what its owners do with it besides calling it."""
         children = {name: x for name, x in children_of(module).items() if x is not None}
         if isinstance(module, Flow):
-            yield "flow", module
-        elif type(module).forward is nn.Sequential.forward:
-            yield "chain", _flow_of(children, module.training, is_chain=True)
-        elif not isinstance(module, Scope):
-            traced = self._traced(module) if self._trace else None
-            if traced is not None:
-                yield "trace", traced
-                return
-            # A switch is called and nothing else, wherever it stands, and so is a part of one.
-            parts = {
-                name: child
-                for name, child in children.items()
-                if is_branch_list
-                or isinstance(child, Switch)
-                or (name == "body" and isinstance(module, Stepwise))
-            }
-            if parts:
-                yield "apart", _flow_of(parts, module.training, is_chain=False)
-
-    def _traced(self, module: nn.Module) -> Flow | None:
-        return None if module is self.root else shallow_trace(module)
+            return "flow", module
+        if isinstance(module, Scope):
+            return None
+        if type(module).forward is nn.Sequential.forward and not uses:
+            return "chain", _flow_of(children, module.training, is_chain=True)
+        may_trace = self._trace and uses - {""} <= vars(module).keys()
+        if may_trace and (traced := shallow_trace(module)) is not None:
+            return "trace", traced
+        # A switch is called and nothing else, wherever it stands, and so is a part of one.
+        bodies = ["body"] if isinstance(module, Stepwise) else []
+        parts = {
+            k: x
+            for k, x in children.items()
+            if is_branch_list or isinstance(x, Switch) or k in bodies
+        }
+        return ("apart", _flow_of(parts, module.training, is_chain=False)) if parts else None
 
     @functools.cached_property
     def specs(self) -> Mapping[str, Any]:
@@ -212,13 +228,10 @@ def _with_scopes(holder: nn.Module) -> Iterator[nn.Module]:
 
 def shallow_trace(module: nn.Module) -> Flow | None:
     """A module's own forward as a flow, with its children whole. None if that loses anything."""
-    if (
-        must_stay_whole(module)
-        or type(module).forward is nn.Module.forward
-        or not children_of(module)
-    ):
+    has_forward = type(module).forward not in (nn.Module.forward, nn.Sequential.forward)
+    if must_stay_whole(module) or not has_forward or not children_of(module):
         return None
-    if _has_open_signature(module):
+    if _has_open_signature(module) or asks_about_values(module):
         return None
     lists = (nn.ModuleList, nn.ModuleDict)
     parts = [path for path, x in module.named_modules() if path and not isinstance(x, lists)]

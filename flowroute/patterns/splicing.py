@@ -1,5 +1,7 @@
 """Putting one node in the place of a match, with all of its edges."""
 
+import functools
+import itertools
 from collections.abc import Mapping
 
 from torch import nn
@@ -27,6 +29,8 @@ class Contraction:
         self._groups: dict[str, Match] = {}
         # A path back into a match stays within the run of matches that interleave with it.
         self._horizons: dict[Match, list[int]] = {}
+        order = matches[0]._site.wiring.order if matches else []
+        self._effects_before = [0, *itertools.accumulate(node.has_effect for node in order)]
         horizon = [-1]
         for match in matches:
             first, last = (match._site.positions[match._names[end]] for end in (0, -1))
@@ -36,6 +40,12 @@ class Contraction:
 
     def add(self, match: Match) -> None:
         self._groups |= dict.fromkeys(match._names, match)
+
+    def straddles_effect(self, match: Match) -> bool:
+        """Whether other nodes run amid it, where a write in place makes their order matter."""
+        first, last = (match._site.positions[match._names[end]] for end in (0, -1))
+        is_interrupted = last - first >= len(match._names)
+        return is_interrupted and self._effects_before[last + 1] > self._effects_before[first]
 
     def makes_cycle(self, match: Match) -> bool:
         """Whether a path leaves the match and comes back into it."""
@@ -55,7 +65,7 @@ class Contraction:
 
 def splice(site: Site, replacements: Mapping[Match, nn.Module], name: str | None) -> None:
     """Edit the site's flow. The caller has its turn."""
-    splicer = _Splicer(site, None if site.form == "apart" else name)
+    splicer = _Splicer(site, None if site.has_slots else name)
     for match, module in replacements.items():
         try:
             splicer.replace(match, module)
@@ -75,13 +85,13 @@ class _Splicer:
         graph, old = self.editor._graph, [self._site.wiring.nodes[x] for x in match._names]
         # A match next to this one may have been replaced, and its ports with it.
         now = {port: graph.feeds[x.name][slot] for x in old for slot, port in x.feeds}
-        args = tuple(now.get(port, port) for port in match._args)
+        args = tuple(self._none if x is None else now.get(x, x) for x in match._args)
         kwargs = tuple((keyword, now[port]) for keyword, port in match._kwargs)
         if len(dict(kwargs)) < len(kwargs):
             raise FlowError("Two ports come in under one keyword. Make them inputs of the pattern.")
         name, outputs = self._name_for(old[0].name), _output_names(match, module)
-        is_wire = _is_wire(module) and self._site.form != "apart"
-        if outputs is not None and self._site.form in ("chain", "apart") and not is_wire:
+        is_wire = _is_wire(module) and not self._site.has_slots
+        if outputs is not None and self._site.has_slots:
             # These have no ports, so something else must take the value out of the dict.
             module, outputs = FlowBuilder().through(module, outputs=outputs).build(), None
         node = Node(name, args, kwargs, outputs, has_effect=any(x.has_effect for x in old))
@@ -90,6 +100,14 @@ class _Splicer:
         if is_wire:
             graph.dissolve(name, _wired_through(module, node))
         self.editor._exchange(old, None if is_wire else name, module)
+
+    @functools.cached_property
+    def _none(self) -> Port:
+        """For an input of the pattern that a match has no use for."""
+        graph, root = self.editor._graph, self.editor._staging.root
+        name = names.free("none", lambda x: graph.has(x) or member_at(root, x) is not MISSING, {})
+        self.editor.add_constant(name, None)
+        return Port(name)
 
     def _name_for(self, first: str) -> str:
         if self._name is None:
@@ -125,17 +143,37 @@ def _output_names(match: Match, module: nn.Module) -> tuple[str, ...] | None:
             if len(wiring.results) != len(needed):
                 raise FlowError(f"It has {count_of(len(wiring.results), 'output')}. {remedy}")
             keys = [names.port_name(key, "a replacement's output") for key in wiring.outputs]
-            return tuple(keys) or None
+            declared = [name for name in match._output_names if isinstance(name, str)]
+            by_name = sorted(declared) == sorted(keys) and not _is_wire(module)
+            return tuple(declared if by_name else keys) or None
         (result,) = wiring.results
         if result.name is None and result.owner in wiring.nodes:
             module = module.graph.nodes[result.owner].module
-    is_single = returns_new_tensor(module) or isinstance(module, nn.Identity)
-    is_single &= not isinstance(module, _RETURN_TUPLES) and not getattr(
-        module, "return_indices", False
-    )
+    module = _last_layer(module)
+    is_single = (
+        returns_new_tensor(module) or isinstance(module, nn.Identity)
+    ) and not _gives_tuple(module)
     if len(needed) > 1 and is_single:
         raise FlowError(f"It returns one value. {remedy}")
+    old = _last_layer(match._site.module_of(needed[0].owner)) if needed else module
+    if (
+        len(needed) == 1
+        and _gives_tuple(module)
+        and returns_new_tensor(old)
+        and not _gives_tuple(old)
+    ):
+        raise FlowError(f"It returns a tuple. {remedy}")
     node = match._site.wiring.nodes[needed[0].owner] if needed else None
     if node is None or node.writes == needed:
         return None if node is None or is_single else node.outputs
     return tuple(map(str, range(len(needed)))) if len(needed) > 1 else None
+
+
+def _last_layer(module: nn.Module) -> nn.Module:
+    while type(module) is nn.Sequential and len(module):
+        module = unwrap(module[-1])
+    return module
+
+
+def _gives_tuple(module: nn.Module) -> bool:
+    return isinstance(module, _RETURN_TUPLES) or getattr(module, "return_indices", False)

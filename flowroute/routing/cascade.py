@@ -28,6 +28,7 @@ class Cascade(Stepwise):
             training. A call's own `all_exits=` overrides this.
         row_dims, per_row, whole, idle: As for a `Switch`.
 
+    >>> import torch
     >>> halve = [lambda x: x / 2] * 3
     >>> cascade = Cascade(halve, [nn.Identity()] * 3, until=lambda out: out < 1)
     >>> cascade(torch.tensor([1.0, 3.0, 80.0]))

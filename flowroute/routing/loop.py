@@ -31,6 +31,7 @@ class Loop(Stepwise):
         row_dims, per_row, whole, idle: As for a `Switch`. The condition sees what the body sees:
             the rows that are still in, in one dimension.
 
+    >>> import torch
     >>> halve = Loop(lambda x: x / 2, while_=lambda x: x > 1, max_steps=10)
     >>> halve(torch.tensor([0.5, 3.0, 40.0]))
     tensor([0.5000, 0.7500, 0.6250])

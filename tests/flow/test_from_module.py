@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from flowroute import Flow, FlowError, MoE, capture, from_module, record, shapes, summary
 
-from ..helpers import chain, gradients
+from ..helpers import chain, gradients, model_of
 
 
 class Residual(nn.Module):
@@ -74,14 +74,6 @@ class Transformer(nn.Module):
         for _ in range(2):
             x, _ = self.again(x, x, x, need_weights=False)
         return {"logits": self.moe(x) @ self.embed.weight.T * gain, "pair": (x, None)}
-
-
-def model_of(forward, **members):
-    model = type("Model", (nn.Module,), {"forward": forward})()
-    for name, member in members.items():
-        is_buffer = isinstance(member, torch.Tensor) and not isinstance(member, nn.Parameter)
-        model.register_buffer(name, member) if is_buffer else setattr(model, name, member)
-    return model
 
 
 def assert_same(model, flow, *args, **kwargs):
@@ -353,6 +345,7 @@ def retunes_a_layer(self, x):
 
 BEYOND_A_GRAPH = [
     (does_not_cast, "autocast"),
+    (lambda self, x: torch.Tensor([0.0] * 4).add_(x[0]), "origin is not known"),
     (enables_gradients, "gradients on"),
     (binarises, "assigns a tensor's 'data'"),
     (retunes_a_layer, "changes an attribute of '.*relu'"),
@@ -480,3 +473,11 @@ def test_a_forward_that_needs_its_weights_dtype_stays_whole_or_is_frozen_with_a_
     assert "part" in from_module(model_of(lambda self, x: self.part(x), part=part)).graph.nodes
     with pytest.warns(UserWarning, match="dtype and device"):
         assert_close(from_module(part)(X), part(X))
+
+
+@pytest.mark.parametrize("test", [torch.is_tensor, lambda x: isinstance(x, torch.Tensor)])
+def test_a_test_of_a_values_type_keeps_a_submodule_whole_and_warns_in_the_root(test):
+    part = model_of(lambda self, x: -x if test(x) else x)
+    assert_close(from_module(model_of(lambda self, x: self.part(x), part=part))(X), -X)
+    with pytest.warns(UserWarning, match="tests the type"):
+        from_module(part)

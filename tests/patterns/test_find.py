@@ -106,7 +106,7 @@ def test_a_port_map_says_which_output_feeds_which_input_of_the_next_round():
 
     (match,) = P.find(recurrent(3), P.repeat(cell, ports={"seq": "x", "state": "h"}))
     assert (match.nodes, match.inputs) == (["g0", "g1", "g2"], {0: "x", 1: "h"})
-    assert match.outputs == ["g2:seq", "g2:state"]
+    assert match.outputs == ["g2:state", "g2:seq"]
     assert found(recurrent(3), P.repeat(cell, at_least=2)) == []
 
 
@@ -158,8 +158,8 @@ def test_it_looks_inside_flows_sequentials_and_branches():
     inside = "switch.branches.code switch.branches.b.relu switch.branches.c.1 loop.body"
     assert found(flow, RELU) == [[path] for path in ("relu", *inside.split())]
     assert found(flow, RELU, nested=False) == [["relu"]]
-    assert found(nn.Sequential(ResNet18()), P.op(torch.add)) == []
-    assert len(found(nn.Sequential(ResNet18()), P.op(torch.add), trace=True)) == 8
+    assert found(ResNet18(), P.op(torch.add, torch.mean)) == []
+    assert len(found(ResNet18(), P.op(torch.add, torch.mean), trace=True)) == 8 + 1
 
 
 @pytest.mark.parametrize(
@@ -169,6 +169,8 @@ def test_it_looks_inside_flows_sequentials_and_branches():
         (P.seq(LINEAR, TANH), "linear", "After 'linear': 'relu' is ReLU, where.*needs Tanh"),
         (P.seq(TANH, RELU), "relu", "After 'relu': 'linear' is Linear"),
         (P.seq(RELU, TANH), "relu", "'relu' is also used by 'add'.*outside_uses"),
+        (P.seq(RELU, P.optional(LINEAR), TANH), "relu", "'relu' is also used by 'add'"),
+        (P.seq(LINEAR, P.optional(TANH), LINEAR), "linear", "needs Tanh or Linear"),
         (P.op(where=lambda x: False), "add", "'add' fails `where`"),
         (P.op(shapes=lambda *_: True), "add", "not known.*example="),
         (P.graph(lambda x: P.op(torch.add)(x)), "add", "2 positional inputs"),
@@ -189,6 +191,21 @@ def test_a_pattern_that_fits_in_too_many_ways_is_refused():
     any_heads = P.repeat(P.graph(lambda x: (x, RELU(x))), ports={0: 0})
     with pytest.raises(FlowError, match="too many ways"):
         P.find(builder.build(), any_heads)
+
+
+@pytest.mark.parametrize("commutative", [False, True])
+def test_a_lenient_repeat_over_residual_blocks_stays_within_the_limit(commutative):
+    builder = FlowBuilder(nn.ReLU())
+    for _ in range(80):
+        builder.also(nn.Tanh())
+    matches = found(builder.build(), P.repeat(P.op(outside_uses=True, commutative=commutative)))
+    assert sum(map(len, matches)) == 161
+
+
+def test_like_inputs_of_a_commutative_op_are_tried_in_one_order():
+    flow = FlowBuilder().split(*[nn.ReLU()] * 9).merge("add").build()
+    join = P.op(torch.add, commutative=True)
+    assert len(found(flow, P.graph(lambda x: join(*[P.op(nn.ReLU)(x) for _ in range(9)])))[0]) == 10
 
 
 def nested(depth):
@@ -219,6 +236,8 @@ NAMED, PAIR = P.op(name="a"), P.graph(lambda x: (RELU(x), TANH(x)))
         (lambda: P.seq(NAMED, NAMED), "'a' is used twice"),
         (lambda: P.graph(lambda x: NAMED(P.optional(NAMED)(x))), "'a' is used twice"),
         (lambda: P.any_of(RELU, PAIR), "same ports"),
+        (lambda: P.graph(lambda x: (TANH(x), RELU(x))[1]), "none of its outputs depends on"),
+        (lambda: P.op([]), "is empty"),
         (lambda: P.seq(), "at least one"),
         (lambda: P.seq(nn.ReLU), r"op\(ReLU\)"),
         (lambda: P.op(nn.ReLU()), "module class"),

@@ -12,7 +12,7 @@ from flowroute import FlowBuilder, FlowError, GroupedMLP, MoE, Switch, from_modu
 from flowroute import patterns as P
 from flowroute.routers import FixedRouter, InputRouter, TopKRouter
 
-from ..helpers import chain, gradients
+from ..helpers import chain, gradients, model_of
 from .models import ResNet18, trained
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -32,7 +32,8 @@ def test_all_twenty_batch_norms_of_a_resnet_fold_and_the_model_keeps_its_own(dev
     assert (count(flow, NORMS), count(model, NORMS)) == (0, 20)
     assert_close([flow(x), model(x)], [before] * 2)
     assert "blocks.2.downsample.0.bias" in flow.state_dict()
-    assert P.fold_batch_norm(model, trace=True, example=x) == 19  # not in the root's own forward
+    with pytest.warns(UserWarning, match="<match 'conv1', 'bn1'> is in the forward of ResNet18"):
+        assert P.fold_batch_norm(model, trace=True, example=x) == 19
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,7 @@ def mlp(*middle, out=4):
         (lambda: from_module(SwiGLU()), True),
         (lambda: chain(SwiGLU(nn.Mish())), True),
         (lambda: chain(SwiGLU(bias=True)), False),
+        (lambda: mlp(nn.Hardtanh(0, 256), nn.Dropout(0.0), nn.Identity()), True),
         (lambda: mlp(out=3), False),
         (lambda: mlp(nn.SiLU(), nn.Dropout(0.1)).eval(), False),
     ],
@@ -154,7 +156,8 @@ def test_an_upcycled_model_computes_the_same_and_can_learn(device, make, is_stac
     "middle", [nn.Softmax(-1), nn.LayerNorm(6), nn.Dropout(), nn.PReLU(), nn.RReLU()]
 )
 def test_what_is_no_activation_makes_no_mlp(middle):
-    assert P.upcycle(mlp(middle).eval(), 2) == 0
+    with pytest.warns(UserWarning, match="No MLP was found"):
+        assert P.upcycle(mlp(middle).eval(), 2) == 0
 
 
 @pytest.mark.parametrize("k", [1, 2])
@@ -228,16 +231,16 @@ def test_branches_that_stacking_would_change_are_left(branches):
     assert P.group_branches(chain(Switch(len, branches))) == 0
 
 
-def test_identities_go_but_for_a_hooked_one_and_a_branch():
+def test_identities_go_but_for_a_hooked_one_a_branch_and_a_slot():
     switch = Switch(len, [nn.Identity(), nn.Sequential(nn.Identity(), nn.ReLU())])
     builder = FlowBuilder(nn.Identity()).tag("t").split(nn.Identity(), hooked(nn.Identity()))
     flow = builder.merge("add").through(switch).through(nn.Identity()).build()
-    assert P.remove_identities(flow, example=torch.ones(1)) == 4
+    assert P.remove_identities(flow, example=torch.ones(1)) == 3
     assert (list(flow.graph.nodes), flow.graph.tags) == (
         ["identity_2", "add", "switch"],
         {"t": "x"},
     )
-    assert count(flow, nn.Identity) == 2
+    assert count(flow, nn.Identity) == 3
 
 
 def test_fixed_switches_give_way_to_their_branch():
@@ -248,3 +251,55 @@ def test_fixed_switches_give_way_to_their_branch():
     flow = builder.switch(FixedRouter(0), [lambda x: x.cumsum(0), abs], row_dims=2).build()
     assert P.remove_fixed_switches(flow, example=(torch.ones(2, 2), 3, 5)) == 2
     assert count(flow, Switch) == 1  # its branch sees the tokens in one dimension
+
+
+def conv_bn():
+    return {"conv": nn.Conv2d(3, 3, 1), "norm": nn.BatchNorm2d(3)}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: model_of(lambda self, x: self.net[:1](x), net=nn.Sequential(*conv_bn().values())),
+        lambda: model_of(
+            lambda self, x: sum(layer(x) for layer in self.net),
+            net=nn.Sequential(*conv_bn().values()),
+        ),
+        lambda: model_of(
+            lambda self, x: self.norm(self.conv(x)) * self.conv.weight.sum(), **conv_bn()
+        ),
+        lambda: model_of(lambda self, x: self.conv(self.norm(self.conv(x))), **conv_bn()),
+    ],
+)
+def test_layers_that_their_owner_reaches_for_are_not_folded(make):
+    with pytest.warns(UserWarning, match="not folded"):
+        assert P.fold_batch_norm(nn.ModuleList([make()]).eval(), trace=True) == 0
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.c(self.b(self.a(x * 2 if isinstance(x, torch.Tensor) else x))),
+        lambda self, x, mask: self.c(self.b(self.a(x if mask is None else x * mask))),
+        lambda self, x, flag=False: self.c(self.b(self.a(-x if flag is True else x))),
+        lambda self, x: self.c(self.b(self.a(x.value if hasattr(x, "value") else x))),
+    ],
+)
+def test_a_forward_that_a_trace_would_freeze_is_not_upcycled(forward):
+    part = model_of(forward, **dict(zip("abc", mlp(), strict=True)))
+    with pytest.warns(UserWarning, match="No MLP"):
+        assert P.upcycle(nn.ModuleList([part]), 2) == 0
+
+
+def test_an_owner_still_reads_the_attributes_of_an_upcycled_part():
+    model = model_of(lambda self, x: self.part(x) / self.part.width, part=SwiGLU())
+    model.part.width = 4
+    assert P.upcycle(model, 2, example=torch.ones(1, 4)) == 1
+
+
+def test_tied_weights_are_not_untied_and_a_dropout_keeps_its_mode():
+    model = nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 4), *mlp(), mlp(nn.ReLU(), nn.Dropout()))
+    model[4].weight = model[0].weight
+    model[5][2].eval()
+    with pytest.warns(UserWarning, match="'2' was not upcycled.*untied"):
+        assert P.upcycle(model, 2, example=torch.arange(4)) == 1

@@ -1,5 +1,6 @@
 import copy
 import threading
+import types
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 from flowroute import FlowBuilder, FlowError, from_module
 from flowroute import patterns as P
 
-from ..helpers import chain, routed
+from ..helpers import chain, model_of, routed
 from .models import Attention
 
 NEG = P.op(torch.neg)
@@ -218,3 +219,83 @@ def test_an_edit_from_another_thread_waits_for_a_rewrite():
     P.rewrite(flow, NEG, make)
     other.join()
     assert_close(flow(X), X.abs().exp())
+
+
+def test_a_sequential_keeps_its_keys_and_positions():
+    model = nn.Sequential(nn.ReLU(), nn.ReLU(), last := nn.Tanh())
+    P.rewrite(model, P.repeat(P.op(nn.ReLU)), lambda match: nn.ReLU(), name="ignored")
+    model.append(nn.Sigmoid())
+    assert (list(dict(model.named_children())), model[2]) == (list("0123"), last)
+
+
+def test_a_write_in_place_is_neither_crossed_nor_dropped():
+    def forward(self, x):
+        h = x * 1
+        u = x.tanh()
+        h.mul_(2)
+        return u + h
+
+    flow = from_module(model_of(forward))
+    across = P.seq(P.op(torch.tanh), P.op(torch.add))
+    assert P.rewrite(flow, across, lambda match: lambda x, h: x.tanh() + h) == 0
+    with pytest.raises(FlowError, match="'mul_1' works in place"):
+        P.rewrite(flow, P.op(torch.mul), lambda match: lambda x: x * 2)
+
+
+def test_declared_ports_keep_their_places_and_names():
+    @P.graph
+    def masked(x, mask, gain):
+        add = P.optional(P.graph(lambda a, b: P.op(torch.add)(a, b)))
+        negated = NEG(x)
+        return {"scaled": P.op(torch.mul)(add(negated, mask), gain), "negated": negated}
+
+    flow = (
+        FlowBuilder(torch.neg)
+        .output("a")
+        .input("g")
+        .at("neg", "g")
+        .merge("mul")
+        .output("b")
+        .build()
+    )
+    new = FlowBuilder(torch.neg).input("mask").input("gain").output("negated")
+    new = new.at("neg", "gain").merge("mul").output("scaled").build()
+    assert P.find(flow, masked)[0].inputs == {0: "x", 1: None, 2: "g"}
+    assert P.rewrite(flow, masked, lambda match: new, example=(X, 3)) == 1
+
+
+def test_each_round_of_a_repeat_hands_over_its_own_open_input():
+    builder = FlowBuilder().input("x").input("m").input("n").tag("t0")
+    for number, factor in enumerate("mnm"):
+        builder.at(f"t{number}", factor).merge("mul").tag(f"t{number + 1}")
+    with (flow := builder.build()).edit() as g:
+        g.remove("t1", "t2")
+    (match,) = P.find(flow, P.repeat(P.graph(lambda h, m: P.op(torch.mul)(h, m))))
+    assert list(match.inputs.values()) == list("xmnm")
+
+
+@pytest.mark.parametrize(
+    "finish", [lambda x: types.SimpleNamespace(y=x), lambda x: x.masked_fill(x < 0, -1e9)]
+)
+def test_the_check_sees_into_objects_and_past_a_mask(finish):
+    with pytest.raises(FlowError, match="outputs changed"):
+        P.rewrite(chain(torch.neg, finish), NEG, lambda match: lambda x: x * -2, example=X)
+
+
+def test_modes_and_types_that_differ_within_a_match_are_left_to_the_replacement():
+    model = nn.Sequential(nn.Linear(2, 2).bfloat16(), nn.BatchNorm1d(2).eval())
+    P.rewrite(model, P.seq(P.op(), P.op()), lambda m: nn.Sequential(*copy.deepcopy(m.modules)))
+    assert [(x.training, x.weight.dtype) for x in model[0]] == [
+        (True, torch.bfloat16),
+        (False, torch.float32),
+    ]
+
+
+def test_the_number_of_results_is_checked_where_it_can_be_known():
+    with pytest.raises(FlowError, match="one value"):
+        P.rewrite(leaky(), LEAKY, lambda match: nn.Sequential(nn.Tanh()))
+    with pytest.raises(FlowError, match="returns a tuple"):
+        P.rewrite(chain(nn.ReLU()), P.op(), lambda match: nn.LSTM(2, 2))
+    builder = FlowBuilder().input("x", shape=(None, 2)).through(torch.neg).output("inner")
+    with pytest.raises(FlowError, match="<match 'neg', 'exp'>.*result is a Tensor"):
+        P.rewrite(builder.through(torch.exp).output("y").build(), LEAKY, lambda match: torch.tanh)

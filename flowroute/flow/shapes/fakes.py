@@ -257,6 +257,8 @@ class _Blaming(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            if func is nn.functional.embedding and args[0].is_floating_point():
+                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
             if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
                 return self._one_step(func, args)
             return func(*args, **(kwargs or {}))

@@ -75,7 +75,7 @@ def from_module(
             if freezes_placement or not error.is_ours:
                 raise _explained(error, model, variants) from error.__cause__
             freezes_placement = True
-    lost = [f"assigns {name!r}" for name in sorted(variants.lost)]
+    lost = sorted(variants.lost)
     lost += ["follows the dtype and device of its weights"] if freezes_placement else []
     for behaviour in (*lost, *_overrides(model, _BEHAVIOUR)):
         warnings.warn(f"{type(model).__name__} {behaviour}, and the flow does not.", stacklevel=2)

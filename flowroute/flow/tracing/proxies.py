@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..in_place import AUGMENTED
 _READ_AT_ONCE = ("shape", "data", "T", "mT", "real", "imag")
 # Torch takes `weight.expand(n, 3)` for a call with one size too many if n is a proxy.
 _TAKE_SIZES = ("expand", "view", "reshape", "repeat", "tile", "new_zeros", "new_ones", "new_empty")
+_ASK_ABOUT_PROXIES = ("torch", "flowroute", *sys.stdlib_module_names)
 
 
 class CannotFollowError(Exception):
@@ -26,6 +28,15 @@ class CannotFollowError(Exception):
 
 class Proxy(fx.Proxy):
     """fx's own turns `a += b` into `a = a + b`, which hides the change from a's other names."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this when the answer is no, which for a tensor would be wrong."""
+        frame = sys._getframe(1)
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _ASK_ABOUT_PROXIES or frame.f_code.co_name == "is_tensor":
+            self.tracer.note_type_test()  # type: ignore[attr-defined]
+        return type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in _READ_AT_ONCE:

@@ -75,6 +75,7 @@ class Tracer(fx.Tracer):
         self._plain_stack = [True]  # whether each began outside any `with` of grad or autocast
         self._autocast_depth = autocast_depth()
         self.held_back: set[str] = set()  # modules that got a proxy where fx would give a value
+        self.tests_types = False  # the root's own forward does
         self._readers: dict[str, None] = {}  # the latest last
         self._steps: dict[fx.Node, Any] = {}
 
@@ -137,6 +138,8 @@ class Tracer(fx.Tracer):
         step = self._steps[proxy.node]
         for tensor in pytree.tree_leaves(kwargs.get("out", args[:1])) if step.inplace else ():
             if isinstance(tensor, Tensor):
+                if str(id(tensor)) in self._model.constants:  # perhaps made anew, by torch.Tensor
+                    raise self._cannot("it writes to a tensor whose origin is not known")
                 with without_function_modes():
                     self._outdated[id(tensor.untyped_storage())] = tensor.untyped_storage()
         if self._is_plain():
@@ -268,6 +271,11 @@ class Tracer(fx.Tracer):
         if is_tensor_method_or_property(function):
             return self.create_proxy("call_method", name, args, kwargs)
         return self.create_proxy("call_function", function, args, kwargs)
+
+    def note_type_test(self) -> None:
+        if self.stack[-1]:
+            raise self._cannot("it tests the type of a value")
+        self.tests_types = True
 
     def is_same_tensor(self, old: Any, new: Any) -> bool:
         """Whether an attribute was only assigned itself, as in `self.count += 1`."""

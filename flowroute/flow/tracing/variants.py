@@ -38,7 +38,7 @@ class Variants:
         self._model = model
         self._parameters = inspect.signature(model.root.forward).parameters
         self.defaults = self._inputs(inputs)  # by the inputs' names, and Ellipsis for none
-        self.lost: set[str] = set()  # attributes that the root assigns, and the flow won't
+        self.lost: set[str] = set()  # what the root does, and the flow won't
 
     def trace(self) -> Trace:
         optional = [name for name, default in self.defaults.items() if default is None]
@@ -99,7 +99,8 @@ class Variants:
                     raise CannotFollowError(
                         "", f"it keeps state between calls, in {sorted(assigned)}"
                     )
-                self.lost |= assigned
+                self.lost |= {f"assigns {name!r}" for name in assigned}
+                self.lost |= {"tests the type of a value"} if tracer.tests_types else set()
                 return trace
         finally:
             attributes.restore()
