@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._callables import Call, function_of
+from .._kinds import function_of
 from .._torch import children_of
+from .._traced import Call
 from ..graph.wiring import Port, Wiring
 from .members import module_at
 from .merge import Merge

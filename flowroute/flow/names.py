@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from .._callables import function_of, name_of
+from .._kinds import function_of
 from .._torch import class_of
+from .._traced import name_of
 from ..errors import FlowError, kind_of
 
 # Nodes, parameters and constants are attributes of the flow.

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from torch import nn
 
-from .._callables import Call, accepts, callee_of
+from .._callables import accepts, callee_of
+from .._traced import Call
 from ..errors import FlowError, count_of
 from ..graph.rewiring import refuse_unconnected
 from ..graph.wiring import Node

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from .._callables import name_of
+from .._traced import name_of
 from ..flow.flow import Flow
 from ..flow.merge import Merge
 from ..flow.names import kind_name

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._callables import name_of
+from .._traced import name_of
 from ..errors import FlowError, kind_of, suggest
 from ..graph.wiring import Slot
 

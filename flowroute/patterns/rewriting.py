@@ -47,6 +47,7 @@ def rewrite(
         tolerance: How far they may move, as a share of their size.
         nested, trace: As for `find`. A traced submodule that changes becomes a flow.
 
+    >>> import torch
     >>> from flowroute import patterns as P
     >>> model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.ReLU())
     >>> P.rewrite(model, P.repeat(P.op(nn.ReLU)), lambda match: nn.ReLU(), example=torch.ones(4))

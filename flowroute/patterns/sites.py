@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from .._callables import is_kind
+from .._kinds import is_kind
 from .._torch import children_of, unwrap
 from ..errors import FlowError, kind_of
 from ..flow import nesting

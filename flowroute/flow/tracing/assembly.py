@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._callables import Argument, Call, map_nested, name_of
 from ..._torch import TABLES, children_of
+from ..._traced import Argument, Call, map_nested, name_of
 from ...errors import FlowError
 from ...graph.wiring import Input, Node, Port
 from .. import names

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ..._callables import name_of
+from ..._traced import name_of
 from ..in_place import AUGMENTED
 
 # fx reads an attribute when its value is first used, by when the tensor may have changed.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..._callables import map_nested
+from ..._traced import map_nested
 from . import runtime
 
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
 
-from ..._callables import Method, name_of
 from ..._torch import (
     autocast_depth,
     in_function_forward,
@@ -23,6 +22,7 @@ from ..._torch import (
     view_base,
     without_function_modes,
 )
+from ..._traced import Method, name_of
 from ..in_place import may_overwrite_input
 from . import proxies, runtime, state
 from .proxies import CannotFollowError
