@@ -69,9 +69,10 @@ class RealPass(Pass):
                 torch.accelerator.synchronize(device)
         return time.perf_counter()
 
-    def call(self) -> Any:
-        """The output for the example."""
-        return self._adapting(lambda: self._call(_Guard(self._borrowed or {})))
+    def call(self, seed: int = 0) -> Any:
+        """The output for the example, whatever the random state is."""
+        with same_random_state(self._devices, seed):
+            return self._adapting(lambda: self._call(_Guard(self._borrowed or {})))
 
     def count_flops(self) -> Record:
         def count() -> Record:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import FlowError, kind_of
+from ..flow.shapes.twins import attributes_of
 from ..routing.streams import flatten, leaves_like, path_to
 
 # Rewrites reorder sums, so equal does not mean identical.
@@ -36,18 +37,11 @@ def _faults(
             fault = f"was {kind_of(old)}, and is another"
         else:  # an object, such as a dataclass, may hold tensors
             where = f"{name}{path_to(before, position)}"
-            inner = [_attributes(x) for x in (old, new)]
+            inner = [{} if callable(x) else attributes_of(x) for x in (old, new)]
             yield from _faults(inner[0], inner[1], tolerance, where, depth - 1) if depth else ()
             continue
         if fault:
             yield f"{name}{path_to(before, position)} {fault}"
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    if callable(value):
-        return {}
-    names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
-    return {name: getattr(value, name, None) for name in names}
 
 
 def _difference(old: Tensor, new: Tensor, tolerance: float | None) -> str | None:

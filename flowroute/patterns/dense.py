@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .._torch import without_autocast
 from ..experts import activations
 from ..experts.mlps import GatedMLP
-from ..flow.shapes.passes import same_random_state
 from ..inspection.real import RealPass
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import Match
@@ -27,11 +26,10 @@ def _is_linear(module: nn.Module) -> bool:
 def _probe(module: nn.Module, x: Tensor, *, training: bool = False, seed: int = 0) -> Tensor | None:
     """What a twin of the module gives, or None if it can't take a plain tensor."""
     try:
-        with same_random_state(set()), without_autocast("cpu"):
-            torch.default_generator.manual_seed(seed)
+        with without_autocast("cpu"):
             run = RealPass(module, ((x,), {}), ())
             run.twin.train(training)
-            out = run.call()
+            out = run.call(seed)
     except Exception:
         return None
     return out if isinstance(out, Tensor) and out.shape == x.shape else None

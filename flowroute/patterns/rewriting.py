@@ -22,7 +22,7 @@ from .kinds import Pattern
 from .language import require_pattern
 from .matches import Match, by_site
 from .sites import Model, Site
-from .splicing import Contraction, splice
+from .splicing import Contraction, replacement_of, splice
 
 
 def rewrite(
@@ -117,7 +117,7 @@ class _Maker:
                     self.made[match] = self._fitted(as_module(made, "The replacement"), match)
                     contraction.add(match)
             except Exception as error:
-                locate(error, f"the replacement of {match}")
+                locate(error, replacement_of(match))
                 raise
         return [match for match in matches if match in self.made]
 
@@ -171,8 +171,7 @@ def _carry_out(
         try:
             check()
         except Exception as error:
-            first, *others = made
-            locate(error, f"the replacement of {first}" + f" and {len(others)} more" * bool(others))
+            locate(error, replacement_of(*made))
             raise
         undo.pop_all()
 

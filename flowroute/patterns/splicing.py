@@ -70,9 +70,17 @@ def splice(site: Site, replacements: Mapping[Match, nn.Module], name: str | None
         try:
             splicer.replace(match, module)
         except FlowError as error:
-            locate(error, f"the replacement of {match}")
+            locate(error, replacement_of(match))
             raise
-    land(splicer.editor, check=False)
+    try:
+        land(splicer.editor, check=False)
+    except FlowError as error:
+        locate(error, replacement_of(*replacements))
+        raise
+
+
+def replacement_of(first: Match, *others: Match) -> str:
+    return f"the replacement of {first}" + f" and {len(others)} more" * bool(others)
 
 
 class _Splicer:

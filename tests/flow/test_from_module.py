@@ -8,6 +8,7 @@ import random
 
 import pytest
 import torch
+from einops.layers.torch import Rearrange
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -481,3 +482,11 @@ def test_a_test_of_a_values_type_keeps_a_submodule_whole_and_warns_in_the_root(t
     assert_close(from_module(model_of(lambda self, x: self.part(x), part=part))(X), -X)
     with pytest.warns(UserWarning, match="tests the type"):
         from_module(part)
+
+
+def test_a_size_that_torch_parses_is_no_test_of_a_type_and_an_einops_layer_stays_whole():
+    part = model_of(
+        lambda self, x: self.flip(x + torch.arange(x.size(1))), flip=Rearrange("a b -> b a")
+    )
+    flow = from_module(model_of(lambda self, x: self.part(x), part=part))
+    assert list(flow.graph.nodes) == ["part.size", "part.arange", "part.add", "part.flip"]

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import random
 import types
@@ -40,7 +41,7 @@ from flowroute.routers import (
     TopKRouter,
 )
 
-from ..helpers import Spy, chain, linears
+from ..helpers import Spy, chain, linears, model_of
 
 
 def rarely(x):
@@ -383,3 +384,39 @@ def test_the_wrong_number_of_outputs_shows_at_build():
     builder = FlowBuilder().input("x", shape=(None, 4))
     with pytest.raises(FlowError, match="result has length 2"):
         builder.through(nn.GRU(4, 4), outputs=("a", "b", "c")).build()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    last: object = None
+
+
+class Table(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+
+@pytest.mark.parametrize("make", [Slotted, Table, types.SimpleNamespace])
+def test_no_kind_of_holder_keeps_a_fake_tensor(make):
+    def forward(self, x):
+        self.cache.last = x
+        return x
+
+    layer = model_of(forward, cache=make())
+    assert result(chain(layer, shape=(None, 4))) == (None, 4)
+    assert getattr(layer.cache, "last", None) is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    sizes: tuple = (1, 2)
+
+
+DEFAULT = Config()
+
+
+def test_a_config_is_still_itself_and_a_key_still_finds_its_entry():
+    def forward(self, x):
+        return x.flatten(1) if self.config is DEFAULT and self.key in self.table else x
+
+    layer = model_of(forward, config=DEFAULT, key=(key := Cache()), table={key: 1})
+    assert result(chain(layer, nn.Linear(6, 1), shape=(None, 2, 3))) == (None, 1)

@@ -303,3 +303,7 @@ def test_tied_weights_are_not_untied_and_a_dropout_keeps_its_mode():
     model[5][2].eval()
     with pytest.warns(UserWarning, match="'2' was not upcycled.*untied"):
         assert P.upcycle(model, 2, example=torch.arange(4)) == 1
+
+
+def test_the_check_draws_the_same_dropout_before_and_after_a_router_is_made():
+    assert P.upcycle(nn.Sequential(*mlp(), nn.Dropout()), 4, example=torch.randn(9, 4)) == 1

@@ -208,8 +208,11 @@ def _product_flops(a: Tensor, *_: Any, **__: Any) -> int:
 
 
 @contextlib.contextmanager
-def same_random_state(devices: set[torch.device]) -> Iterator[None]:
-    """Put back the generators of Python, numpy and torch, those of `devices` included."""
+def same_random_state(devices: set[torch.device], seed: int | None = None) -> Iterator[None]:
+    """Put back the generators of Python, numpy and torch, those of `devices` included.
+
+    With a `seed`, the block starts from that.
+    """
     numpy = sys.modules.get("numpy.random")
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
@@ -219,4 +222,11 @@ def same_random_state(devices: set[torch.device]) -> Iterator[None]:
         for device in (device for device in devices if device.type not in ("cpu", "meta")):
             backend = torch.get_device_module(device)
             stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            if seed is not None:
+                backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        if seed is not None:
+            random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if numpy is not None:
+                numpy.seed(seed)
         yield

@@ -6,10 +6,11 @@ A deep copy would copy the weights, and whatever else a module refers to, such a
 import collections
 import copy
 import functools
+import operator
 import random
 import sys
 from collections.abc import Callable, Mapping
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -77,10 +78,7 @@ class Twins:
         if isinstance(value, Tensor):
             return self._remember(value, self.tensor(value))
         if kind in _MAPPINGS:
-            twin = self._remember(value, value.copy())
-            for key, item in value.items():
-                twin[key] = self.value(item)
-            return twin
+            return self._fill(self._remember(value, value.copy()), value)
         if kind is list:
             twin = self._remember(value, [])
             twin += map(self.value, value)
@@ -88,7 +86,8 @@ class Twins:
         if kind in _SEQUENCES:
             return self._remember(value, value.copy())
         if kind is tuple:
-            return tuple(map(self.value, value))
+            items = tuple(map(self.value, value))
+            return value if all(map(operator.is_, items, value)) else items
         if kind is MethodType:
             return MethodType(value.__func__, self.value(value.__self__))
         if kind is functools.partial:
@@ -98,22 +97,39 @@ class Twins:
             return self._remember(value, copy.deepcopy(value))
         return self._function(value) if kind is FunctionType else self._object(value)
 
+    def _fill(self, twin: Any, mapping: Any) -> Any:
+        items = [(self.value(key), self.value(item)) for key, item in mapping.items()]
+        twin.clear()
+        twin.update(items)
+        return twin
+
     def _object(self, value: Any) -> Any:
         """A user's plain object, such as a cache of keys and values."""
         cls: Any = type(value)
         package = cls.__module__.partition(".")[0]
         is_foreign = package in sys.stdlib_module_names or package in ("torch", "flowroute")
-        is_plain = cls.__new__ is object.__new__ and not is_foreign and not hasattr(cls, "__del__")
-        if not self.reach or not (
-            cls is SimpleNamespace or (is_plain and hasattr(value, "__dict__"))
-        ):
+        is_container = cls.__new__ in (dict.__new__, list.__new__) and not isinstance(
+            value, collections.OrderedDict
+        )
+        is_plain = (cls.__new__ is object.__new__ or is_container) and not hasattr(cls, "__del__")
+        if not self.reach or not (cls is SimpleNamespace or (is_plain and not is_foreign)):
             return value
-        if not vars(value) or (hasattr(cls, "__slots__") and cls.__slots__):
-            return value  # one with no attributes may be a marker, known by its identity
+        attributes = attributes_of(value)
+        if not attributes and not is_container and cls is not SimpleNamespace:
+            return value  # it may be a marker, known by its identity
         twin = self._remember(value, cls.__new__(cls))
         self.reach -= 1
-        vars(twin).update({name: self.value(x) for name, x in vars(value).items()})
+        twins = {name: self.value(x) for name, x in attributes.items()}
+        if isinstance(value, dict):
+            dict.update(twin, self._fill({}, value))
+        elif isinstance(value, list):
+            list.extend(twin, map(self.value, value))
         self.reach += 1
+        is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+        if is_frozen and all(twins[name] is x for name, x in attributes.items()):
+            return self._remember(value, value)  # nothing in it can change
+        for name, x in twins.items():
+            object.__setattr__(twin, name, x)
         return twin
 
     def _function(self, function: FunctionType) -> Callable[..., Any]:
@@ -141,6 +157,17 @@ class Twins:
     def _remember(self, original: Any, twin: Any) -> Any:
         self._made[id(original)] = original, twin
         return twin
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Those in its `__dict__`, and those in its slots."""
+    members = (x for cls in type(value).__mro__ for x in vars(cls).values())
+    slots = [
+        x.__name__ for x in members if type(x) is MemberDescriptorType and x.__name__[:2] != "__"
+    ]
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | dict(
+        getattr(value, "__dict__", {})
+    )
 
 
 def is_generator(value: object) -> bool:

@@ -120,10 +120,12 @@ class _Whole:
 
 def must_stay_whole(module: nn.Module) -> bool:
     cls = type(module)
-    is_torchs = cls.__module__.startswith(("torch.nn", "torch.ao.nn")) and cls not in _CONTAINERS
+    is_layer = (
+        cls.__module__.startswith(("torch.nn", "torch.ao.nn", "einops.")) and cls not in _CONTAINERS
+    )
     is_opaque = isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin))
     does_more = has_hooks(module) or bool(_overrides(module, _BEHAVIOUR + _STORAGE))
-    return is_torchs or _is_ours(module) or is_opaque or does_more or unwrap(module) is not module
+    return is_layer or _is_ours(module) or is_opaque or does_more or unwrap(module) is not module
 
 
 def _is_ours(module: nn.Module) -> bool:

@@ -34,7 +34,9 @@ class Proxy(fx.Proxy):
         """`isinstance` asks this when the answer is no, which for a tensor would be wrong."""
         frame = sys._getframe(1)
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in _ASK_ABOUT_PROXIES or frame.f_code.co_name == "is_tensor":
+        # Torch's argument parser asks too, and has no frame of its own.
+        is_users = package not in _ASK_ABOUT_PROXIES and "isinstance" in frame.f_code.co_names
+        if is_users or frame.f_code.co_name == "is_tensor":
             self.tracer.note_type_test()  # type: ignore[attr-defined]
         return type(self)
 
