@@ -54,6 +54,11 @@ def printable(text: str) -> str:
     )
 
 
+def first_line(error: BaseException) -> str:
+    """The start of another error's message, to quote within a sentence of ours."""
+    return printable(str(error).strip().partition("\n")[0].rstrip("."))
+
+
 def count_of(number: int, noun: str, plural: str = "") -> str:
     """`number` with its noun: "1 row", "3 rows"."""
     return f"{number} {noun if number == 1 else plural or noun + 's'}"

@@ -43,8 +43,8 @@ def run_experts(
     return out if x.ndim == 2 else out.reshape(x.shape)
 
 
-def check_input(x: object, up: Tensor) -> torch.dtype:
-    """Refuse an input that does not suit the weights, and return the output's type."""
+def check_input(x: object, up: Tensor) -> None:
+    """Refuse an input that does not suit the weights."""
     dim = up.shape[2]
     if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != dim:
         found = shape_or_kind(x)
@@ -56,7 +56,6 @@ def check_input(x: object, up: Tensor) -> torch.dtype:
             f"The experts are {up.dtype} on {up.device}, but their input is {x.dtype} on "
             f"{x.device}. Convert one of them with .to()."
         )
-    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
 
 
 def _suits_cpu_path(x: Tensor, weights: Weights, plan: dispatch.Plan) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._torch import is_lazy
-from ..errors import FlowError, printable
+from ..errors import FlowError, first_line
 from ..flow.flow import Flow
 from ..flow.names import kind_name
 from ..flow.nesting import room_to_watch
@@ -195,7 +195,7 @@ class _Survey:
         notes = []
         for path, failure in list(self.fake.failures.items())[:_MOST_NOTES]:
             error = failure.error
-            why = printable(str(error).strip().partition("\n")[0].rstrip("."))[:160]
+            why = first_line(error)[:160]
             why = why if isinstance(error, UnknowableError) else f"{type(error).__name__}: {why}"
             notes.append(f"Fake tensors can't follow {path or 'the model'!r}: {why}.")
         if self.trial.example is None and not self.fake.failures and not self.fake.cost.is_whole:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from torch import nn
 
-from .._torch import children_of, has_hooks, is_lazy
+from .._torch import children_of, has_hooks
 from ..flow.members import member_at
 from .matches import Match
 from .sites import Model
@@ -15,7 +15,7 @@ from .sites import Model
 def is_plain(module: nn.Module, *classes: type) -> bool:
     """Whether it does just what one of these classes says, with ordinary weights."""
     weights = list(module.parameters())
-    is_ordinary = all(type(x) is nn.Parameter and not is_lazy(x) for x in weights)
+    is_ordinary = all(type(x) is nn.Parameter for x in weights)
     is_hooked = any(has_hooks(part) or "forward" in vars(part) for part in module.modules())
     return (not classes or type(module) in classes) and is_ordinary and not is_hooked
 

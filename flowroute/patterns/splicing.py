@@ -14,6 +14,7 @@ from ..flow.editor import Editor
 from ..flow.flow import Flow
 from ..flow.in_place import returns_new_tensor
 from ..flow.members import MISSING, member_at
+from ..flow.shapes.twins import below
 from ..flow.transaction import land
 from ..graph.wiring import Node, Port
 from .matches import Match
@@ -112,8 +113,7 @@ class _Splicer:
     @functools.cached_property
     def _none(self) -> Port:
         """For an input of the pattern that a match has no use for."""
-        graph, root = self.editor._graph, self.editor._staging.root
-        name = names.free("none", lambda x: graph.has(x) or member_at(root, x) is not MISSING, {})
+        name = names.free("none", self._is_taken, {})
         self.editor.add_constant(name, None)
         return Port(name)
 
@@ -121,12 +121,14 @@ class _Splicer:
         if self._name is None:
             return first
         scope, _, _ = first.rpartition(".")
+        wanted = below(scope, self._name)
+        return names.free(
+            wanted, lambda path: path != first and self._is_taken(path), self._suffixes
+        )
+
+    def _is_taken(self, path: str) -> bool:
         graph, root = self.editor._graph, self.editor._staging.root
-
-        def is_taken(path: str) -> bool:
-            return path != first and (graph.has(path) or member_at(root, path) is not MISSING)
-
-        return names.free(f"{scope}.{self._name}".lstrip("."), is_taken, self._suffixes)
+        return graph.has(path) or member_at(root, path) is not MISSING
 
 
 def _is_wire(module: nn.Module) -> bool:

@@ -62,12 +62,12 @@ def join(outputs: Mapping[Key, Any], plan: Plan, weight: Tensor | None) -> Any:
     leaves, structure = flatten(first)
     columns = [[leaf] for leaf in leaves]
     for key, output in others:
-        if found := difference(first, output):
+        other_leaves = leaves_like(structure, output)
+        if other_leaves is None or not all(map(_fit, leaves, other_leaves)):
             raise FlowError(
                 f"Branches {first_key!r} and {key!r} return outputs that differ in shape, "
-                f"structure or device: {found}. {_COMBINE_FALSE}"
+                f"structure or device: {difference(first, output)}. {_COMBINE_FALSE}"
             )
-        other_leaves = leaves_like(structure, output) or []
         for column, leaf in zip(columns, other_leaves, strict=True):
             column.append(leaf)
     joined = [None if column[0] is None else combine(column, plan, weight) for column in columns]

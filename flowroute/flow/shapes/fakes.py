@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._torch import (
+    autocast_dtype,
     call_without_hooks,
     fake_tensors,
     has_forward_hooks,
@@ -149,7 +150,8 @@ class FakePass(Pass):
         keep: Any = None,
     ) -> Tensor:
         up = experts._weights().up
-        dtype = check_experts_input(x, up)
+        check_experts_input(x, up)
+        dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
         slots = read_slots(Routing(index, weight, keep), tuple(x.shape[:-1]), len(experts))
         flops = slots.index.numel() * flops_per_slot(experts)
         self.cost.cheapest += flops if keep is None else 0

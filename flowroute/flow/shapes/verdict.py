@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import is_fake_limitation, pytree
-from ...errors import FlowError, printable
+from ...errors import FlowError, first_line
 from .fakes import Attempt, Failure, FakePass
 from .specs import describe, with_free_dimensions
 
@@ -164,7 +164,7 @@ def _mismatch(path: str, failure: Failure, other: Failure) -> FlowError:
     function, args, _ = failure.innermost or (None, (), {})
     got = [str(list(x.shape)) for x in pytree.tree_leaves(args) if isinstance(x, Tensor)]
     call = f"{getattr(function, '__name__', 'It')} failed on {', '.join(got[:4])}: "
-    cause = printable(str(failure.error).strip().partition("\n")[0].rstrip("."))
+    cause = first_line(failure.error)
     return FlowError(
         f"The shapes don't fit at {path!r}{', where ' if feeds else ''}{' and '.join(feeds)}. "
         f"{call if failure.is_torchs and got else ''}{cause}. Change one of them to match. If the "

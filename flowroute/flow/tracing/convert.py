@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..._torch import has_hooks, unwrap
-from ...errors import FlowError, kind_of, printable, suggest
+from ...errors import FlowError, first_line, kind_of, suggest
 from .. import nesting
 from ..flow import Flow
 from .assembly import Assembly
@@ -166,7 +166,7 @@ def _explained(error: UntraceableError, model: nn.Module, variants: Variants) ->
     cause, path = error.__cause__, error.stack[-1]
     assert cause is not None
     name = type(model.get_submodule(path)).__name__
-    said = printable(str(cause).strip().partition("\n")[0].rstrip("."))
+    said = first_line(cause)
     remedy = f"To keep that part as one node, pass keep=[{name}] or keep=[{path!r}]."
     if not path:
         remedy = (

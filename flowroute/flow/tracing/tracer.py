@@ -24,6 +24,7 @@ from ..._torch import (
 )
 from ..._traced import Method, name_of
 from ..in_place import may_overwrite_input
+from ..shapes.twins import below
 from . import proxies, runtime, state
 from .proxies import CannotFollowError
 from .steps import Source, Step, Trace
@@ -202,7 +203,7 @@ class Tracer(fx.Tracer):
         if id(tensor) in self._others:
             path, name = self._others[id(tensor)]
             if not self._model.stays_whole(self.modules[path]):
-                return self._source(Source("member", f"{path}.{name}".lstrip(".")))
+                return self._source(Source("member", below(path, name)))
             # Read in its turn, since a call of the module may renew it, as spectral_norm does.
             return self.create_node(
                 "call_function", getattr, (self.create_arg(self.modules[path]), name), {}

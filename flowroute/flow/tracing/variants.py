@@ -15,6 +15,7 @@ import torch
 
 from ...errors import FlowError, suggest
 from ..shapes.passes import same_random_state
+from ..shapes.twins import below
 from .proxies import CannotFollowError
 from .state import Attributes
 from .steps import Source, Trace, are_equal, first_difference, merge
@@ -94,7 +95,7 @@ class Variants:
                 for path, name, _, _ in changes:
                     if path and not self._model.stays_whole(tracer.modules[path]):
                         raise CannotFollowError(path, f"it assigns its attribute {name!r}")
-                assigned = {f"{path}.{name}".lstrip(".") for path, name, _, _ in changes}
+                assigned = {below(path, name) for path, name, _, _ in changes}
                 if assigned and not are_equal(trace, self._run(training, left_out)[1]):
                     raise CannotFollowError(
                         "", f"it keeps state between calls, in {sorted(assigned)}"
