@@ -41,5 +41,5 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
-	$(INSTALL) ".[demo,dev,hf,plot]"
+	$(INSTALL) ".[demo,dev,hf,lightning,plot]"
 	@touch $@

@@ -15,8 +15,9 @@ from .flow.flow import Flow
 from .routing.cascade import Cascade
 from .routing.choice import Routing
 from .routing.loop import Loop
-from .routing.records import record, replay, update_routers
+from .routing.records import record, replay
 from .routing.switch import Switch
+from .routing.updates import update_routers
 
 if TYPE_CHECKING:
     from . import patterns
@@ -63,7 +64,7 @@ _FUNCTIONS = {
     "shapes": ".flow.shapes.inference",
     "summary": ".inspection.summary",
 }
-_MODULES = ("hf", "patterns")
+_MODULES = ("distributed", "hf", "lightning", "patterns")
 
 
 def __getattr__(name: str) -> Any:

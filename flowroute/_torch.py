@@ -71,6 +71,22 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
+def is_device_mesh(value: object) -> bool:
+    return _is_instance(value, "torch.distributed.device_mesh", "DeviceMesh")
+
+
+def fsdp_shards(unit: Any) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """Each place of a unit's parameters, with the sharded form, which a forward pass swaps out."""
+    state = unit._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        for held in group.fsdp_params:
+            info = held._module_info
+            yield info.module, info.param_name, held.sharded_param
+            for module, name in zip(info.shared_modules, info.shared_param_names, strict=True):
+                yield module, name, held.sharded_param
+
+
 def class_of(module: nn.Module) -> type:
     """The class that the user wrote, not the one that a wrapper or FSDP put in its place."""
     module = unwrap(module)

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from .distributed.ranks import Ranks, backends
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -22,3 +24,21 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+def _ranks(size, backend):
+    if not torch.distributed.is_available():
+        pytest.skip("this torch has no torch.distributed")
+    ranks = Ranks(size, backend)
+    yield ranks
+    ranks.stop()
+
+
+@pytest.fixture(scope="session", params=backends(2))
+def two(request):
+    yield from _ranks(2, request.param)
+
+
+@pytest.fixture(scope="session", params=backends(4))
+def four(request):
+    yield from _ranks(4, request.param)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from .._callables import require_callable
 from ..errors import FlowError, suggest
+from ..routing.idle import runs_when_idle
 
 aten = torch.ops.aten
 Unary = Callable[[Tensor], Tensor]
@@ -22,6 +23,7 @@ class Activation(NamedTuple):
     # The value and the backward pass, from the input alone. The backward pass may overwrite the
     # gradient that it gets. None for a function that might not repeat itself, or has parameters.
     recompute: Callable[[Tensor], tuple[Tensor, Unary]] | None = None
+    runs_when_idle: bool = False  # it holds collectives, so each expert calls it, rows or no rows
 
 
 class _Named(NamedTuple):
@@ -67,7 +69,10 @@ def checked(activation: str | Unary) -> str | Unary:
 def build(activation: str | Unary, gated: bool) -> Activation:
     if isinstance(activation, str):
         return _BUILT[activation, gated]
-    return Activation(functools.partial(_gate, activation) if gated else activation)
+    waited_for = isinstance(activation, nn.Module) and runs_when_idle(activation, "auto")
+    return Activation(
+        functools.partial(_gate, activation) if gated else activation, None, waited_for
+    )
 
 
 def pure(function: Unary) -> Activation:

@@ -190,7 +190,7 @@ def _differentiable_backward(
         inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, *weights)]
         n_slots = ctx.plan.positions.shape[0]
         by_slot = inputs[1].new_zeros(n_slots).index_copy(0, ctx.plan.slots, inputs[1])
-        out = run_plain(inputs[0], by_slot, Weights(*inputs[2:]), ctx.plan, ctx.activation.function)
+        out = run_plain(inputs[0], by_slot, Weights(*inputs[2:]), ctx.plan, ctx.activation)
     wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
     grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
     return [next(grads) if need else None for need in needs]

@@ -1,17 +1,18 @@
 """`GroupedMLP`: many MLPs of one shape, stacked."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import require_size
+from .._initial import like_linear_
+from .._torch import is_dtensor
+from ..errors import FlowError, require_size
 from ..routing.choice import Routing
 from ..routing.stacked import StackedBranches
 from . import activations, mlps
-from .activations import Unary
+from .activations import Activation, Unary
 from .plain import Weights
 from .run import run_experts
 
@@ -32,6 +33,9 @@ class GroupedMLP(StackedBranches):
     >>> experts(torch.randn(3, 8), index, weight).shape
     torch.Size([3, 8])
     """
+
+    # `expert_parallel` puts a function here that runs the experts on the ranks that hold them.
+    _run_sharded: Callable[[Tensor, Routing, Weights, Activation], Tensor] | None = None
 
     def __init__(
         self,
@@ -63,14 +67,15 @@ class GroupedMLP(StackedBranches):
         """Draw each expert from the distribution of its own `nn.Linear`."""
         for stack, fan_in in zip(self._weights(), [self.dim, self.hidden] * 2, strict=True):
             if stack is not None:
-                nn.init.uniform_(stack, -1 / math.sqrt(fan_in), 1 / math.sqrt(fan_in))
+                like_linear_(stack, fan_in)
 
     def forward(
         self, x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None = None
     ) -> Tensor:
         """[T, dim], with `index`, `weight` and `keep` of [T, k] -> [T, dim]."""
         activation = activations.build(self.activation, self.gated)
-        return run_experts(x, Routing(index, weight, keep), self._weights(), activation)
+        run = self._run_sharded or run_experts
+        return run(x, Routing(index, weight, keep), self._weights(), activation)
 
     @classmethod
     def from_modules(cls, modules: Iterable[nn.Module]) -> Self:
@@ -88,6 +93,11 @@ class GroupedMLP(StackedBranches):
 
     def to_modules(self) -> list[nn.Module]:
         """A copy of each expert as an ordinary module, in a form that `from_modules` takes."""
+        if is_dtensor(self._weights().down):
+            raise FlowError(
+                "The experts are sharded, and no rank has them all. Load a checkpoint into an "
+                "ordinary model first."
+            )
         return mlps.unstack(self._weights(), self.activation, self.gated)
 
     def _names(self) -> tuple[str, ...]:

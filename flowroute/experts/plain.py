@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..routing import dispatch
-from .activations import Unary
+from .activations import Activation
 
 PostNorm = Callable[[Tensor, Tensor], Tensor]  # outputs [kept, dim], and the expert of each
 
@@ -21,13 +21,16 @@ class Weights(NamedTuple):
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Weights":
+        return Weights._make(None if stack is None else function(stack) for stack in self)
+
 
 def run_plain(
     x: Tensor,
     weight: Tensor | None,
     weights: Weights,
     plan: dispatch.Plan,
-    activation: Unary,
+    activation: Activation,
     post_norm: PostNorm | None = None,
 ) -> Tensor:
     """[rows, dim] -> [rows, dim], with `weight` [slots]."""
@@ -37,8 +40,8 @@ def run_plain(
         [None] * n_experts if w is None else w.unbind() for w in weights
     )
     parts, outputs = dispatch.dispatch(x, plan), []
-    for e in dispatch.busy_branches(plan.counts):
-        hidden = activation(functional.linear(parts[e], up[e], up_bias[e]))  # type: ignore[arg-type]
+    for e in range(n_experts) if activation.runs_when_idle else dispatch.busy_branches(plan.counts):
+        hidden = activation.function(functional.linear(parts[e], up[e], up_bias[e]))  # type: ignore[arg-type]
         outputs.append(functional.linear(hidden, down[e], down_bias[e]))  # type: ignore[arg-type]
     if post_norm is not None:
         experts = [torch.full((n,), e, device=x.device) for e, n in enumerate(plan.counts)]

@@ -29,18 +29,33 @@ def run_experts(
     tally = dispatch.tally(
         slots.index, slots.keep, n_experts, lambda: refuse_first_bad_index(slots, n_experts)
     )
-    plan = dispatch.plan(tally, slots.k)
     flat = x if x.ndim == 2 else x.reshape(math.prod(rows), dim)
-    if post_norm is None and activation.recompute and _suits_cpu_path(flat, weights, plan):
-        dtype = autocast_dtype("cpu")
-        if dtype is not None and x.dtype != torch.float64:  # autocast leaves float64 alone
-            flat = flat.to(dtype)
-            weights = Weights._make(None if w is None else w.to(dtype) for w in weights)
-        with without_autocast("cpu"):
-            out = run_on_cpu(flat, slots.weight, weights, plan, activation)
-    else:
-        out = run_plain(flat, slots.weight, weights, plan, activation.function, post_norm)
+    plan = dispatch.plan(tally, slots.k)
+    out = run_planned(flat, slots.weight, weights, plan, activation, post_norm)
     return out if x.ndim == 2 else out.reshape(x.shape)
+
+
+def run_planned(
+    x: Tensor,
+    weight: Tensor | None,
+    weights: Weights,
+    plan: dispatch.Plan,
+    activation: Activation,
+    post_norm: PostNorm | None = None,
+) -> Tensor:
+    """[rows, dim] -> [rows, dim], with `weight` [slots], on the best path for these tensors."""
+    if post_norm is not None or not activation.recompute or not _suits_cpu_path(x, weights, plan):
+        return run_plain(x, weight, weights, plan, activation, post_norm)
+    dtype = working_dtype(x)
+    if autocast_dtype("cpu") is not None:
+        x, weights = x.to(dtype), weights.map(lambda stack: stack.to(dtype))
+    with without_autocast("cpu"):
+        return run_on_cpu(x, weight, weights, plan, activation)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """The type that the experts compute in, and return. Autocast leaves float64 alone."""
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
 
 
 def check_input(x: object, up: Tensor) -> None:

@@ -14,7 +14,8 @@ def balance_loss(routing: Routing, *, per_sequence: bool = False) -> Tensor:
     """n times the sum over branches of (share of the slots) * (mean share of the score).
 
     Taking the share of all slots makes a uniform load give 1 whatever k is. Dropped slots count.
-    With `per_sequence`, it is the mean of that over the runs of the last row dimension.
+    With `per_sequence`, it is the mean of that over the runs of the last row dimension. Else
+    the shares of the slots are those of `routing.load`, if there is one.
     """
     assert routing.scores is not None
     *rows, n = routing.scores.shape
@@ -26,14 +27,21 @@ def balance_loss(routing: Routing, *, per_sequence: bool = False) -> Tensor:
     scores = share_of_row(routing.scores).reshape(groups, length, n).masked_fill(~real, 0)
     mean_score = scores.sum(1) / real.sum(1).clamp(min=1)  # [groups, n]
 
+    if routing.load is None or per_sequence:
+        counts = _slots_by_group(routing, groups, n)
+    else:
+        counts = routing.load[None]
+    share = counts.to(scores.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
+    return n * (share * mean_score).sum() / real.any(1).sum().clamp(min=1)
+
+
+def _slots_by_group(routing: Routing, groups: int, n: int) -> Tensor:
     index = routing.index.reshape(groups, -1).long()
     counted = (index >= 0) & (index < n)  # a dropped slot may have any index
     if routing.valid is not None:
         counted = counted & routing.valid.reshape(groups, -1)
     bins = index + n * torch.arange(groups, device=index.device)[:, None]
-    counts = count_slots(bins.reshape(-1), groups * n, counted.reshape(-1)).reshape(groups, n)
-    share = counts.to(scores.dtype) / counts.sum(1, keepdim=True).clamp(min=1)
-    return n * (share * mean_score).sum() / real.any(1).sum().clamp(min=1)
+    return count_slots(bins.reshape(-1), groups * n, counted.reshape(-1)).reshape(groups, n)
 
 
 def z_loss(routing: Routing) -> Tensor:

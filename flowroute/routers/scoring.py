@@ -1,12 +1,12 @@
 """What the learned routers share: a linear score, padding, and the weights of a choice."""
 
-import math
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._initial import like_linear_
 from .._torch import is_dtensor, shallow_copy, without_autocast
 from ..errors import FlowError, kind_of, require_size
 from ..routing.branching import PASS_A_ROUTER, Change
@@ -33,8 +33,7 @@ class LinearScorer(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the weight from the distribution that `nn.Linear` uses."""
-        bound = 1 / math.sqrt(self.dim)
-        nn.init.uniform_(self.weight, -bound, bound)
+        like_linear_(self.weight, self.dim)
 
     def forward(self, stream: Tensor) -> Tensor:
         return self._logits(stream)
@@ -78,7 +77,7 @@ class LinearScorer(nn.Module):
         router.n_branches += 1 if change.removed is None else -1
         weight = resized(self.weight.detach(), change)
         if change.removed is None:
-            nn.init.uniform_(weight[-1], -1 / math.sqrt(self.dim), 1 / math.sqrt(self.dim))
+            like_linear_(weight[-1], self.dim)
         router.weight = nn.Parameter(weight, self.weight.requires_grad)
         router._check_k(getattr(router, "k", 1))
         return router

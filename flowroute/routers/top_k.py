@@ -172,6 +172,11 @@ class TopKRouter(LearnedRouter):
             losses["z"] = (z_loss(routing), self.z_coef)
         return losses
 
+    @property
+    def _losses_by_sequence(self) -> tuple[str, ...]:
+        """Those that a record over several ranks weighs by their sequences, not by their rows."""
+        return ("balance",) if self.balance == "sequence" else ()
+
     def update_from_load(self, load: Tensor) -> None:
         """Raise the bias of the branches below the mean load, and lower that of those above it."""
         if self.balance_bias is not None and self.bias_rate:

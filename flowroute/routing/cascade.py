@@ -92,7 +92,8 @@ class Cascade(Stepwise):
             if exits.is_over:
                 break
         self._report(exits)
-        idle_outputs += self._run_idly(number, x, per_row, arguments) if keeps_going else []
+        if keeps_going:
+            idle_outputs += self._run_idly(number, x, per_row, arguments, asks=recorded is None)
         return self._tied(exits.output(), idle_outputs, kwargs)
 
     def _step(self, number: int, x: Any, kwargs: dict[str, Any], idle: bool = False) -> Any:
@@ -103,14 +104,16 @@ class Cascade(Stepwise):
         copy = x if is_last else cloned(x)
         return x, call(self.heads[number], f"head {number}", copy, kwargs, idle=idle)
 
-    def _run_idly(self, last: int, x: Any, per_row: Any, arguments: Arguments) -> list[Any]:
+    def _run_idly(
+        self, last: int, x: Any, per_row: Any, arguments: Arguments, asks: bool
+    ) -> list[Any]:
         """The stages that other ranks may still run, on zero rows."""
         (x, per_row), outputs = streams.without_rows((x, per_row)), []
         kwargs = per_row | arguments.whole
         for number in range(last + 1, len(self.stages)):
             x, out = self._step(number, x, kwargs, idle=True)
             outputs.append(out)
-            if number < len(self.stages) - 1:
+            if asks and number < len(self.stages) - 1:
                 self._ask_idly(out, kwargs | arguments.unlisted, "`until`")
         return outputs
 

@@ -36,6 +36,8 @@ class Routing:
         logits: Shaped like `scores`. What they were made from, for losses that need it.
         valid: Bool, shaped like `index`. False for a slot that does not exist: padding, or one
             that a row has no use for. It is not run either, but does not count as dropped.
+        load: `[n_branches]`. A router leaves it out. A record over several ranks fills it in for
+            `losses`, with the slots that asked for each branch on all of them.
 
     >>> from flowroute import Switch
     >>> both = Routing(torch.tensor([[0, 1]]), weight=torch.tensor([[0.75, 0.25]]))
@@ -50,6 +52,7 @@ class Routing:
     scores: Tensor | None = None
     logits: Tensor | None = None
     valid: Tensor | None = None
+    load: Tensor | None = None
 
 
 # So that FSDP, checkpointing and export find the tensors in what a router returns.

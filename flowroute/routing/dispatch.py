@@ -36,9 +36,7 @@ def tally(
 ) -> Tally:
     """Count `index` [slots] by branch, and call `refuse` if a kept slot names no branch."""
     bad, dropped = n_branches, n_branches + 1
-    bins = _as_int64(index, n_branches).clamp_max(bad)
-    if keep is not None:
-        bins = torch.where(keep, bins, dropped)
+    bins = bins_of(index, keep, n_branches)
     compiling = torch.compiler.is_compiling()
     sizes = _count_on_cpu(bins, bad) if bins.is_cpu and not compiling else _count(bins, bad)
     if compiling:
@@ -49,6 +47,12 @@ def tally(
         refuse()
     may_drop = keep is not None and (compiling or sizes[dropped] > 0)
     return Tally(bins, sizes[:bad], sizes[dropped] if may_drop else None)
+
+
+def bins_of(index: Tensor, keep: Tensor | None, n_branches: int) -> Tensor:
+    """Each slot's branch. A bad one is `n_branches` or negative; a dropped one `n_branches + 1`."""
+    bins = _as_int64(index, n_branches).clamp_max(n_branches)
+    return bins if keep is None else torch.where(keep, bins, n_branches + 1)
 
 
 def tally_mask(mask: Tensor) -> Tally:
@@ -129,7 +133,7 @@ def inverse_permutation(order: Tensor) -> Tensor:
 
 def dispatch(values: Tensor, plan: Plan) -> Sequence[Tensor]:
     """[rows, ...] -> one [count, ...] per branch, which the branch is free to change in place."""
-    gathered = _gather(values, plan)
+    gathered = gather(values, plan)
     if is_transformed():
         return [part.clone() for part in gathered.split_with_sizes(plan.counts)]
     # Autograd forbids in-place changes to the views of a plain split. These parts are not tracked
@@ -175,11 +179,11 @@ def _beside(small: Tensor, values: Tensor) -> Tensor:
     return small if small.is_cpu and values.is_cpu else small.to(values.device)
 
 
-# `_gather` and `_sum_slots` are linear, and each is the other's backward. Saying so spares autograd
+# `gather` and `_sum_slots` are linear, and each is the other's backward. Saying so spares autograd
 # its scatter-add, which is slow and, for k > 1 on CUDA, adds in a different order on every run.
 
 
-def _gather(values: Tensor, plan: Plan) -> Tensor:
+def gather(values: Tensor, plan: Plan) -> Tensor:
     """[rows, ...] -> [kept, ...]"""
     if _plain_autograd_suffices(values, plan):
         return values.index_select(0, _beside(plan.rows, values))
@@ -229,7 +233,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return _gather(tangent, ctx.plan)
+        return gather(tangent, ctx.plan)
 
 
 class _SumSlots(torch.autograd.Function):
@@ -244,7 +248,7 @@ class _SumSlots(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _gather(grad, ctx.plan), None
+        return gather(grad, ctx.plan), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import Function, reaches_parameters
-from .._torch import is_dtensor, is_fsdp_unit, is_transformed
+from .._torch import is_dtensor, is_fsdp_unit, is_transformed, unwrap
 from ..errors import FlowError, kind_of
+from .ranks import is_distributed
 from .streams import flatten, leaves_like, tensors_in, unflatten
 
 Idle = Literal["auto", "skip", "zero", "run"]
@@ -23,25 +24,37 @@ Idle = Literal["auto", "skip", "zero", "run"]
 
 def skips_idle_branches(idle: Idle) -> bool:
     """Whether an idle branch is simply left out, of both passes."""
-    return idle == "skip" or (idle == "auto" and not _is_distributed())
+    return idle == "skip" or (idle == "auto" and not is_distributed())
 
 
 def runs_when_idle(branch: nn.Module, idle: Idle) -> bool:
     """Whether a branch with no rows is called all the same."""
-    if idle == "auto" and _is_distributed():
+    if idle == "auto" and is_distributed():
         return any(_other_ranks_wait_for(module) for module in branch.modules())
     return idle == "run"
 
 
-def untrained_parameters(router: Any, weight: Tensor | None) -> list[nn.Parameter]:
-    """A router's parameters, if no gradient reaches them through its weights, as in an argmax."""
+def owed_to_router(router: Any, routing: Any, weight: Tensor | None) -> list[Any]:
+    """What needs zeros if no gradient reaches a router through its weights, as in an argmax."""
     if not isinstance(router, nn.Module) or (weight is not None and weight.requires_grad):
         return []
-    return list(router.parameters())
+    # Its losses may train it all the same, and a rank with no rows must join that backward pass.
+    through = (
+        [routing] if hasattr(unwrap(router), "losses") and runs_when_idle(router, "auto") else []
+    )
+    return [*router.parameters(), *through]
 
 
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+def stand_in(parameters: list[Tensor]) -> list[Tensor]:
+    """What to tie in place of these, so that their zeros come at this point of the backward pass.
+
+    DDP sends gradients as they come. Zeros that came earlier than a busy rank's gradients would
+    overtake the collectives of the branches in between.
+    """
+    anchors = _trainable(parameters)
+    if not anchors or is_transformed():
+        return anchors
+    return list(_attach([torch.empty(0, device=anchors[0].device)], anchors))
 
 
 def _other_ranks_wait_for(module: nn.Module) -> bool:
@@ -96,7 +109,7 @@ def _trainable(values: list[Any]) -> list[Tensor]:
     return [
         tensor
         for value in values
-        for tensor in tensors_in(value)
+        for tensor in ([value] if isinstance(value, Tensor) else tensors_in(value))
         if tensor.requires_grad and not isinstance(tensor, nn.UninitializedParameter)
     ]
 

@@ -102,7 +102,10 @@ class Loop(Stepwise):
             calls.report_for(self, self.until, pondering.routing(), exits.row_shape, None, states)
         if not is_conditional:
             return exits.output()
-        idle_outputs = self._run_idly(step, x, per_row, arguments) if self._keeps_going() else []
+        idle_outputs = []
+        if self._keeps_going():
+            asks = recorded is None or pondering is not None  # a replay leaves a condition out
+            idle_outputs = self._run_idly(step, x, per_row, arguments, asks)
         return self._tied(exits.output(), idle_outputs, kwargs)
 
     def _done(self, step: int, x: Any, kwargs: dict[str, Any], exits: Exits) -> bool | Tensor:
@@ -113,13 +116,15 @@ class Loop(Stepwise):
         goes_on = self._ask(x, kwargs, exits.count, "`while_`")
         return ~goes_on if isinstance(goes_on, Tensor) else not goes_on
 
-    def _run_idly(self, taken: int, x: Any, per_row: Any, arguments: Arguments) -> list[Any]:
+    def _run_idly(
+        self, taken: int, x: Any, per_row: Any, arguments: Arguments, asks: bool
+    ) -> list[Any]:
         """The steps that other ranks may still take, on zero rows."""
         (x, per_row), outputs = streams.without_rows((x, per_row)), []
         kwargs = per_row | arguments.whole
         for step in range(taken + 1, self._limit() + 1):
             x = call(self.body, f"the body, at step {step}", x, kwargs, idle=True)
-            if step < self._limit():
+            if asks and step < self._limit():
                 outputs += self._ask_idly(x, kwargs | arguments.unlisted, "the condition")
         return [*outputs, x]
 

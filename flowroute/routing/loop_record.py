@@ -1,5 +1,6 @@
 """What a record tells of a loop or a cascade, whose rows each choose a step to leave at."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from ..errors import FlowError
 from . import streams
 from .calls import Call, Log
 from .choice import Key
+from .figures import add
 from .switch_record import SwitchRecord
 
 _MOST_EMPTY_BINS = 1024  # `max_steps` may be a safety net far above any row
@@ -29,15 +31,7 @@ class LoopRecord(SwitchRecord):
 
         The shape is [*rows] if the calls differ at most in their first dimension, and else flat.
         """
-        parts = [call.routing.index.cpu().expand(call.row_shape) for call in self._log.calls()]
-        if len({part.shape[1:] for part in parts}) != 1 or not parts[0].ndim:
-            parts = [torch.zeros(0, dtype=torch.int64, device="cpu"), *map(torch.flatten, parts)]
-        return torch.cat(parts)
-
-    @property
-    def counts(self) -> Tensor:
-        """How many rows took each number of steps, or each exit."""
-        return self.steps.flatten().bincount(minlength=min(len(self._keys), _MOST_EMPTY_BINS))
+        return _steps_of(self._log.calls())
 
     @property
     def dropped(self) -> float:
@@ -53,8 +47,27 @@ class LoopRecord(SwitchRecord):
             )
         return [_states_of(call) for call in self._log.calls()]
 
-    def __repr__(self) -> str:
-        return f"LoopRecord(counts={self.counts.tolist()})"
+    def _own(self, figure: str, calls: list[Call]) -> Tensor:
+        """`counts` has how many rows took each number of steps, or each exit."""
+        if figure == "entropy":
+            return super()._own(figure, calls)
+        return _steps_of(calls).flatten().bincount(minlength=min(len(self._keys), _MOST_EMPTY_BINS))
+
+    def _load(self, calls: list[Call]) -> Tensor:
+        return self._own("kept", calls)
+
+    def _steps_and_rows(self, calls: list[Call]) -> Tensor:
+        """[2]: the sum of all rows' steps, and their number, on the device."""
+        steps = [call.routing.index.expand(call.row_shape) for call in calls]
+        pairs = [torch.stack([x.sum(), x.new_full((), x.numel())]) for x in steps]
+        return functools.reduce(add, pairs)
+
+
+def _steps_of(calls: list[Call]) -> Tensor:
+    parts = [call.routing.index.cpu().expand(call.row_shape) for call in calls]
+    if len({part.shape[1:] for part in parts}) != 1 or not parts[0].ndim:
+        parts = [torch.zeros(0, dtype=torch.int64, device="cpu"), *map(torch.flatten, parts)]
+    return torch.cat(parts)
 
 
 def _states_of(call: Call) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`record`, and what a record is for: `replay` and `update_routers`."""
+"""`record` and `replay`."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import unwrap
 from ..errors import FlowError, MissingKeyError, kind_of, suggest
 from . import calls, replays
 from .choice import Key
 from .loop import Loop
 from .loop_record import LoopRecord
 from .options import keys_of
+from .pool import Pool
+from .ranks import Ranks, process_group
 from .stepwise import Stepwise
 from .switch import Switch
 from .switch_record import SwitchRecord
@@ -22,17 +23,23 @@ from .switch_record import SwitchRecord
 class Record(Mapping[str, Any]):
     """A `SwitchRecord` or a `LoopRecord` by module path. The model's own path is ""."""
 
-    def __init__(self, switches: dict[str, SwitchRecord]) -> None:
+    def __init__(self, switches: dict[str, SwitchRecord], pool: Pool | None = None) -> None:
         self._switches = switches
+        self._pool = pool
 
     @property
     def aux_loss(self) -> Tensor:
         """Each loss times its coefficient, summed over the switches. Zero if there are none."""
+        has_gradients: Any = SwitchRecord._has_gradients
+        mean_losses: Any = SwitchRecord._mean_losses
+        if self._pool is not None:
+            sums = self._pool.so_far()
+            has_gradients, mean_losses = sums.has_gradients, sums.mean_losses
         total = torch.zeros((), device="cpu")  # a CPU scalar adds to a tensor on any device
         switches = list(self._switches.values())
-        for switch in [s for s in switches if s._has_gradients()] or switches:
-            for term in switch._mean_losses(weighted=True).values():
-                total = total.to(term.device) + term
+        for switch in [s for s in switches if has_gradients(s)] or switches:
+            for term in mean_losses(switch, weighted=True).values():
+                total = (total if term.is_cpu else total.to(term.device)) + term
         return total
 
     def __getitem__(self, path: str) -> Any:
@@ -52,11 +59,14 @@ class Record(Mapping[str, Any]):
 
 
 @contextlib.contextmanager
-def record(model: nn.Module, *, states: bool = False) -> Iterator[Record]:
+def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> Iterator[Record]:
     """Record what the switches, loops and cascades in `model` do in this block and this thread.
 
     Read the record inside the block or after it. Use one for each backward pass. With `states`, it
     also keeps the stream after each step of a loop.
+
+    With a process `group`, such as `torch.distributed.group.WORLD`, the figures and losses are
+    those of the ranks' joined batch. Every rank of the group must then open the record.
 
     >>> from flowroute import MoE
     >>> layer = MoE(8, 16, n_experts=4, k=2)
@@ -69,8 +79,12 @@ def record(model: nn.Module, *, states: bool = False) -> Iterator[Record]:
     switches = _switches_in(model)
     logs = {switch: calls.Log(states) for switch in switches.values()}
     entries = {path: _entry(path, switch, logs[switch]) for path, switch in switches.items()}
+    ranks = process_group(group)
+    pool = None if ranks is None else Pool(list(entries.values()), ranks)
     with calls.opened(logs, calls.OPEN.records):
-        yield Record(entries)
+        yield Record(entries, pool)
+    if pool is not None:
+        pool.close()
 
 
 @contextlib.contextmanager
@@ -96,33 +110,6 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
     }
     with calls.opened(tapes, replays.OPEN):
         yield
-
-
-@torch.no_grad()
-def update_routers(model: nn.Module, rec: Record, *more: Record) -> None:
-    """Move the routers' loss-free biases by the load in the records. Call it once per step.
-
-    It calls `update_from_load(load)` on each router that has it, with the slots that asked for
-    each branch in training mode, dropped ones included. Under gradient accumulation, pass the
-    record of every micro-batch.
-
-    >>> from flowroute import MoE
-    >>> layer = MoE(8, 16, n_experts=2, k=1, bias_rate=0.5)
-    >>> with record(layer) as rec:
-    ...     _ = layer(torch.ones(4, 8))
-    >>> update_routers(layer, rec)
-    >>> sorted(layer.router.balance_bias.tolist())
-    [-0.5, 0.5]
-    """
-    loads: dict[int, tuple[Any, Tensor]] = {}  # one update for a router that switches share
-    for one in (rec, *more):
-        for switch, entry in paired(model, one):
-            router, trained = unwrap(getattr(switch, "router", None)), entry._training_calls()
-            if trained and hasattr(router, "update_from_load"):
-                load = entry._count(trained, with_dropped=True)[:-1]
-                loads[id(router)] = (router, load + loads.get(id(router), (router, 0))[1])
-    for router, load in loads.values():
-        router.update_from_load(load)
 
 
 def _switches_in(model: nn.Module) -> dict[str, nn.Module]:

@@ -51,4 +51,4 @@ def run_stacked(branches: nn.Module, stream: Tensor, slots: Slots) -> Tensor:
 
     x = stream.reshape(n_rows * inner, stream.shape[-1])
     out: Tensor = branches(x, *map(per_vector, (slots.index, slots.weight, slots.keep)))
-    return out.reshape(stream.shape)
+    return out if stream.ndim == 2 else out.reshape(stream.shape)

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from .._callables import accepts, keywords_of, require_callable
-from .._torch import children_of, is_fsdp_managed
+from .._torch import children_of, is_fsdp_managed, is_fsdp_unit
 from ..errors import FlowError, count_of, locate, require_one_of
 from . import calls, keywords, options, replays
 from .choice import Key, whole_batch_choice
 from .groups import Groups, Inputs, apart, combined, group
-from .idle import Idle, runs_when_idle, skips_idle_branches, tie, untrained_parameters
+from .idle import Idle, owed_to_router, runs_when_idle, skips_idle_branches, stand_in, tie
 from .outputs import check_rows
 from .stacked import StackedBranches, run_stacked, slots_for
 from .streams import without_rows
@@ -117,26 +117,32 @@ class Switch(nn.Module):
         skips = nothing_owed or skips_idle_branches(self.idle)
         outputs: dict[Key, Any] = {}
         idle_outputs: list[Any] = []
-        left_out: list[Any] = []  # the parameters of each idle branch that is not called
+        owed: list[Any] = []  # zeros
+        left_out: list[Any] = []  # the parameters of the idle branches since the last call
         # In the order of the branches, so that every rank meets their collectives in step.
         for number, (key, branch) in enumerate(zip(keys, branches, strict=True)):
-            if number in groups.inputs:
+            is_busy = number in groups.inputs
+            if not is_busy and skips and not torch.compiler.is_compiling():
+                continue
+            if not is_busy and not runs_when_idle(branch, self.idle):
+                left_out += branch.parameters() if torch.is_grad_enabled() else ()
+                continue
+            if left_out:
+                owed, left_out = owed + stand_in(left_out), []
+            if is_busy:
                 count = groups.counts[number]
                 outputs[key] = _call(key, branch, groups.inputs.pop(number), whole, count)
                 if groups.keeps_rows:
                     check_rows(outputs[key], count, key)
-            elif skips and not torch.compiler.is_compiling():
-                continue
-            elif runs_when_idle(branch, self.idle):
-                idle_outputs.append(_call(key, branch, without_rows(groups.source), whole, None))
             else:
-                left_out.append(list(branch.parameters()))
+                idle_outputs.append(_call(key, branch, without_rows(groups.source), whole, None))
 
         output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
-        if (left_out or not skips) and torch.is_grad_enabled():
+        if (owed or left_out or not skips) and torch.is_grad_enabled():
             if not skips:
-                left_out += self._also_owed_zeros(groups, whole, len(outputs) < len(keys))
-            output = tie(output, idle_outputs, left_out)
+                owed += owed_to_router(self.router, routing, groups.weight)
+                owed += self._also_owed_zeros(groups, whole, len(outputs) < len(keys))
+            output = tie(output, idle_outputs, owed + left_out)
         return output
 
     def _run_stacked(self, stream: Any, routing: Any, keys: list[Key]) -> Any:
@@ -146,12 +152,14 @@ class Switch(nn.Module):
         if calls.OPEN.records:
             calls.report(self, routing, slots.row_shape, choice)
         if not skips_idle_branches(self.idle) and torch.is_grad_enabled():
-            return tie(output, [], untrained_parameters(self.router, slots.weight))
+            # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
+            output = output.clone() if is_fsdp_unit(self) else output
+            return tie(output, [], owed_to_router(self.router, routing, slots.weight))
         return output
 
     def _also_owed_zeros(self, groups: Groups, whole: dict[str, Any], any_idle: bool) -> list[Any]:
         """Besides idle branches, what may get a gradient on another rank and none on this one."""
-        owed: list[Any] = untrained_parameters(self.router, groups.weight)
+        owed: list[Any] = []
         if is_fsdp_managed(self):
             # A parameter that its branch never uses gets zeros where the branch is idle, and
             # FSDP needs the same of the ranks where it is not.

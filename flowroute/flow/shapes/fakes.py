@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._torch import (
-    autocast_dtype,
     call_without_hooks,
     fake_tensors,
     has_forward_hooks,
@@ -23,6 +22,7 @@ from ..._torch import (
 from ...errors import FlowError
 from ...experts.grouped import GroupedMLP
 from ...experts.run import check_input as check_experts_input
+from ...experts.run import working_dtype
 from ...graph.wiring import Input, Node
 from ...routing.choice import Routing, read_slots
 from ...routing.gate import Gate
@@ -151,7 +151,7 @@ class FakePass(Pass):
     ) -> Tensor:
         up = experts._weights().up
         check_experts_input(x, up)
-        dtype = x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
+        dtype = working_dtype(x)
         slots = read_slots(Routing(index, weight, keep), tuple(x.shape[:-1]), len(experts))
         flops = slots.index.numel() * flops_per_slot(experts)
         self.cost.cheapest += flops if keep is None else 0

@@ -1,0 +1,139 @@
+"""Catching the uses of sharded experts that would be wrong without an error of their own."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit
+from ..errors import FlowError, count_of
+from ..experts.grouped import GroupedMLP
+
+_RECIPE = "fully_shard(model, mesh=mesh, ignored_params=expert_parameters(model))"
+
+
+def sharded_layers(model: nn.Module) -> dict[str, GroupedMLP]:
+    return {
+        path: module
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, GroupedMLP) and module._run_sharded is not None
+    }
+
+
+class Averaging:
+    """Warns, at a model's first pass with gradients, of those that nothing will average.
+
+    It is no error, since the user may average them by hand.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: Callable[[], nn.Module | None] = weakref.ref(model)
+
+    def for_copy(self, memo: dict[int, Any]) -> "Averaging | None":
+        model = memo.get(id(self._model()))
+        return None if model is None else memo.setdefault(id(self), Averaging(model))
+
+    def check_once(self) -> None:
+        model, self._model = self._model(), lambda: None
+        if model is None:
+            return
+        spans = _spans(model)
+        everyone = frozenset().union(*spans.values())
+        short = [name for name, ranks in spans.items() if ranks != everyone]
+        if short:
+            more = f" and {len(short) - 1} more" if len(short) > 1 else ""
+            warnings.warn(
+                f"The gradients of {short[0]!r}{more} are not averaged over all "
+                f"{len(everyone)} ranks, but over {count_of(len(spans[short[0]]), 'rank')}, so the "
+                "ranks' copies will drift apart. expert_parallel shards the experts alone. On one "
+                f"mesh, go on with {_RECIPE}. On two, shard each GroupedMLP over the other "
+                "dimension, and the model over all ranks.",
+                stacklevel=2,
+            )
+
+
+def _spans(model: nn.Module) -> dict[str, frozenset[int]]:
+    """The ranks that each parameter's gradient is taken over. FSDP's own is a DTensor's mesh."""
+    shards = {
+        (module, name): shard
+        for unit in filter(is_fsdp_unit, model.modules())
+        for module, name, shard in fsdp_shards(unit)
+    }
+    in_units = {
+        module for unit in filter(is_fsdp_unit, model.modules()) for module in unit.modules()
+    }
+    spans = {}
+    for path, module in model.named_modules():
+        # FSDP has it, in a unit around the model, which we can't see. Trust that one.
+        is_unseen = is_fsdp_managed(module) and module not in in_units
+        for name, parameter in module.named_parameters(recurse=False):
+            held = shards.get((module, name), parameter)
+            if is_unseen:
+                ranks = list(range(dist.get_world_size()))
+            elif isinstance(held, DTensor):
+                ranks = held.device_mesh.mesh.flatten().tolist()
+            else:
+                ranks = [dist.get_rank()]
+            if parameter.requires_grad or len(ranks) > 1:  # a frozen one still shows who takes part
+                spans[f"{path}.{name}".lstrip(".")] = frozenset(ranks)
+    return spans
+
+
+def no_ddp() -> FlowError:
+    return FlowError(
+        "DistributedDataParallel can't hold sharded experts: it would average different experts, "
+        f"and a checkpoint from one rank would lose the others'. Use {_RECIPE}."
+    )
+
+
+@functools.cache
+def refuse_ddp_from_now_on() -> None:
+    """DDP asks nothing of the modules that it wraps, but it adopts them before it communicates."""
+
+    def on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        is_ddp = isinstance(parent, DistributedDataParallel)
+        if is_ddp and child is not None and sharded_layers(child):
+            raise no_ddp()
+
+    register_module_module_registration_hook(on_adoption)
+
+
+def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Check the experts in a state dict before anything is copied, and split any that are whole."""
+    for path, experts in sharded_layers(model).items():
+        for name, own in experts.named_parameters(recurse=False):
+            key = prefix + f"{path}.{name}".lstrip(".")
+            stored = state.get(key)
+            if not isinstance(stored, Tensor) or not isinstance(own, DTensor):
+                continue
+            require_shape(key, tuple(stored.shape), own, is_experts=True)
+            if not isinstance(stored, DTensor):
+                state[key] = distribute_tensor(
+                    stored.detach(), own.device_mesh, own.placements, src_data_rank=None
+                )
+            elif _position(stored) != _position(own):
+                raise FlowError(
+                    f"The state dict holds another rank's part of {key!r}, and none of this "
+                    "rank's experts. Save and load with flowroute.distributed.save_checkpoint "
+                    "and load_checkpoint."
+                )
+
+
+def _position(tensor: DTensor) -> tuple[Any, ...]:
+    return tuple(tensor.device_mesh.shape), tuple(tensor.device_mesh.get_coordinate() or ())
+
+
+def require_shape(key: str, stored: tuple[int, ...], own: Tensor, *, is_experts: bool) -> None:
+    if stored == tuple(own.shape):
+        return
+    found = f"shape {stored} at {key!r}, but the model has {tuple(own.shape)}"
+    if is_experts and stored[1:] == tuple(own.shape[1:]):
+        found = f"{count_of(stored[0], 'expert')} at {key!r}, but the model has {own.shape[0]}"
+    raise FlowError(f"The checkpoint has {found}. Build the model as it was when it was saved.")

@@ -1,0 +1,124 @@
+"""The figures of many records in a row, for a training log, and the branches that stay dead."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import count_of
+from ..routing.choice import Key
+from ..routing.figures import add
+from ..routing.loop_record import LoopRecord
+from ..routing.ranks import sum_over_ranks
+from ..routing.records import Record
+
+_MOST_NAMED = 8
+
+
+class Window:
+    """Sums over some batches. They stay on the device until they are read."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str], Tensor] = {}  # by path and figure
+        self._keys: dict[str, Sequence[Key] | None] = {}  # of the branches; a loop has none
+
+    @torch.no_grad()
+    def add(self, rec: Record, *, in_full: bool) -> None:
+        """Unless `in_full`, only note which branches had rows, which is quick."""
+        for path, entry in rec.items():
+            is_stepwise = isinstance(entry, LoopRecord)
+            self._keys[path] = None if is_stepwise else entry._keys
+            if not (calls := entry._main_calls()):
+                continue
+            found = {} if is_stepwise else {"seen": entry._own("kept", calls)}
+            if in_full:
+                found["entropy"] = entry._own("entropy", calls)
+                if is_stepwise:
+                    found["steps"] = entry._steps_and_rows(calls)
+                else:
+                    found |= {"kept": found["seen"], "asked": entry._own("asked", calls)}
+                for name, (total, n_calls) in entry._loss_sums(weighted=False).items():
+                    found[f"loss/{name}"] = torch.stack([total.float(), n_calls.float()])
+            for figure, value in found.items():
+                before = self._sums.get((path, figure))
+                fits = before is not None and before.shape == value.shape  # an edit may resize it
+                self._sums[path, figure] = add(self._sums[path, figure], value) if fits else value
+
+    def read(self, group: "dist.ProcessGroup | None") -> "Totals":
+        by_path: dict[str, dict[str, list[float]]] = {}
+        for (path, figure), total in sum_over_ranks(self._sums, group).items():
+            by_path.setdefault(path, {})[figure] = total.tolist()
+        return Totals(by_path, self._keys)
+
+
+class Totals:
+    """A window's sums over all ranks."""
+
+    def __init__(
+        self, sums: dict[str, dict[str, list[float]]], keys: dict[str, Sequence[Key] | None]
+    ) -> None:
+        self.sums, self._keys = sums, keys
+
+    def keys_at(self, path: str, counts: list[float]) -> Sequence[Key]:
+        return self._keys.get(path) or range(len(counts))
+
+    def metrics(self, stage: str) -> dict[str, float]:
+        return {
+            "/".join(filter(None, ("routing", path, stage, name))): value
+            for path in self.sums
+            for name, value in self._figures(path)
+        }
+
+    def _figures(self, path: str) -> Iterator[tuple[str, float]]:
+        """A figure that has no value, as the entropy of a router with no scores, is left out."""
+        sums = self.sums[path]
+        if asked := sum(sums.get("asked", ())):
+            counts, kept = sums["kept"], sum(sums["kept"])
+            for key, count in zip(self.keys_at(path, counts), counts, strict=True):
+                yield f"load/{key}", count / max(kept, 1)
+            yield "dropped", 1 - kept / asked
+            if kept:
+                yield "imbalance", max(counts) * len(counts) / kept
+        for figure in sums:
+            if figure not in ("seen", "kept", "asked") and sums[figure][1]:
+                yield figure, sums[figure][0] / sums[figure][1]
+
+
+class DeadBranches:
+    """For how many steps each branch has had no row while its switch had some."""
+
+    def __init__(self, patience: int | None) -> None:
+        self._patience = patience
+        self._idle_steps: dict[str, dict[Key, int]] = {}
+        self._warned: dict[str, list[Key]] = {}
+
+    def news(self, totals: Totals, n_steps: int) -> Iterator[str]:
+        """A warning for each switch with branches that are dead for the first time."""
+        for path, sums in totals.sums.items():
+            if self._patience is None or not any(counts := sums.get("seen", [])):
+                continue
+            before, warned = self._idle_steps.get(path, {}), self._warned.setdefault(path, [])
+            pairs = zip(totals.keys_at(path, counts), counts, strict=True)
+            idle = {key: before.get(key, 0) + n_steps for key, count in pairs if not count}
+            self._idle_steps[path] = idle
+            if dead := [key for key in idle if idle[key] >= self._patience and key not in warned]:
+                warned += dead
+                names = [*map(repr, dead[:_MOST_NAMED]), *["..."] * (len(dead) > _MOST_NAMED)]
+                yield (
+                    f"Switch {path!r} has {count_of(len(dead), 'dead branch', 'dead branches')}, "
+                    f"with no row for {count_of(min(map(idle.__getitem__, dead)), 'step')}: "
+                    f"{', '.join(names)}. Add `aux_loss` to your loss, raise balance_coef, or set "
+                    "a bias_rate."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data, so that a checkpoint loads with weights_only=True."""
+        return {
+            "idle_steps": {path: dict(idle) for path, idle in self._idle_steps.items()},
+            "warned": {path: list(keys) for path, keys in self._warned.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._idle_steps, self._warned = state["idle_steps"], state["warned"]

@@ -1,0 +1,176 @@
+"""Callbacks for Lightning: one logs what the switches do, and one updates their routers.
+
+>>> from lightning import Trainer
+>>> trainer = Trainer(callbacks=[RoutingMonitor(), UpdateRouters()], logger=False)
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .errors import require_size
+from .inspection.monitoring import DeadBranches, Window
+from .routing.ranks import is_distributed
+from .routing.records import Record, paired, record
+from .routing.updates import Loads
+
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.utilities import rank_zero_warn
+except ImportError as error:
+    raise ImportError(
+        "flowroute.lightning needs Lightning. In a clone of flowroute, run: "
+        'pip install ".[lightning]"'
+    ) from error
+
+__all__ = ["RoutingMonitor", "UpdateRouters"]
+
+
+class _Recording(Callback):
+    """Keeps a record open from one hook to another."""
+
+    def __init__(self) -> None:
+        self._open: tuple[contextlib.ExitStack, Record] | None = None
+
+    def _begin(self, model: LightningModule) -> None:
+        self._end()
+        stack = contextlib.ExitStack()
+        self._open = stack, stack.enter_context(record(model))
+
+    def _end(self) -> Record | None:
+        if self._open is None:  # the loader gave None for a batch
+            return None
+        (stack, rec), self._open = self._open, None
+        stack.close()
+        return rec
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end()  # a module that cuts its epoch short gets no end to that batch
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._end()
+
+
+class RoutingMonitor(_Recording):
+    """Logs each switch's load, entropy, dropped share and losses, over all ranks.
+
+    Keys read "routing/<module path>/<train, val or test>/<figure>". In training they are logged
+    every `log_every_n_steps`, and describe that optimizer step. Else they describe the epoch.
+
+    Args:
+        dead_after: Warn, once, of a branch that has had no row for this many optimizer steps.
+            None never warns.
+    """
+
+    def __init__(self, dead_after: int | None = 50) -> None:
+        super().__init__()
+        patience = None if dead_after is None else require_size(dead_after, "dead_after")
+        self._dead = DeadBranches(patience)
+        self._training, self._evaluations = Window(), list[Window]()
+        self._n_steps = 0  # since the last log
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training, self._n_steps = Window(), 0
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._begin(pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        will_log = _will_log(trainer)
+        if (rec := self._end()) is not None:
+            self._training.add(rec, in_full=will_log)
+        if pl_module.automatic_optimization and trainer.fit_loop._should_accumulate():
+            return
+        self._n_steps += 1
+        if will_log:
+            totals = self._training.read(_all_ranks(trainer))
+            _log(trainer, totals.metrics("train"))
+            for message in self._dead.news(totals, self._n_steps):
+                rank_zero_warn(message)
+            self._training, self._n_steps = Window(), 0
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        self._evaluations = [
+            Window() for _ in range(len(batches) if isinstance(batches, list) else 1)
+        ]
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if not trainer.sanity_checking:
+            self._begin(pl_module)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if (rec := self._end()) is not None:
+            self._evaluations[dataloader_idx].add(rec, in_full=True)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        windows, self._evaluations = self._evaluations, []
+        if trainer.sanity_checking:
+            return
+        metrics: dict[str, float] = {}
+        for number, window in enumerate(windows):
+            stage = ("test" if trainer.testing else "val") + (f"_{number}" * (len(windows) > 1))
+            metrics |= window.read(_all_ranks(trainer)).metrics(stage)
+        _log(trainer, metrics)
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._dead.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._dead.load_state_dict(state_dict)
+
+
+class UpdateRouters(_Recording):
+    """Calls `update_routers` after each optimizer step, with its micro-batches on all ranks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loads, self._step = Loads(), 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._loads, self._step = Loads(), trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._begin(pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if (rec := self._end()) is not None:
+            self._loads.add(paired(pl_module, rec))
+        if trainer.global_step != self._step:
+            self._loads.update(_all_ranks(trainer))
+            self._loads, self._step = Loads(), trainer.global_step
+
+
+def _all_ranks(trainer: Trainer) -> "dist.ProcessGroup | None":
+    return dist.group.WORLD if trainer.world_size > 1 and is_distributed() else None
+
+
+def _will_log(trainer: Trainer) -> bool:
+    return trainer._logger_connector.should_update_logs
+
+
+def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """Not by `LightningModule.log`, which would revisit every key at every later step."""
+    tensors = dict(zip(metrics, torch.tensor(list(metrics.values()), device="cpu"), strict=True))
+    trainer.callback_metrics.update(tensors)
+    trainer.logged_metrics.update(tensors)
+    if metrics:
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -1,0 +1,94 @@
+"""Adding up figures over the ranks of a process group."""
+
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._torch import is_device_mesh
+from ..errors import FlowError, kind_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Ranks: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
+K = TypeVar("K")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def process_group(group: Any) -> "dist.ProcessGroup | None":
+    """The checked `group=` of a public function."""
+    if is_device_mesh(group):
+        if group.ndim != 1:
+            raise FlowError(
+                f"`group` is a mesh of shape {tuple(group.shape)}. Pass one of its dimensions, or "
+                "torch.distributed.group.WORLD for all ranks."
+            )
+        return group.get_group()  # type: ignore[no-any-return]
+    if group is not None and not (is_distributed() and isinstance(group, dist.ProcessGroup)):
+        raise FlowError(
+            f"`group` is {kind_of(group)}. Pass a process group that this rank is in, such as "
+            "torch.distributed.group.WORLD, or a DeviceMesh of one dimension."
+        )
+    return group
+
+
+def sum_over_ranks(
+    vectors: Mapping[K, Tensor], group: "dist.ProcessGroup | None"
+) -> dict[K, Tensor]:
+    """The sum of each vector over the ranks, as float64 on the CPU. With no group, this rank's.
+
+    The keys are plain data. Ranks may differ in them and in the lengths, since a switch inside an
+    idle branch is not called: what a rank lacks counts as zeros.
+    """
+    own = _read(vectors)
+    if group is None:
+        return own
+    lengths = _agree({key: len(x) for key, x in own.items()}, group)
+    if not lengths:
+        return {}
+    flat = torch.zeros(sum(lengths.values()), dtype=torch.float64, device="cpu")
+    parts = dict(zip(lengths, flat.split(list(lengths.values())), strict=True))
+    for key, vector in own.items():
+        parts[key][: len(vector)] = vector
+    flat.copy_(_all_reduce(flat, dist.ReduceOp.SUM, group))
+    return parts
+
+
+def _read(vectors: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    """One read for each device and type. Not every device has float64."""
+    kinds: dict[Any, list[K]] = {}
+    for key, vector in vectors.items():
+        kinds.setdefault((vector.device, vector.dtype), []).append(key)
+    found: dict[K, Tensor] = {}
+    for keys in kinds.values():
+        flat = torch.cat([vectors[key].detach() for key in keys]).cpu().double()
+        found.update(zip(keys, flat.split([len(vectors[key]) for key in keys]), strict=True))
+    return {key: found[key] for key in vectors}
+
+
+def _agree(lengths: dict[K, int], group: "dist.ProcessGroup") -> dict[K, int]:
+    """The keys of all ranks, in one order. Gathering them grows with the ranks, so ask first."""
+    mark = zlib.crc32(repr(lengths).encode(errors="backslashreplace"))
+    extremes = _all_reduce(torch.tensor([mark, -mark], device="cpu"), dist.ReduceOp.MAX, group)
+    if extremes.tolist() == [mark, -mark]:
+        return lengths
+    gathered: list[Any] = [None] * group.size()
+    dist.all_gather_object(gathered, lengths, group)
+    longest: dict[K, int] = {}
+    for theirs in gathered:
+        longest |= {key: max(length, longest.get(key, 0)) for key, length in theirs.items()}
+    return longest
+
+
+def _all_reduce(values: Tensor, op: Any, group: "dist.ProcessGroup") -> Tensor:
+    if "cpu:" not in dist.get_backend_config(group):  # NCCL takes nothing but GPU tensors
+        values = values.to(torch.accelerator.current_accelerator())
+    dist.all_reduce(values, op, group)
+    return values.cpu()
