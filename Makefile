@@ -21,6 +21,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.patterns
+	$(BIN)/python -m benchmarks.distributed
+	$(BIN)/python -m benchmarks.monitor
 
 # The tests of pictures need Graphviz, which pip does not have. Only root, as in CI, gets it unasked.
 graphviz:

@@ -27,9 +27,9 @@ def interleave(
     while rounds < warm_up + fewest or time.perf_counter() < deadline:
         for name in shuffle.sample(list(contenders), len(contenders)):
             reset()
-            start = _now(device)
+            start = now(device)
             result = contenders[name]()
-            times[name].append(_now(device) - start)
+            times[name].append(now(device) - start)
             del result
         rounds += 1
     return {name: taken[warm_up:] for name, taken in times.items()}
@@ -46,7 +46,7 @@ def describe(device: torch.device) -> str:
     return f"torch {torch.__version__}, {platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def _now(device: torch.device) -> float:
+def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

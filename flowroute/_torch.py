@@ -99,6 +99,22 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return getattr(module, "_modules", {})  # missing while a cyclic pickle is half loaded
 
 
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """As `modules()`, in another order and several times faster, for a walk on every call."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:
+    """Their own. One that they share is there more than once."""
+    return [x for module in modules for x in module._parameters.values() if x is not None]
+
+
 def shallow_copy(module: M) -> M:
     """A module with the same members in tables of its own. `copy.copy` would share the tables."""
     twin = object.__new__(type(module))

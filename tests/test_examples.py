@@ -1,12 +1,20 @@
-"""The demo, and every Python block in the README and the docs."""
+"""The examples, and every Python block in the README and the docs."""
 
 import doctest
+import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+
+from flowroute import MoE
+
+from .distributed.ranks import own_device
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,3 +56,76 @@ def test_the_demo_halves_the_flops_within_a_point_of_accuracy():
     assert flops <= baseline[3] / 2
     assert cheap > costly > 0
     assert baseline[1:3] == [0, cheap + costly]
+
+
+def follow_the_recipes():
+    names, device = {}, own_device()
+    for block in python_blocks(ROOT / "docs" / "expert_parallel.md")[:3]:
+        exec(block, names)
+    models = [
+        names["on_one_mesh"](MoE(4, 8, 8), device.type),
+        names["on_two_meshes"](MoE(4, 8, 8), device.type, 2),
+        names["from_meta"](lambda: MoE(4, 8, 8), device.type),
+    ]
+    for model in models:
+        model(torch.randn(dist.get_rank(), 4, device=device)).sum().backward()
+    return [len(model.branches.down_proj.grad.to_local()) for model in models]
+
+
+def test_the_recipes_for_expert_parallelism_run_on_four_ranks(four):
+    assert four.run(follow_the_recipes) == [[2, 2, 2]] * 4
+
+
+def torchrun(script, *arguments, nodes):
+    """What the first rank prints, with one launcher and one process for each "machine"."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = (
+        f"-m torch.distributed.run --nnodes {nodes} --master-addr 127.0.0.1 --master-port {port}"
+    )
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    env = os.environ | {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    launchers = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                *launch.split(),
+                f"--node-rank={n}",
+                ROOT / "examples" / script,
+                *arguments,
+            ],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=env,
+        )
+        for n in range(nodes)
+    ]
+    try:
+        printed = [launcher.communicate(timeout=200)[0] for launcher in launchers]
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+    assert [launcher.returncode for launcher in launchers] == [0] * nodes
+    return printed[0]
+
+
+def test_the_torchrun_example_learns_and_its_checkpoint_loads_on_fewer_ranks(tmp_path):
+    def losses(*arguments, nodes):
+        options = ["--batch=101", f"--checkpoint={tmp_path}", *arguments]
+        printed = torchrun("train_distributed.py", *options, nodes=nodes)
+        return [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+
+    first, last = losses("--steps=15", nodes=2)
+    (resumed,) = losses("--steps=1", "--parallel=ddp", nodes=1)
+    assert first > 5 > 4 > max(last, resumed)
+
+
+def test_the_lightning_example_learns_with_sharded_experts(tmp_path):
+    options = ["--nodes=2", "--parallel=experts", "--epochs=2", f"--logs={tmp_path}"]
+    printed = torchrun("train_lightning.py", *options, nodes=2)
+    assert float(re.findall(r"^accuracy: ([\d.]+)", printed, re.MULTILINE)[-1]) > 0.8
+    assert "routing/flow.moe/train/load/7" in next(tmp_path.rglob("metrics.csv")).read_text()

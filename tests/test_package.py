@@ -79,4 +79,8 @@ def test_the_public_names():
         "remove_fixed_switches remove_identities repeat rewrite seq upcycle"
     )
     assert flowroute.hf.__all__ == ["from_block", "register"]
+    assert flowroute.lightning.__all__ == ["RoutingMonitor", "UpdateRouters"]
+    assert " ".join(flowroute.distributed.__all__) == (
+        "clip_grad_norm_ expert_parallel expert_parameters load_checkpoint save_checkpoint"
+    )
     assert issubclass(flowroute.FlowError, ValueError)

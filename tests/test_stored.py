@@ -22,8 +22,11 @@ from flowroute import (
     from_module,
     patterns,
     record,
+    update_routers,
 )
+from flowroute.distributed import load_checkpoint, save_checkpoint
 from flowroute.graph import storage
+from flowroute.lightning import RoutingMonitor
 from flowroute.routers import (
     ArgmaxRouter,
     ExpertChoiceRouter,
@@ -39,6 +42,9 @@ from flowroute.routers import (
     ThresholdRouter,
     TopKRouter,
 )
+
+from .distributed.training import one_mesh, state_of
+from .lightning.test_callbacks import dead_branches
 
 FOLDER = Path(__file__).parent / "stored"
 
@@ -178,3 +184,45 @@ def test_a_flow_from_a_later_version_is_refused():
     state["_graph"]["format"] += 1
     with pytest.raises(FlowError, match="Upgrade flowroute"):
         Flow.__new__(Flow).__setstate__(state)
+
+
+# `stored/sharded_1/` is a distributed checkpoint that `write_sharded` wrote on two ranks, and
+# `stored/lightning_1.ckpt` a checkpoint of the run in `write_lightning`. Both with torch 2.11.
+
+
+def trained(model, optimizer):
+    """One step on a batch that is the same on every rank."""
+    optimizer.zero_grad()
+    with record(model) as rec:
+        model(torch.linspace(-1, 1, 18).reshape(6, 3).sin()).square().mean().backward()
+    optimizer.step()
+    update_routers(model, rec, group=torch.distributed.group.WORLD)
+    return state_of(model)
+
+
+def small_moe(spread=lambda model: model):
+    model = spread(MoE(3, 2, 4, bias=True, bias_rate=0.1))
+    return model, torch.optim.AdamW(model.parameters(), lr=0.1)
+
+
+def write_sharded(folder):
+    model, optimizer = small_moe(one_mesh)
+    trained(model, optimizer)
+    save_checkpoint(folder, model, optimizer)
+    return trained(model, optimizer)  # kept as `next_step.pt`
+
+
+def test_a_stored_distributed_checkpoint_takes_the_same_next_step():
+    model, optimizer = small_moe()
+    load_checkpoint(FOLDER / "sharded_1", model, optimizer)
+    assert_close(trained(model, optimizer), torch.load(FOLDER / "sharded_1" / "next_step.pt"))
+
+
+def write_lightning(path):
+    dead_branches(RoutingMonitor(12), max_epochs=1)[0].save_checkpoint(path)
+
+
+def test_a_stored_lightning_checkpoint_remembers_how_long_a_branch_was_idle():
+    path = FOLDER / "lightning_1.ckpt"
+    (warning,) = dead_branches(RoutingMonitor(12), path, max_epochs=2)[1]
+    assert "no row for 12 steps: 'b'" in warning

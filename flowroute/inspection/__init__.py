@@ -1,1 +1,1 @@
-"""Tables and pictures of a flow."""
+"""Tables and pictures of a flow, and the figures of a training log."""

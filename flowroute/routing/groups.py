@@ -28,6 +28,8 @@ class Groups:
     weight: Tensor | None = None  # [rows * k]
     choice: int | None = None  # the branch that was chosen for the whole batch
     keeps_rows: bool = True  # whether each branch must return the rows that it got
+    # An idle branch's part, if there is one. Its gradient reaches the source at no cost.
+    no_rows: Inputs | None = None
 
 
 def group(
@@ -70,7 +72,11 @@ def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Grou
     parts = split(stream, plan)
     per_row_parts = split(per_row, plan) if per_row else [per_row] * n_branches
     inputs = {number: (parts[number], per_row_parts[number]) for number in busy}
-    return Groups(inputs, tally.counts, source, shape, plan, slots.weight)
+    groups = Groups(inputs, tally.counts, source, shape, plan, slots.weight)
+    if len(busy) < n_branches:
+        idle = next(number for number in range(n_branches) if number not in inputs)
+        groups.no_rows = parts[idle], per_row_parts[idle]
+    return groups
 
 
 def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:

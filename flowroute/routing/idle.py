@@ -14,7 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import Function, reaches_parameters
-from .._torch import is_dtensor, is_fsdp_unit, is_transformed, unwrap
+from .._torch import (
+    in_forward_ad,
+    is_dtensor,
+    is_fsdp_unit,
+    is_transformed,
+    modules_in,
+    parameters_in,
+    unwrap,
+)
 from ..errors import FlowError, kind_of
 from .ranks import is_distributed
 from .streams import flatten, leaves_like, tensors_in, unflatten
@@ -30,8 +38,17 @@ def skips_idle_branches(idle: Idle) -> bool:
 def runs_when_idle(branch: nn.Module, idle: Idle) -> bool:
     """Whether a branch with no rows is called all the same."""
     if idle == "auto" and is_distributed():
-        return any(_other_ranks_wait_for(module) for module in branch.modules())
+        modules = list(branch.modules()) if torch.compiler.is_compiling() else modules_in(branch)
+        return any(map(_other_ranks_wait_for, modules)) or any(
+            type(x) is not nn.Parameter and is_dtensor(x) for x in parameters_in(modules)
+        )
     return idle == "run"
+
+
+def parameters_of(module: nn.Module) -> list[nn.Parameter]:
+    if torch.compiler.is_compiling():
+        return list(module.parameters())
+    return parameters_in(modules_in(module))
 
 
 def owed_to_router(router: Any, routing: Any, weight: Tensor | None) -> list[Any]:
@@ -42,7 +59,7 @@ def owed_to_router(router: Any, routing: Any, weight: Tensor | None) -> list[Any
     through = (
         [routing] if hasattr(unwrap(router), "losses") and runs_when_idle(router, "auto") else []
     )
-    return [*router.parameters(), *through]
+    return [*parameters_of(router), *through]
 
 
 def stand_in(parameters: list[Tensor]) -> list[Tensor]:
@@ -61,13 +78,12 @@ def _other_ranks_wait_for(module: nn.Module) -> bool:
     return (
         is_fsdp_unit(module)
         or isinstance(module, nn.SyncBatchNorm)
-        or any(is_dtensor(parameter) for parameter in module.parameters(recurse=False))
         # DDP expects a sparse gradient from these, which only their own backward gives.
         or (isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse)
         # A method or closure, whose parameters only its own backward pass can find.
         or (isinstance(module, Function) and _may_hide_parameters(module))
         # A nested switch whose author knows of collectives that we can't see.
-        or getattr(module, "idle", None) == "run"
+        or module.__dict__.get("idle") == "run"
     )
 
 
@@ -109,6 +125,7 @@ def _trainable(values: list[Any]) -> list[Tensor]:
     return [
         tensor
         for value in values
+        if type(value) is not dict or value
         for tensor in ([value] if isinstance(value, Tensor) else tensors_in(value))
         if tensor.requires_grad and not isinstance(tensor, nn.UninitializedParameter)
     ]
@@ -140,7 +157,7 @@ class _Tie(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, n: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.blanks = [_hollow(x) for x in tensors[:n]]
+        ctx.blanks = [_hollow(x) for x in tensors[:n]] if in_forward_ad() else []
         ctx.set_materialize_grads(False)  # zeros for an unused output could meet an inf upstream
         # Parameters live on anyway. Of an activation, keep the shape and not the memory.
         ctx.anchors = [x if x.is_leaf or is_dtensor(x) else _hollow(x) for x in tensors[n:]]

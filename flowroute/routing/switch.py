@@ -12,7 +12,15 @@ from ..errors import FlowError, count_of, locate, require_one_of
 from . import calls, keywords, options, replays
 from .choice import Key, whole_batch_choice
 from .groups import Groups, Inputs, apart, combined, group
-from .idle import Idle, owed_to_router, runs_when_idle, skips_idle_branches, stand_in, tie
+from .idle import (
+    Idle,
+    owed_to_router,
+    parameters_of,
+    runs_when_idle,
+    skips_idle_branches,
+    stand_in,
+    tie,
+)
 from .outputs import check_rows
 from .stacked import StackedBranches, run_stacked, slots_for
 from .streams import without_rows
@@ -118,16 +126,16 @@ class Switch(nn.Module):
         outputs: dict[Key, Any] = {}
         idle_outputs: list[Any] = []
         owed: list[Any] = []  # zeros
-        left_out: list[Any] = []  # the parameters of the idle branches since the last call
+        left_out: list[Any] = []  # the parameters of idle branches, since the last collective
         # In the order of the branches, so that every rank meets their collectives in step.
         for number, (key, branch) in enumerate(zip(keys, branches, strict=True)):
             is_busy = number in groups.inputs
             if not is_busy and skips and not torch.compiler.is_compiling():
                 continue
             if not is_busy and not runs_when_idle(branch, self.idle):
-                left_out += branch.parameters() if torch.is_grad_enabled() else ()
+                left_out += parameters_of(branch) if torch.is_grad_enabled() else ()
                 continue
-            if left_out:
+            if left_out and runs_when_idle(branch, "auto"):
                 owed, left_out = owed + stand_in(left_out), []
             if is_busy:
                 count = groups.counts[number]
@@ -164,9 +172,9 @@ class Switch(nn.Module):
             # A parameter that its branch never uses gets zeros where the branch is idle, and
             # FSDP needs the same of the ranks where it is not.
             for branch in self._keys_and_branches()[1]:
-                owed += [] if runs_when_idle(branch, self.idle) else branch.parameters()
+                owed += [] if runs_when_idle(branch, self.idle) else parameters_of(branch)
         if any_idle or is_fsdp_managed(self):  # only an idle branch may be using an input
-            owed += [groups.source, whole]
+            owed += [*(groups.source if groups.no_rows is None else groups.no_rows), whole]
         return owed
 
     def _child(self, name: str) -> Any:

@@ -33,7 +33,8 @@ def session(layout, n_ranks, step, load=None, save=None):
         for parameter in model.parameters():
             nn.init.zeros_(parameter)
     model = LAYOUTS[layout][1](model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0 if load else 0.01, foreach=False)
+    # foreach is the default on a GPU, and puts tensors of different meshes into one call.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0 if load else 0.01, foreach=True)
     if load:
         load_checkpoint(load, model, optimizer)
     for number in step:

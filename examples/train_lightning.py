@@ -1,0 +1,99 @@
+"""A mixture of experts on handwritten digits in Lightning, on one process or several.
+
+    python examples/train_lightning.py --devices 2 --parallel experts
+
+Each switch's load, entropy and losses go to metrics.csv under --logs.
+"""
+
+import argparse
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+from flowroute import FlowBuilder, MoE, record
+from flowroute.distributed import clip_grad_norm_, expert_parallel, expert_parameters
+from flowroute.lightning import RoutingMonitor, UpdateRouters
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, width: int = 64, n_experts: int = 8) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.flow = (
+            FlowBuilder(nn.Linear(64, width))
+            .also(MoE(width, 2 * width, n_experts, k=2, bias_rate=1e-3))
+            .through(nn.Linear(width, 10))
+            .build()
+        )
+
+    def configure_model(self) -> None:
+        """Only `ModelParallelStrategy` has a mesh. Lightning calls this again for each stage."""
+        if self.device_mesh is not None and not isinstance(self.flow, FSDPModule):
+            mesh = self.device_mesh["data_parallel"]
+            expert_parallel(self.flow, mesh)
+            fully_shard(self.flow, mesh=mesh, ignored_params=expert_parameters(self.flow))
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        images, labels = batch
+        with record(self, group=torch.distributed.group.WORLD) as rec:  # None in one process
+            logits = self.flow(images)
+        return nn.functional.cross_entropy(logits, labels) + rec.aux_loss
+
+    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        images, labels = batch
+        accuracy = (self.flow(images).argmax(-1) == labels).float().mean()
+        self.log("accuracy", accuracy, prog_bar=True, sync_dist=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-2)
+
+    def configure_gradient_clipping(self, *args: Any, **kwargs: Any) -> None:
+        clip_grad_norm_(self.parameters(), 1.0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--devices", type=int, default=1, help="on each machine")
+    parser.add_argument("--nodes", type=int, default=1, help="machines")
+    parser.add_argument("--parallel", choices=["ddp", "experts"], default="ddp")
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--logs", default="logs", help="a folder for metrics and checkpoints")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    lightning.seed_everything(args.seed)
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    training, held_out = random_split(TensorDataset(images.float() / 16, labels), [0.8, 0.2])
+    world = args.devices * args.nodes
+    strategy: Any = "auto"
+    if (
+        args.parallel == "experts"
+    ):  # each rank must get rows of its own, so none is "tensor parallel"
+        strategy = ModelParallelStrategy(data_parallel_size=world, tensor_parallel_size=1)
+    trainer = lightning.Trainer(
+        devices=args.devices,
+        num_nodes=args.nodes,
+        strategy=strategy,
+        max_epochs=args.epochs,
+        callbacks=[RoutingMonitor(), UpdateRouters()],
+        logger=CSVLogger(args.logs),
+        log_every_n_steps=10,
+    )
+    loaders = DataLoader(training, 64 // world, shuffle=True), DataLoader(held_out, 64)
+    trainer.fit(Classifier(), *loaders)
+    for key, value in sorted(trainer.callback_metrics.items()):
+        if "/train/" not in key:
+            trainer.print(f"{key}: {value:.3f}")
+
+
+if __name__ == "__main__":
+    main()
