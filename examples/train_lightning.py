@@ -2,7 +2,7 @@
 
     python examples/train_lightning.py --devices 2 --parallel experts
 
-Each switch's load, entropy and losses go to metrics.csv under --logs.
+Each switch's load, entropy and losses go to metrics.csv under --output.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1, help="machines")
     parser.add_argument("--parallel", choices=["ddp", "experts"], default="ddp")
     parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument("--logs", default="logs", help="a folder for metrics and checkpoints")
+    parser.add_argument("--output", default="logs", help="a folder for metrics and checkpoints")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -75,9 +75,8 @@ def main() -> None:
     training, held_out = random_split(TensorDataset(images.float() / 16, labels), [0.8, 0.2])
     world = args.devices * args.nodes
     strategy: Any = "auto"
-    if (
-        args.parallel == "experts"
-    ):  # each rank must get rows of its own, so none is "tensor parallel"
+    if args.parallel == "experts":
+        # Each rank must get rows of its own, so none is "tensor parallel".
         strategy = ModelParallelStrategy(data_parallel_size=world, tensor_parallel_size=1)
     trainer = lightning.Trainer(
         devices=args.devices,
@@ -85,7 +84,7 @@ def main() -> None:
         strategy=strategy,
         max_epochs=args.epochs,
         callbacks=[RoutingMonitor(), UpdateRouters()],
-        logger=CSVLogger(args.logs),
+        logger=CSVLogger(args.output),
         log_every_n_steps=10,
     )
     loaders = DataLoader(training, 64 // world, shuffle=True), DataLoader(held_out, 64)

@@ -125,7 +125,7 @@ def test_the_torchrun_example_learns_and_its_checkpoint_loads_on_fewer_ranks(tmp
 
 
 def test_the_lightning_example_learns_with_sharded_experts(tmp_path):
-    options = ["--nodes=2", "--parallel=experts", "--epochs=2", f"--logs={tmp_path}"]
+    options = ["--nodes=2", "--parallel=experts", "--epochs=2", f"--output={tmp_path}"]
     printed = torchrun("train_lightning.py", *options, nodes=2)
     assert float(re.findall(r"^accuracy: ([\d.]+)", printed, re.MULTILINE)[-1]) > 0.8
     assert "routing/flow.moe/train/load/7" in next(tmp_path.rglob("metrics.csv")).read_text()
