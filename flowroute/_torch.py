@@ -33,6 +33,7 @@ TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
+assert_on_device = torch._assert_async  # (one bool, message), with no read from the device
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` and its kin call
 real_tensors = torch.utils._python_dispatch._disable_current_modes
@@ -227,6 +228,44 @@ def in_forward_ad() -> bool:
 def is_batched(grad: torch.Tensor) -> bool:
     """Whether a gradient comes from `autograd.grad(is_grads_batched=True)`."""
     return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing. In torch 2.11, the public test says so under compile."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_exporting_to_onnx() -> bool:
+    return is_exporting() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def needs_plain_operators() -> bool:
+    """Whether `torch.func` or forward-mode gradients are on, which custom operators would fail."""
+    return torch._C._are_functorch_transforms_active() or in_forward_ad()
+
+
+def needs_plain_backward(grad: torch.Tensor) -> bool:
+    """Whether this backward pass is itself differentiated, batched or counted."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() or needs_plain_operators() or is_batched(grad) or counts_flops()
+
+
+def counts_flops() -> bool:
+    """Whether a `FlopCounterMode` is open. It takes an operator that it doesn't know for free."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(_is_instance(mode, "torch.utils.flop_counter", "_FlopCounterMode") for mode in modes)
+
+
+def is_surely(condition: bool) -> bool:
+    """False for a condition on a size that only the data will tell, where `bool` would fail."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
 
 
 def cpu_has_matmul_for(dtype: torch.dtype) -> bool:

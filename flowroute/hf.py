@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from ._torch import class_of, without_autocast
-from .errors import FlowError
+from .errors import FlowError, require_one_of
 from .experts import activations
-from .experts.activations import Activation
+from .experts.activations import BACKENDS, Activation, Backend
 from .experts.moe import MoE
 from .experts.plain import Weights
 from .experts.run import run_experts
@@ -42,21 +42,35 @@ _ACTIVATIONS = {
 }
 
 
-def register() -> None:
-    """Make `model.set_experts_implementation("flowroute")` available. It copies no weights."""
-    transformers_moe.ExpertsInterface.register("flowroute", _experts_forward)
+def register(*, backend: Backend = "auto") -> None:
+    """Make `model.set_experts_implementation("flowroute")` available. It copies no weights.
+
+    `backend` is as for `GroupedMLP`. The last call's holds for all models.
+    """
+    require_one_of(backend, "backend", BACKENDS)
+    forward = functools.partial(_experts_forward, backend)
+    transformers_moe.ExpertsInterface.register("flowroute", forward)
 
 
 def _experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    backend: Backend,
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
 ) -> Tensor:
     # Under transformers' expert parallelism, one past the last expert marks another rank's slot.
     weights, sharded = _weights(experts), getattr(experts, "_is_expert_parallel", True)
     keep = top_k_index != len(weights.up) if sharded else None
     has_norm = getattr(experts, "has_post_expert_norm", False)
     post_norm = experts._apply_post_expert_norm if has_norm else None
+    if has_norm and backend == "triton":
+        raise FlowError(
+            "backend='triton' has no kernel for a norm after each expert. Use backend='torch'."
+        )
     routing = Routing(top_k_index, top_k_weights, keep)
-    out = run_experts(hidden_states, routing, weights, _activation(experts), post_norm)
+    activation = activations.on_backend(_activation(experts), backend)
+    out = run_experts(hidden_states, routing, weights, activation, post_norm)
     return out.to(hidden_states.dtype)
 
 

@@ -22,7 +22,7 @@ from .._torch import without_autocast
 from ..errors import FlowError, count_of
 from ..experts.activations import Activation
 from ..experts.plain import Weights
-from ..experts.run import check_input, run_planned, working_dtype
+from ..experts.run import check_input, run_tallied, working_dtype
 from ..routing import dispatch
 from ..routing.choice import Routing, Slots, read_slots, refuse_first_bad_index
 
@@ -78,7 +78,7 @@ def run_sharded(
     )
     there = _Trip(heard.sent, heard.received, group)
 
-    outer = _plan(visits, heard.sent)
+    outer = dispatch.plan(_tally(visits, heard.sent), visits.shape[1])
     notes = _notes(bins, slots.weight, heard.facts.k, n_experts, dtype)  # [rows, 2 * k]
     rows = x.reshape(n_rows, x.shape[-1]).to(dtype)
     rows = there.take(dispatch.gather(rows, outer), heard.facts.x_needs_grad)  # [arrived, dim]
@@ -86,8 +86,8 @@ def run_sharded(
 
     index, weight = notes.chunk(2, dim=1)
     index = index.detach().long() - mesh.get_local_rank() * n_local
-    inner = _plan(index.masked_fill((index < 0) | (index >= n_local), n_local), heard.counts)
-    sums = run_planned(rows, weight.flatten(), weights, inner, activation).to(dtype)
+    inner = _tally(index.masked_fill((index < 0) | (index >= n_local), n_local), heard.counts)
+    sums = run_tallied(rows, weight.flatten(), weights, inner, index.shape[1], activation).to(dtype)
 
     with without_autocast(x.device.type):  # which would widen the sum on CUDA
         out = dispatch.combine([there.reversed().take(sums, False)], outer, None)
@@ -162,10 +162,10 @@ def _exchange_counts(
     return Heard(sent, received, counts, Facts(*map(max, by_fact.values())))
 
 
-def _plan(bins: Tensor, counts: list[int]) -> dispatch.Plan:
+def _tally(bins: Tensor, counts: list[int]) -> dispatch.Tally:
     """`bins` is [rows, k], with `len(counts)` for a slot that is not run."""
     dropped = bins.numel() - sum(counts)
-    return dispatch.plan(dispatch.Tally(bins.flatten(), counts, dropped or None), bins.shape[1])
+    return dispatch.Tally(bins.flatten(), counts, dropped or None)
 
 
 def _notes(

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .._callables import require_callable
-from ..errors import FlowError, suggest
+from ..errors import FlowError, require_one_of, shape_or_kind, suggest
 from ..routing.idle import runs_when_idle
 
 aten = torch.ops.aten
 Unary = Callable[[Tensor], Tensor]
+Backend = Literal["auto", "torch", "triton"]
+BACKENDS = get_args(Backend)
 
 
 class Activation(NamedTuple):
@@ -24,6 +26,10 @@ class Activation(NamedTuple):
     # gradient that it gets. None for a function that might not repeat itself, or has parameters.
     recompute: Callable[[Tensor], tuple[Tensor, Unary]] | None = None
     runs_when_idle: bool = False  # it holds collectives, so each expert calls it, rows or no rows
+    # What an operator, which takes no functions, is told in its place. None if it has no name.
+    name: str | None = None
+    gated: bool = False
+    backend: Backend = "auto"  # whose kernels compute it, and so the projections around it
 
 
 class _Named(NamedTuple):
@@ -70,9 +76,18 @@ def build(activation: str | Unary, gated: bool) -> Activation:
     if isinstance(activation, str):
         return _BUILT[activation, gated]
     waited_for = isinstance(activation, nn.Module) and runs_when_idle(activation, "auto")
-    return Activation(
-        functools.partial(_gate, activation) if gated else activation, None, waited_for
-    )
+    return Activation(functools.partial(_custom, activation, gated), None, waited_for)
+
+
+def on_backend(activation: Activation, backend: Backend) -> Activation:
+    if backend == "auto":
+        return activation
+    if require_one_of(backend, "backend", BACKENDS) == "triton" and activation.name is None:
+        raise FlowError(
+            f"backend='triton' has no kernel for this activation. Use one of {', '.join(NAMED)}, "
+            "or backend='torch'."
+        )
+    return Activation(*activation[:-1], backend)  # type: ignore[arg-type]
 
 
 def pure(function: Unary) -> Activation:
@@ -86,9 +101,20 @@ def pure(function: Unary) -> Activation:
 
 def _gate(function: Unary, pre: Tensor) -> Tensor:
     gate, up = pre.chunk(2, dim=-1)
-    if getattr(function, "inplace", False):  # autograd forbids that on a chunk
-        gate = gate.clone()
     return function(gate) * up
+
+
+def _custom(function: Unary, gated: bool, pre: Tensor) -> Tensor:
+    gate, up = pre.chunk(2, dim=-1) if gated else (pre, None)
+    if gated and getattr(function, "inplace", False):  # autograd forbids that on a chunk
+        gate = gate.clone()
+    opened = function(gate)
+    if not isinstance(opened, Tensor) or opened.shape[1:] != gate.shape[1:]:
+        raise FlowError(
+            f"The activation returned {shape_or_kind(opened)} for shape {tuple(gate.shape)}. Pass "
+            "one that keeps the shape; for a gate, set gated=True."
+        )
+    return opened if up is None else opened * up
 
 
 def _recompute_plain(named: _Named, pre: Tensor) -> tuple[Tensor, Unary]:
@@ -120,6 +146,8 @@ _BUILT = {
     (name, gated): Activation(
         functools.partial(_gate, named.function) if gated else named.function,
         functools.partial(_recompute_gated if gated else _recompute_plain, named),
+        name=name,
+        gated=gated,
     )
     for name, named in NAMED.items()
     for gated in (False, True)

@@ -17,7 +17,8 @@ from .._torch import cpu_has_matmul_for, is_batched, is_transformed, without_aut
 from ..errors import FlowError
 from ..routing import dispatch
 from .activations import Activation
-from .plain import Weights, run_plain
+from .plain import Weights, plain_gradients
+from .sorting import OTHER_CHOICE
 
 _BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
 _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulating 16-bit products
@@ -66,7 +67,42 @@ def run_on_cpu(
     tensors = (x, kept_weight, *weights)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return _Experts.apply(plan, activation, *tensors)  # type: ignore[no-any-return]
-    return _forward(x, kept_weight, weights, plan, activation, saved=None)
+    return _forward(x, kept_weight, weights, plan, activation)
+
+
+def forward_into(
+    pre: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    weights: Weights,
+    plan: dispatch.Plan,
+    activation: Activation,
+) -> Tensor:
+    """The output for `weight` [kept], with all blocks' pre-activations in `pre` [slots, width]."""
+    if pre is not None and plan.may_drop:
+        pre[plan.rows.shape[0] :].zero_()  # nothing reads these, but an operator's result repeats
+    return _forward(x, weight, weights, plan, activation, flat=pre)
+
+
+def backward_from(
+    pre: Tensor,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    weights: Weights,
+    plan: dispatch.Plan,
+    activation: Activation,
+    needs: Sequence[bool],
+) -> list[Any]:
+    """The gradients of `forward_into`. That of `x` is in the type of `weight`."""
+    parts = [_part_of(pre, block) for block in _blocks(plan.counts, weights)]
+    return _backward(grad, x, weight, weights, plan, activation, needs, parts)
+
+
+def _part_of(flat: Tensor, block: _Block) -> Tensor:
+    """A block's [rows, width], stored as `_project` stores it, but for the padding."""
+    part = flat[block.span]
+    return part.view(part.shape[::-1]).t() if block.by_column and flat.itemsize > 2 else part
 
 
 def _forward(
@@ -75,7 +111,8 @@ def _forward(
     weights: Weights,
     plan: dispatch.Plan,
     activation: Activation,
-    saved: list[Tensor] | None,
+    saved: list[Tensor] | None = None,
+    flat: Tensor | None = None,
 ) -> Tensor:
     x = x.contiguous()
     up, down = weights.up.mT, weights.down.mT
@@ -85,10 +122,14 @@ def _forward(
     for block in _blocks(plan.counts, weights):
         work = _working_type(x.dtype, sum(block.counts) // len(block.counts))
         rows, scale = plan.rows[block.span], weight[block.span, None]
-        pre = _project(x.index_select(0, rows).to(work), up, block, block.by_column)
+        place = None if flat is None else _part_of(flat, block)
+        direct = place if work == x.dtype and not block.by_column else None
+        pre = _project(x.index_select(0, rows).to(work), up, block, block.by_column, direct)
         _add_bias(pre, weights.up_bias, block)
         if saved is not None:
             saved.append(pre.to(x.dtype))
+        elif place is not None and direct is None:
+            place.copy_(pre)
         hidden = activation.function(pre)
         if scale_hidden:
             hidden = hidden * scale
@@ -114,17 +155,13 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         signature, x, weight, *rest = ctx.saved_tensors
         if not torch.equal(signature, _signature(ctx.plan)):
-            raise FlowError(
-                "A checkpoint's recomputation chose other experts than the forward pass did. Keep "
-                "the backward pass inside `replay`, call `update_routers` after it, and leave "
-                "preserve_rng_state on."
-            )
-        weights, needs = Weights(*rest[:4]), ctx.needs_input_grad[2:]
+            raise FlowError(OTHER_CHOICE)
+        call = (x, weight, Weights(*rest[:4]), ctx.plan, ctx.activation, ctx.needs_input_grad[2:])
         with without_autocast("cpu"):
             if torch.is_grad_enabled() or is_transformed() or is_batched(grad):
-                grads = _differentiable_backward(grad, x, weight, weights, needs, ctx)
+                grads = plain_gradients(grad, *call, kept_only=True)
             else:
-                grads = _backward(grad, x, weight, weights, needs, ctx, rest[4:])
+                grads = _backward(grad, *call, rest[4:])
         return None, None, *grads
 
 
@@ -138,11 +175,12 @@ def _backward(
     x: Tensor,
     weight: Tensor,
     weights: Weights,
+    plan: dispatch.Plan,
+    activation: Activation,
     needs: Sequence[bool],
-    ctx: Any,
     pre_activations: list[Tensor],
 ) -> list[Tensor | None]:
-    plan, grad, x = ctx.plan, grad.contiguous(), x.contiguous()
+    grad, x = grad.contiguous(), x.contiguous()
     grad_x = torch.zeros(x.shape, dtype=weight.dtype, device=x.device) if needs[0] else None
     grad_weight = torch.empty_like(weight) if needs[1] else None
     grad_up, grad_down, grad_up_bias, grad_down_bias = (
@@ -154,7 +192,7 @@ def _backward(
     for block, pre in zip(_blocks(plan.counts, weights), pre_activations, strict=True):
         rows, scale = plan.rows[block.span], weight[block.span, None].to(work)
         grad_y = grad.index_select(0, rows).to(work)
-        hidden, through_activation = ctx.activation.recompute(pre.to(work))
+        hidden, through_activation = activation.recompute(pre.to(work))  # type: ignore[misc]
         if grad_down is not None:
             _outer(grad_y, hidden * scale, block, grad_down)
         if grad_down_bias is not None:
@@ -180,22 +218,6 @@ def _backward(
     return [grad_x, grad_weight, grad_up, grad_down, grad_up_bias, grad_down_bias]
 
 
-def _differentiable_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, weights: Weights, needs: Sequence[bool], ctx: Any
-) -> list[Tensor | None]:
-    """For a second-order or batched gradient: run again in plain operators, and ask autograd."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh aliases, or autograd would also follow `weight` back through the router to `x`.
-        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, *weights)]
-        n_slots = ctx.plan.positions.shape[0]
-        by_slot = inputs[1].new_zeros(n_slots).index_copy(0, ctx.plan.slots, inputs[1])
-        out = run_plain(inputs[0], by_slot, Weights(*inputs[2:]), ctx.plan, ctx.activation)
-    wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
-    grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
-    return [next(grads) if need else None for need in needs]
-
-
 def _working_type(dtype: torch.dtype, rows: int) -> torch.dtype:
     return dtype if rows < _ROWS_TO_WIDEN or _is_native(dtype) else torch.float32
 
@@ -203,7 +225,9 @@ def _working_type(dtype: torch.dtype, rows: int) -> torch.dtype:
 _is_native = functools.cache(cpu_has_matmul_for)
 
 
-def _project(values: Tensor, stack: Tensor, block: _Block, by_column: bool = False) -> Tensor:
+def _project(
+    values: Tensor, stack: Tensor, block: _Block, by_column: bool = False, out: Tensor | None = None
+) -> Tensor:
     """Each expert's part of [rows, a], times its [a, b] of the stack."""
     rows, width = values.shape[0], stack.shape[2]
     if rows < 16 * len(block.counts):
@@ -211,7 +235,7 @@ def _project(values: Tensor, stack: Tensor, block: _Block, by_column: bool = Fal
     if by_column and values.dtype.itemsize > 2:
         # Columns an odd number of cache lines apart, so that they don't evict each other.
         out = values.new_empty_strided((rows, width), (1, (-(-rows // 16) | 1) * 16))
-    else:
+    elif out is None:
         out = values.new_empty((rows, width))
     convert = stack.dtype != values.dtype
     for expert, part, into in _parts(block, values, out):

@@ -12,7 +12,7 @@ from ..errors import FlowError, require_size
 from ..routing.choice import Routing
 from ..routing.stacked import StackedBranches
 from . import activations, mlps
-from .activations import Activation, Unary
+from .activations import Activation, Backend, Unary
 from .plain import Weights
 from .run import run_experts
 
@@ -28,6 +28,9 @@ class GroupedMLP(StackedBranches):
     `activation` is "silu", "gelu", "gelu_tanh" or "relu". Any other module or function works too,
     more slowly.
 
+    `backend` is "torch" for torch's own kernels, "triton" for flowroute's CUDA kernels, or "auto",
+    which is "torch" for now. It is an attribute too, and may be changed between calls.
+
     >>> experts = GroupedMLP(8, 16, n_experts=4)
     >>> index, weight = torch.tensor([[0, 3], [1, 2], [3, 1]]), torch.full((3, 2), 0.5)
     >>> experts(torch.randn(3, 8), index, weight).shape
@@ -36,6 +39,7 @@ class GroupedMLP(StackedBranches):
 
     # `expert_parallel` puts a function here that runs the experts on the ranks that hold them.
     _run_sharded: Callable[[Tensor, Routing, Weights, Activation], Tensor] | None = None
+    backend: Backend = "auto"  # for pickles from before it was an option
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class GroupedMLP(StackedBranches):
         activation: str | Unary = "silu",
         gated: bool = True,
         bias: bool = False,
+        backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -54,6 +59,10 @@ class GroupedMLP(StackedBranches):
         self.n_experts = require_size(n_experts, "n_experts")
         self.gated = gated
         self.activation = activations.checked(activation)
+        self.backend = backend
+        self._activation()  # refuse a backend that can't run it
+        if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex):
+            raise FlowError(f"dtype is {dtype}, in which experts can't learn. Pass a float type.")
         up_shape = (self.n_experts, self.hidden * (2 if gated else 1), self.dim)
         down_shape = (self.n_experts, self.dim, self.hidden)
         shapes = (up_shape, down_shape, up_shape[:2], down_shape[:2])
@@ -73,9 +82,8 @@ class GroupedMLP(StackedBranches):
         self, x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None = None
     ) -> Tensor:
         """[T, dim], with `index`, `weight` and `keep` of [T, k] -> [T, dim]."""
-        activation = activations.build(self.activation, self.gated)
         run = self._run_sharded or run_experts
-        return run(x, Routing(index, weight, keep), self._weights(), activation)
+        return run(x, Routing(index, weight, keep), self._weights(), self._activation())
 
     @classmethod
     def from_modules(cls, modules: Iterable[nn.Module]) -> Self:
@@ -100,6 +108,9 @@ class GroupedMLP(StackedBranches):
             )
         return mlps.unstack(self._weights(), self.activation, self.gated)
 
+    def _activation(self) -> Activation:
+        return activations.on_backend(activations.build(self.activation, self.gated), self.backend)
+
     def _names(self) -> tuple[str, ...]:
         up = "gate_up_proj" if self.gated else "up_proj"
         return up, "down_proj", f"{up}_bias", "down_proj_bias"
@@ -113,4 +124,5 @@ class GroupedMLP(StackedBranches):
     def extra_repr(self) -> str:
         activation = f", activation={self.activation!r}" if isinstance(self.activation, str) else ""
         sizes = f"dim={self.dim}, hidden={self.hidden}, n_experts={self.n_experts}"
-        return f"{sizes}{activation}, gated={self.gated}"
+        backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
+        return f"{sizes}{activation}, gated={self.gated}{backend}"

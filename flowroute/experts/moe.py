@@ -10,7 +10,7 @@ from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
 from ..routing.choice import Routing, real_rows
 from ..routing.switch import Switch
-from .activations import Unary
+from .activations import Backend, Unary
 from .grouped import GroupedMLP
 
 
@@ -18,7 +18,7 @@ class MoE(Switch):
     """A mixture-of-experts layer: a `Switch(TopKRouter, GroupedMLP, row_dims=-1)`.
 
     Args:
-        dim, hidden, n_experts, activation, gated, bias: As for `GroupedMLP`.
+        dim, hidden, n_experts, activation, gated, bias, backend: As for `GroupedMLP`.
         k: How many experts the default router picks for each row.
         router: Any router, in place of the default.
         shared: What every row goes through as well: a number of experts, or a module.
@@ -40,6 +40,7 @@ class MoE(Switch):
         activation: str | Unary = "silu",
         gated: bool = True,
         bias: bool = False,
+        backend: Backend = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         **router_options: Any,
@@ -54,7 +55,13 @@ class MoE(Switch):
                 f"{next(iter(router_options))!r} is an option of the default router, but `router` "
                 "was given. Set it on that router."
             )
-        super().__init__(router, GroupedMLP(dim, hidden, n_experts, **kind), row_dims=-1)
+        elif k != 2 and getattr(router, "k", k) != k:  # 2 may be the default, and not a wish
+            raise FlowError(
+                f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k "
+                "on that router, and leave it out here."
+            )
+        experts = GroupedMLP(dim, hidden, n_experts, backend=backend, **kind)
+        super().__init__(router, experts, row_dims=-1)
         self.shared: nn.Module | None = None
         if isinstance(shared, nn.Module):
             self.shared = shared

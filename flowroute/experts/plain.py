@@ -1,7 +1,7 @@
 """Stacked experts in plain operators. It runs on any device, and under any transform."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,3 +47,31 @@ def run_plain(
         experts = [torch.full((n,), e, device=x.device) for e, n in enumerate(plan.counts)]
         outputs = [post_norm(torch.cat(outputs), torch.cat(experts))]
     return dispatch.combine(outputs, plan, weight)
+
+
+def plain_gradients(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    weights: Weights,
+    plan: dispatch.Plan,
+    activation: Activation,
+    needs: Sequence[bool],
+    *,
+    kept_only: bool = False,
+) -> list[Tensor | None]:
+    """For a fast path's second-order or batched gradient: run again here, and ask autograd.
+
+    `needs` is for `x`, `weight` and the stacks. `weight` is [slots], or [kept] if `kept_only`.
+    """
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh aliases, or autograd would also follow `weight` back through the router to `x`.
+        inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, *weights)]
+        by_slot = inputs[1]
+        if kept_only:
+            by_slot = by_slot.new_zeros(plan.positions.shape[0]).index_copy(0, plan.slots, by_slot)
+        out = run_plain(inputs[0], by_slot, Weights(*inputs[2:]), plan, activation)
+    wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
+    grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
+    return [next(grads) if need else None for need in needs]

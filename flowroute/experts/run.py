@@ -1,17 +1,32 @@
-"""Running stacked experts: check the call, plan the dispatch, and pick the path."""
+"""Running stacked experts: check the call, pick the path, and plan the dispatch for it."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import autocast_dtype, in_forward_ad, is_transformed, without_autocast
+from .._torch import (
+    autocast_dtype,
+    counts_flops,
+    is_exporting,
+    is_exporting_to_onnx,
+    is_fake,
+    needs_plain_operators,
+    without_autocast,
+)
 from ..errors import FlowError, shape_or_kind
 from ..routing import dispatch
-from ..routing.choice import Routing, read_slots, refuse_first_bad_index
+from ..routing.choice import Routing, Slots, read_slots, refuse_first_bad_index
+from . import grouped_mm
 from .activations import Activation
 from .cpu import run_on_cpu
+from .operators import run_operator
 from .plain import PostNorm, Weights, run_plain
+from .sorting import sort_slots
+
+# "operator" is Triton's kernels, or the CPU path inside a compiled graph.
+Path = Literal["plain", "cpu", "grouped_mm", "operator"]
 
 
 def run_experts(
@@ -26,16 +41,80 @@ def run_experts(
     check_input(x, weights.up)
     rows = tuple(x.shape[:-1])
     slots = read_slots(routing, rows, n_experts)
-    tally = dispatch.tally(
-        slots.index, slots.keep, n_experts, lambda: refuse_first_bad_index(slots, n_experts)
-    )
     flat = x if x.ndim == 2 else x.reshape(math.prod(rows), dim)
-    plan = dispatch.plan(tally, slots.k)
-    out = run_planned(flat, slots.weight, weights, plan, activation, post_norm)
+    path = "plain" if post_norm is not None else _path(flat, slots.index, weights, activation)
+    if path in ("operator", "grouped_mm"):
+        out = _run_uncounted(path, flat, slots, weights, activation)
+    else:
+        tally = dispatch.tally(
+            slots.index, slots.keep, n_experts, lambda: refuse_first_bad_index(slots, n_experts)
+        )
+        plan = dispatch.plan(tally, slots.k)
+        out = _run_planned(path, flat, slots.weight, weights, plan, activation, post_norm)
     return out if x.ndim == 2 else out.reshape(x.shape)
 
 
-def run_planned(
+def run_tallied(
+    x: Tensor,
+    weight: Tensor | None,
+    weights: Weights,
+    tally: dispatch.Tally,
+    k: int,
+    activation: Activation,
+) -> Tensor:
+    """[rows, dim] -> [rows, dim], with `weight` [slots], for slots that are checked and counted."""
+    path = _path(x, tally.bins, weights, activation)
+    if path == "operator":
+        keep = tally.bins < len(tally.counts)
+        slots = Slots(tally.bins, weight, keep, k, (x.shape[0],))
+        return _run_uncounted(path, x, slots, weights, activation)
+    if path == "grouped_mm" and not any(tally.counts):
+        path = "plain"
+    return _run_planned(path, x, weight, weights, dispatch.plan(tally, k), activation)
+
+
+def _path(x: Tensor, index: Tensor, weights: Weights, activation: Activation) -> Path:
+    if not activation.recompute or needs_plain_operators():
+        return "plain"
+    if activation.backend == "triton":
+        if counts_flops() or is_exporting_to_onnx():
+            return "plain"
+        if not (is_exporting() or is_fake(x) or _are_ordinary(x, weights)):
+            raise FlowError(
+                "backend='triton' takes ordinary tensors, but the input or a weight is of a "
+                "subclass. Use backend='torch'."
+            )
+        return "operator"
+    # An exported program has only ATen's operators, so that it loads without flowroute.
+    if is_exporting() or not _are_ordinary(x, weights):
+        return "plain"
+    if grouped_mm.applies(x, weights, working_dtype(x)) and not counts_flops():
+        return "grouped_mm"
+    if not (x.is_cpu and index.is_cpu):
+        return "plain"
+    if not torch.compiler.is_compiling():
+        return "cpu"
+    return "plain" if activation.name is None else "operator"
+
+
+def _are_ordinary(x: Tensor, weights: Weights) -> bool:
+    """A subclass, such as a quantised weight, may have no more than the plain operators."""
+    return all(t is None or type(t) in (Tensor, nn.Parameter) for t in (x, *weights))
+
+
+def _run_uncounted(
+    path: Path, x: Tensor, slots: Slots, weights: Weights, activation: Activation
+) -> Tensor:
+    x, weights = _as_autocast_would(x, weights)
+    if path == "operator":
+        return run_operator(x, slots, weights, activation)
+    order, may_drop = sort_slots(slots, weights.up.shape[0], x.device), slots.keep is not None
+    with without_autocast(x.device.type):
+        return grouped_mm.run_sorted(x, slots.weight, weights, order, slots.k, may_drop, activation)
+
+
+def _run_planned(
+    path: Path,
     x: Tensor,
     weight: Tensor | None,
     weights: Weights,
@@ -43,14 +122,19 @@ def run_planned(
     activation: Activation,
     post_norm: PostNorm | None = None,
 ) -> Tensor:
-    """[rows, dim] -> [rows, dim], with `weight` [slots], on the best path for these tensors."""
-    if post_norm is not None or not activation.recompute or not _suits_cpu_path(x, weights, plan):
+    if path == "plain":
         return run_plain(x, weight, weights, plan, activation, post_norm)
+    x, weights = _as_autocast_would(x, weights)
+    run = run_on_cpu if path == "cpu" else grouped_mm.run_counted
+    with without_autocast(x.device.type):
+        return run(x, weight, weights, plan, activation)
+
+
+def _as_autocast_would(x: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
+    if autocast_dtype(x.device.type) is None:
+        return x, weights
     dtype = working_dtype(x)
-    if autocast_dtype("cpu") is not None:
-        x, weights = x.to(dtype), weights.map(lambda stack: stack.to(dtype))
-    with without_autocast("cpu"):
-        return run_on_cpu(x, weight, weights, plan, activation)
+    return x.to(dtype), weights.map(lambda stack: stack.to(dtype))
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
@@ -71,10 +155,3 @@ def check_input(x: object, up: Tensor) -> None:
             f"The experts are {up.dtype} on {up.device}, but their input is {x.dtype} on "
             f"{x.device}. Convert one of them with .to()."
         )
-
-
-def _suits_cpu_path(x: Tensor, weights: Weights, plan: dispatch.Plan) -> bool:
-    if is_transformed() or in_forward_ad() or not (x.is_cpu and plan.rows.is_cpu):
-        return False
-    # A subclass, such as a quantised weight, may not have the out= operators.
-    return all(t is None or type(t) in (Tensor, nn.Parameter) for t in (x, *weights))

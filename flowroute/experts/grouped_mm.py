@@ -1,0 +1,179 @@
+"""Stacked experts on torch's grouped matrix product, which takes its offsets on the device.
+
+That operator has rules, which this file keeps:
+
+- It ignores autocast, takes int32 ends, and wants every row to start on a multiple of 16 bytes.
+- On CUDA, a group may have any number of rows only if the operand is stored row by row. So
+  gradients are made contiguous, which an expanded one needs too.
+- It leaves the rows past the last end unwritten. Rows don't mix in between, so it is enough to
+  mask the dropped slots' rows where they come in and go out, for values and for gradients.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._torch import is_fake, is_surely
+from ..routing import dispatch
+from .activations import Activation
+from .plain import Weights
+from .sorting import Order, require_same_choice, signature_of
+
+_ALIGN = 8  # elements of bfloat16 in 16 bytes
+_MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
+
+
+def applies(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
+    """Whether the operator takes these in the working `dtype`, and reads nothing to the host."""
+    n_experts, dim, hidden = weights.down.shape
+    return (
+        has_kernel(x.device, dtype)
+        and n_experts <= _MOST_EXPERTS
+        and dim % _ALIGN == hidden % _ALIGN == 0
+        and is_surely(x.shape[0] > 0)
+        and _is_aligned(weights.up)
+        and _is_aligned(weights.down)
+    )
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Anywhere else torch reads the ends and loops over the groups, as our plain path does."""
+    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
+        return False
+    return torch.cuda.get_device_properties(device).major in (9, 10)
+
+
+def _is_aligned(stack: Tensor) -> bool:
+    if not (stack.is_contiguous() or stack.mT.is_contiguous()):
+        return False
+    return torch.compiler.is_compiling() or is_fake(stack) or stack.data_ptr() % 16 == 0
+
+
+def run_sorted(
+    x: Tensor,
+    weight: Tensor | None,
+    weights: Weights,
+    order: Order,
+    k: int,
+    may_drop: bool,
+    activation: Activation,
+) -> Tensor:
+    """[rows, dim] -> [rows, dim], with `weight` [slots]. `x` and `weights` have one type."""
+    plan = dispatch.Plan([], order.slots, order.slots // k, order.positions, k, may_drop=False)
+    kept = None
+    if may_drop:
+        kept = (torch.arange(order.slots.shape[0], device=x.device) < order.ends[-1])[:, None]
+    return _run(x, weight, weights, plan, order.ends, kept, activation)
+
+
+def run_counted(
+    x: Tensor, weight: Tensor | None, weights: Weights, plan: dispatch.Plan, activation: Activation
+) -> Tensor:
+    """The same where the host has the counts already, so that dropped slots take no room."""
+    ends = torch.tensor(plan.counts, device="cpu").cumsum(0, dtype=torch.int32)
+    return _run(x, weight, weights, plan, ends.to(x.device, non_blocking=True), None, activation)
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor | None,
+    weights: Weights,
+    plan: dispatch.Plan,
+    ends: Tensor,
+    kept: Tensor | None,
+    activation: Activation,
+) -> Tensor:
+    def masked(values: Tensor) -> Tensor:  # not a product, since 0 * NaN is NaN
+        return values if kept is None else torch.where(kept, values, 0)
+
+    rows = masked(dispatch.gather(x, plan))
+    pre = _product(rows, weights.up.mT, ends)
+    if weights.up_bias is not None:
+        pre = pre + _bias(None, weights.up_bias, rows, ends)
+    hidden, scale = activation.function(pre), None
+    if weight is not None:
+        scale = masked(dispatch.kept_weights(weight, plan).to(x.device, x.dtype)[:, None])
+        hidden = hidden * scale  # here, so that the backward pass needs no output of an expert
+    y = _product(hidden, weights.down.mT, ends)
+    if weights.down_bias is not None:
+        y = y + _bias(scale, weights.down_bias, rows, ends)
+    if y.requires_grad:
+        y = _SameChoice.apply(y, plan.slots, plan.positions, ends)
+    return dispatch.combine([masked(y)], plan, None)
+
+
+def _bias(scale: Tensor | None, stack: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    """Each row's bias, times `scale`. A gather's gradient would be summed by atomics in 16 bits."""
+    column = rows.new_ones((rows.shape[0], 1)) if scale is None else scale
+    padded = functional.pad(stack[:, None], (0, 0, 0, _ALIGN - 1))
+    return _product(functional.pad(column, (0, _ALIGN - 1)), padded, ends)
+
+
+def _product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's part of [slots, a], times its [a, b] of the stack."""
+    if not torch.is_grad_enabled():
+        return functional.grouped_mm(_by_row(rows), stack, offs=ends)
+    return _Product.apply(rows, stack, ends)  # type: ignore[no-any-return]
+
+
+def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """[slots, a], [slots, b] -> [experts, a, b]: each expert's left.T @ right."""
+    if torch.is_grad_enabled():
+        return _Outer.apply(left, right, ends)  # type: ignore[no-any-return]
+    stack = functional.grouped_mm(_by_row(left).mT, _by_row(right), offs=ends)
+    # Torch does not promise to write the result of a group with no rows.
+    idle = ends == functional.pad(ends[:-1], (1, 0))
+    return stack.masked_fill_(idle[:, None, None], 0)
+
+
+def _by_row(rows: Tensor) -> Tensor:
+    """`contiguous` lets one row have any stride, and the operator does not."""
+    return rows.contiguous().view(-1).view(rows.shape)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(rows if needs[1] else None, stack if needs[0] else None, ends)
+        ctx.transposed = not stack.is_contiguous()
+        return functional.grouped_mm(_by_row(rows), stack, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, stack, ends = ctx.saved_tensors
+        grad_rows = None if stack is None else _product(grad, stack.mT, ends)
+        if rows is None:
+            return grad_rows, None, None
+        # In the layout of the stack, or autograd would copy it into that.
+        grad_stack = _outer(grad, rows, ends).mT if ctx.transposed else _outer(rows, grad, ends)
+        return grad_rows, grad_stack, None
+
+
+class _Outer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right, ends)
+        return _outer(left, right, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (left, right, ends), grad = ctx.saved_tensors, grad.contiguous()
+        return _product(right, grad.mT, ends), _product(left, grad, ends), None
+
+
+class _SameChoice(torch.autograd.Function):
+    """No shape depends on the routing, so a checkpoint can't notice that it recomputed another."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, slots: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
+        ctx.signature = signature_of(Order(slots, positions, ends))
+        ctx.save_for_backward(slots, positions, ends)
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        require_same_choice(ctx.signature, Order(*ctx.saved_tensors))
+        return grad, None, None, None

@@ -1,0 +1,66 @@
+"""A plan that stays on the device: its shapes don't depend on the routing, and nothing is read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch import assert_on_device, is_fake
+from ..errors import FlowError
+from ..routing import dispatch
+from ..routing.choice import Slots, refuse_first_bad_index
+
+OTHER_CHOICE = (
+    "A checkpoint's recomputation chose other experts than the forward pass did. Keep the backward "
+    "pass inside `replay`, call `update_routers` after it, and leave preserve_rng_state on."
+)
+
+
+class Order(NamedTuple):
+    """All slots, sorted stably by expert, with the dropped ones last."""
+
+    slots: Tensor  # [slots], int64: the slot at each sorted position
+    positions: Tensor  # [slots], int64: the sorted position of each slot
+    ends: Tensor  # [experts], int32: the position after each expert's last
+
+
+def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
+    """A bad index is a FlowError on the CPU, and a failed assertion on any other device."""
+    bins = dispatch.bins_of(slots.index, slots.keep, n_experts)
+    good = ((bins >= 0) & (bins != n_experts)).all()
+    if not _is_free_to_read(good):
+        assert_on_device(good, "The router chose no valid expert. Run on the CPU to see where.")
+    elif not good:
+        refuse_first_bad_index(slots, n_experts)
+    narrow = torch.int16 if n_experts < 1 << 14 else torch.int32  # a radix sort has fewer passes
+    experts, order = bins.to(device, narrow).sort(stable=True)
+    each = torch.arange(n_experts, dtype=narrow, device=device)
+    ends = torch.searchsorted(experts, each, right=True, out_int32=True)
+    return Order(order, dispatch.inverse_permutation(order), ends)
+
+
+def with_counts(order: Order, k: int) -> dispatch.Plan:
+    """The same plan for the paths that loop over experts. This reads from the device."""
+    ends = order.ends.tolist()
+    counts = [end - start for start, end in zip([0, *ends], ends, strict=False)]
+    kept, may_drop = order.slots[: ends[-1]], ends[-1] < order.slots.shape[0]
+    positions = order.positions.clamp(max=ends[-1]) if may_drop else order.positions
+    return dispatch.Plan(counts, kept, kept if k == 1 else kept // k, positions, k, may_drop)
+
+
+def signature_of(order: Order) -> Tensor:
+    """Equal for two orders just if each slot goes to the same expert."""
+    return torch.cat([order.slots, order.ends])
+
+
+def require_same_choice(first: Tensor, order: Order) -> None:
+    """Compare the forward pass's signature with its saved order, which a checkpoint makes again."""
+    saved = signature_of(order)
+    if not _is_free_to_read(saved):
+        assert_on_device((first == saved).all(), OTHER_CHOICE)
+    elif not torch.equal(first, saved):
+        raise FlowError(OTHER_CHOICE)
+
+
+def _is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_fake(tensor)
