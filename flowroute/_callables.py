@@ -107,14 +107,14 @@ def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
     `forward` is taken at its signature.
     """
     target = callee_of(target)
-    keywords = keywords_of(target.forward if isinstance(target, nn.Module) else target)
-    if keywords is None:
-        return if_unknown
-    if keywords.variadic and hasattr(type(target), "_accepts"):
+    if hasattr(type(target), "_accepts"):
         for cls in type(target).__mro__:
             if "forward" in cls.__dict__:
-                return "_accepts" not in cls.__dict__ or target._accepts(keyword)
-    return keywords.take(keyword)
+                if "_accepts" in cls.__dict__:
+                    return target._accepts(keyword)  # type: ignore[no-any-return]
+                break
+    keywords = keywords_of(target.forward if isinstance(target, nn.Module) else target)
+    return if_unknown if keywords is None else keywords.take(keyword)
 
 
 def takes_arguments(target: Any, count: int) -> bool:

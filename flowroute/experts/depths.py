@@ -12,6 +12,7 @@ from ..routers.capacity import capacity, fraction
 from ..routers.scoring import LinearScorer
 from ..routing import calls, streams
 from ..routing.choice import Routing
+from ..routing.dispatch import stable_order
 from ..routing.switch import Switch
 
 
@@ -71,7 +72,7 @@ class MixtureOfDepths(Switch):
         # A sequence with fewer chosen tokens than k fills up with its padding, of which it always
         # has enough. Tokens that were passed over stay out of the block's sight.
         priority = torch.where(chosen, 0, torch.where(valid, 2, 1))
-        picks = priority.argsort(dim=1, stable=True)[:, : capacity(rows[1], self.share)]
+        picks = stable_order(priority)[:, : capacity(rows[1], self.share)]
         picks = picks.sort(dim=1).values  # [B, k]
         sequences = torch.arange(rows[0], device=x.device)[:, None]
 
@@ -115,7 +116,7 @@ class _DepthRouter(LinearScorer):
             raise FlowError(f"MixtureOfDepths got shape {tuple(stream.shape)}. Pass [B, T, D].")
         scores = self._logits(stream)[..., 0]  # [B, T]
         ranked = scores if valid is None else scores.masked_fill(~valid, -torch.inf)
-        ranks = ranked.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        ranks = stable_order(ranked, descending=True).argsort(dim=1)
         tokens = stream.shape[1] if valid is None else valid.sum(1, keepdim=True)
         skips = ranks >= capacity(tokens, self.share)
         logits = torch.stack([scores, torch.zeros_like(scores)], dim=-1)

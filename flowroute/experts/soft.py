@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from .._frames import compiled_by_structure
 from ..errors import FlowError, require_size
 from ..routers.scoring import LinearScorer
 from ..routing.options import Branches
@@ -40,6 +41,7 @@ class SoftMoE(nn.Module):
         n_slots = len(self.experts.branches) * self.slots
         self.scorer = LinearScorer(dim, n_slots, device=device, dtype=dtype)
 
+    @compiled_by_structure
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
         """[..., tokens, dim] -> the same. `valid` [..., tokens] is false for padding."""
         x, valid = self.scorer._without_padding(x, valid)

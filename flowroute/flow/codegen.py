@@ -21,14 +21,17 @@ from .inputs import check_input, is_constrained, require
 
 _serial = itertools.count(1)
 _compiled: weakref.WeakValueDictionary[str, CodeType] = weakref.WeakValueDictionary()
+# The globals of all programs. Dynamo keeps compiled code there, for any flow with the same code.
+_HELPERS: dict[str, Any] = {}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Program:
     code: str
     function: Callable[..., Any]  # takes the flow, then its inputs
     node_at: Mapping[int, str]  # by line number
     compiled: CodeType
+    signed: Callable[..., Any] | None = None  # `Flow.forward`, with the signature of `function`
 
     def failed_node(self, error: BaseException) -> str | None:
         """The node that raised `error`, which the caller of `function` has just caught."""
@@ -43,8 +46,8 @@ def generate(wiring: Wiring, copying: Collection[str]) -> Program:
     writer = _Writer(wiring, set(copying))
     code = "\n".join(writer.lines) + "\n"
     compiled = _compile(code)
-    scope: dict[str, Any] = {}
-    exec(compiled, writer.helpers, scope)
+    scope: dict[str, Any] = {"inputs": wiring.inputs}  # for the defaults
+    exec(compiled, _HELPERS, scope)
     return Program(code, scope["forward"], writer.node_at, compiled)
 
 
@@ -106,7 +109,6 @@ class _Writer:
     def __init__(self, wiring: Wiring, copying: set[str]) -> None:
         self.lines: list[str] = []
         self.node_at: dict[int, str] = {}
-        self.helpers: dict[str, Any] = {}
         self._inputs = wiring.inputs
         self._copying = copying
         self._variables = {Port(name): name for name in self._inputs}
@@ -139,7 +141,7 @@ class _Writer:
         parameters, optional = ["self"], False
         for name, declared in self._inputs.items():
             if declared.default is not ...:
-                default = "None" if declared.default is None else f"{self._input(name)}.default"
+                default = "None" if declared.default is None else f"inputs[{name!r}].default"
                 parameters.append(f"{name}={default}")
                 optional = True
             elif declared.default_buffer is not None:
@@ -153,7 +155,8 @@ class _Writer:
                 parameters.append(name)
         self.lines[0] = f"def forward({', '.join(parameters)}):"
         for name in (name for name, declared in self._inputs.items() if is_constrained(declared)):
-            self._line(f"{self._helper('check_input', check_input)}({name}, {self._input(name)})")
+            check = self._helper("check_input", check_input)
+            self._line(f"{check}({name}, self._graph.inputs[{name!r}])")
 
     def _call(self, node: Node, step: int) -> None:
         arguments = [self._variables[port] for port in node.args]
@@ -201,11 +204,8 @@ class _Writer:
         holder = f"self._modules{_lookup(scope)}" if scope else "self"
         return f"{self._helper('getattr', getattr)}({holder}, {name!r})"
 
-    def _input(self, name: str) -> str:
-        return f"{self._helper('inputs', self._inputs)}[{name!r}]"
-
     def _helper(self, name: str, value: Any) -> str:
-        self.helpers[self._own(name)] = value
+        _HELPERS[self._own(name)] = value
         return self._own(name)
 
     def _own(self, name: str) -> str:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._callables import as_module
+from .._frames import callback, copy_for, never_a_start
 from .._torch import children_of
 from ..errors import FlowError, kind_of, locate, printable
 from ..graph import storage
@@ -19,6 +21,7 @@ from .codegen import generate
 from .draft import Draft
 from .editor import Editor
 from .members import Staging
+from .signing import with_the_flows_signature
 from .transaction import check_shapes, editing
 from .view import Graph, graph_of
 
@@ -105,12 +108,16 @@ class Flow(nn.Module):
         """
         return editing(self, check)
 
+    @with_the_flows_signature
+    @never_a_start
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         program = self._program
         try:
             if taps.OPEN and taps.concern(self):
                 return taps.run(self, args, kwargs)
-            return program.function(self, *args, **kwargs)
+            if is_dynamo_compiling() or callback() is None:
+                return program.function(self, *args, **kwargs)
+            return copy_for(self, program.function)(self, *args, **kwargs)
         except Exception as error:
             node = program.failed_node(error)
             if node is not None:

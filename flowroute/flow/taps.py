@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .._frames import never_a_start
 from .._torch import in_backward, never_compiled, unwrap
 from ..graph.wiring import Node, Port
 from ..routing.streams import cloned
@@ -34,11 +35,12 @@ class Session:
 OPEN: list[Session] = []  # not thread-local, so that asking costs a flow next to nothing
 
 
+@never_a_start
 def concern(flow: nn.Module) -> bool:
     """Whether any capture has a tap in this flow. Others run as ever, compiled or not."""
     for session in OPEN:
         for other in session.flows:
-            if other is flow:
+            if id(other) == id(flow):  # Dynamo guards on `id`, and not on `is`
                 return True
     return False
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..routing.dispatch import count_slots, inverse_permutation
+from ..routing.dispatch import count_slots, inverse_permutation, stable_order
 
 Ratio = tuple[int, int]
 
@@ -19,7 +19,7 @@ def fraction(factor: float) -> Ratio:
 def capacity(total: int | Tensor, factor: Ratio, n_branches: int = 1) -> Any:
     """`factor * total / n_branches`, rounded up, so never zero unless `total` is."""
     numerator, denominator = factor
-    return -(-numerator * total // (denominator * n_branches))
+    return (numerator * total + denominator * n_branches - 1) // (denominator * n_branches)
 
 
 def within_capacity(
@@ -28,10 +28,10 @@ def within_capacity(
     """Which slots are among their branch's first `limit`: by `score`, or else by position."""
     bins = (index if valid is None else index.masked_fill(~valid, n_branches)).reshape(-1)
     if score is None:
-        order = bins.argsort(stable=True)
+        order = stable_order(bins)
     else:
-        best_first = score.detach().reshape(-1).argsort(descending=True, stable=True)
-        order = best_first[bins[best_first].argsort(stable=True)]
+        best_first = stable_order(score.detach().reshape(-1), descending=True)
+        order = best_first[stable_order(bins[best_first])]
     counts = count_slots(bins, n_branches + 1)
     starts = counts.cumsum(0) - counts
     keep = (inverse_permutation(order) - starts[bins] < limit).reshape(index.shape)

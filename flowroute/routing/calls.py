@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,27 +30,44 @@ class Call(NamedTuple):
     states: Any  # of a loop, from step 0: the rows that were still in, and their stream
 
 
-class Log:
+class Book:
+    """The calls in one record.
+
+    A compiled switch does not look itself up here: Dynamo would give every switch that shares its
+    code the same entry. It adds its call to one chain, which is sorted out when it is read.
+    """
+
+    def __init__(self, switches: Iterable[nn.Module], wants_states: bool) -> None:
+        self.wants_states = wants_states
+        self.calls: dict[nn.Module, list[Call]] = {switch: [] for switch in switches}
+        # (switch, call, the chain before). Compiled code would guard on a list's length.
+        self.chain: tuple[nn.Module, Call, Any] | None = None
+
+    def calls_of(self, switch: nn.Module) -> list[Call]:
+        link, self.chain, unsorted = self.chain, None, []
+        while link is not None:
+            caller, call, link = link
+            unsorted.append((caller, call))
+        for caller, call in reversed(unsorted):
+            self.calls.get(caller, []).append(call)
+        return list(self.calls[switch])
+
+
+class Log(NamedTuple):
     """One switch's calls in one record."""
 
-    def __init__(self, wants_states: bool) -> None:
-        self.wants_states = wants_states
-        # (the last call, the chain before it). A compiled switch would guard on a list's length.
-        self.chain: tuple[Call, Any] | None = None
+    book: Book
+    switch: nn.Module
 
     def calls(self) -> list[Call]:
-        calls, link = [], self.chain
-        while link is not None:
-            call, link = link
-            calls.append(call)
-        return calls[::-1]
+        return self.book.calls_of(self.switch)
 
 
 class _Open(threading.local):
     """Like `no_grad` and `autocast`, a record applies to the thread that opened it."""
 
     def __init__(self) -> None:
-        self.records: list[dict[nn.Module, Log]] = []
+        self.records: list[Book] = []
 
 
 OPEN = _Open()
@@ -63,16 +80,20 @@ def report(switch: nn.Module, routing: Any, row_shape: Shape, choice: int | None
 
 
 def wants_states(loop: nn.Module) -> bool:
-    return any(record[loop].wants_states for record in OPEN.records if loop in record)
+    return any(book.wants_states for book in _books_for(loop))
+
+
+def _books_for(switch: nn.Module) -> list[Book]:
+    return [book for book in OPEN.records if torch.compiler.is_compiling() or switch in book.calls]
 
 
 def report_for(
     switch: nn.Module, router: Any, routing: Any, row_shape: Shape, choice: int | None, states: Any
 ) -> None:
     """The same for a loop or a cascade, where `router` is whatever has the losses."""
-    logs = [record[switch] for record in OPEN.records if switch in record]
+    books = _books_for(switch)
     eager = not torch.compiler.is_compiling()
-    if not logs or (eager and in_backward()):  # there, a checkpoint repeats a call that we have
+    if not books or (eager and in_backward()):  # there, a checkpoint repeats a call that we have
         return
     if not isinstance(routing, Routing):
         routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
@@ -84,8 +105,8 @@ def report_for(
     # A compiled graph can't tell a reentrant checkpoint from no_grad.
     is_cut = in_function_forward() if eager else switch.training and not has_gradients
     call = Call(router, routing, row_shape, choice, switch.training, has_gradients, is_cut, states)
-    for log in logs:
-        log.chain = (call, log.chain)
+    for book in books:
+        book.chain = (switch, call, book.chain)
 
 
 @contextlib.contextmanager

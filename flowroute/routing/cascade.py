@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._callables import as_module
+from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, count_of, kind_of
 from . import streams
@@ -63,9 +64,11 @@ class Cascade(Stepwise):
         self.until = as_module(until, "`until`")
         self.all_exits = all_exits
 
+    @compiled_by_structure
     def forward(self, stream: Any, *, all_exits: bool | None = None, **kwargs: Any) -> Any:
         return self._run(stream, self.all_exits if all_exits is None else all_exits, kwargs)
 
+    @whole_or_eager
     def _run(self, stream: Any, all_exits: bool, kwargs: dict[str, Any]) -> Any:
         exits, x, per_row, arguments = self._begin(stream, kwargs)
         if all_exits:
@@ -75,6 +78,7 @@ class Cascade(Stepwise):
                 outputs.append(streams.restore_row_dims(out, exits.row_shape))
             return outputs
 
+        refuse_jit_trace("a cascade")
         recorded, keeps_going, idle_outputs = self._recorded(stream), self._keeps_going(), []
         # Else a later stage that works in place would change them only if no row had left.
         x, per_row = cloned((x, per_row))

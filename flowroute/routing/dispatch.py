@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._torch import check, is_any_autocast_on, is_transformed, without_autocast
+from .._torch import check, is_any_autocast_on, is_exporting, is_transformed, without_autocast
 
 # From about this many elements, a backward pass that gathers repays the cost of an
 # autograd.Function. Below it, autograd's own zero-and-scatter is quicker.
@@ -57,6 +57,11 @@ def bins_of(index: Tensor, keep: Tensor | None, n_branches: int) -> Tensor:
 
 def tally_mask(mask: Tensor) -> Tally:
     """The same for bools [rows], which choose between two branches and can't be out of range."""
+    if torch.compiler.is_compiling():
+        counts = count_slots(mask.long(), 2).tolist()
+        for count in counts:
+            check(count >= 0)
+        return Tally(mask.long(), counts, None)
     chosen = int(mask.sum())
     return Tally(mask.to(torch.uint8), [mask.shape[0] - chosen, chosen], None)
 
@@ -112,10 +117,11 @@ class Plan:
 def plan(counted: Tally, k: int) -> Plan:
     """Sort the slots by branch. The sort is stable, so a branch gets its rows in their order."""
     bins = counted.bins
-    if bins.shape[0] >= 1 << 15:  # torch sorts these by radix, with one pass per byte
+    # torch sorts this many by radix, with one pass per byte. A graph would guard on the size.
+    if not torch.compiler.is_compiling() and bins.shape[0] >= 1 << 15:
         n_bins = len(counted.counts) + 2
         bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
-    slots = bins.argsort(stable=True)
+    slots = stable_order(bins)
     positions = inverse_permutation(slots)
     if counted.dropped is not None:
         kept = sum(counted.counts)
@@ -123,6 +129,22 @@ def plan(counted: Tally, k: int) -> Plan:
         positions = positions.clamp(max=kept)
     rows = slots if k == 1 else slots // k
     return Plan(counted.counts, slots, rows, positions, k, may_drop=counted.dropped is not None)
+
+
+def stable_order(values: Tensor, *, descending: bool = False) -> Tensor:
+    """The argsort of the last dimension, with ties in their order."""
+    if not is_exporting():
+        return values.argsort(dim=-1, descending=descending, stable=True)
+    # The ONNX exporter has no stable sort, so give it no ties: rank each value among the distinct
+    # ones, and add its position.
+    n = values.shape[-1]
+    if values.is_floating_point():
+        ordered, order = values.sort(dim=-1, descending=descending)
+        is_new = ordered != ordered.roll(1, -1)
+        values = order.scatter(-1, order, is_new.long().cumsum(-1))
+    elif descending:
+        values = -values.long()
+    return (values.long() * n + torch.arange(n, device=values.device)).argsort(dim=-1)
 
 
 def inverse_permutation(order: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import never_compiled
 from ..errors import FlowError, count_of, kind_of
 from . import dispatch, streams
 from .choice import Routing
@@ -23,7 +22,7 @@ def read_decision(value: Any, n_rows: int) -> bool | Tensor:
                 f"It returned {value.dtype}. Return bools, as in `score > 0.9`, or use "
                 "ThresholdHalting."
             )
-        if value.shape in ((n_rows,), (n_rows, 1)):
+        if has_one_per_row(value, n_rows):
             return value.reshape(n_rows)
         if value.numel() == 1:
             return value.reshape(())
@@ -34,6 +33,10 @@ def read_decision(value: Any, n_rows: int) -> bool | Tensor:
     if type(value).__name__ not in ("bool", "bool_"):  # numpy has its own
         raise FlowError(f"It returned {kind_of(value)}. Return one bool, or one per row.")
     return bool(value)
+
+
+def has_one_per_row(value: Tensor, n_rows: int) -> bool:
+    return value.ndim > 0 and value.shape[1:] in ((), (1,)) and value.shape[0] == n_rows
 
 
 class Exits:
@@ -57,17 +60,18 @@ class Exits:
             self.is_over = True
         return carried
 
-    @never_compiled
     def _leave_by_row(self, done: Tensor, step: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not done.ndim:
+        # A graph can't branch on a tensor's value, so there each step runs, on however few rows.
+        compiling = torch.compiler.is_compiling()
+        if not done.ndim and not compiling:
             return self.leave(bool(done), step, carried)
         has_rows = [part is not None and not (type(part) is dict and not part) for part in carried]
         for part in itertools.compress(carried, has_rows):
             if row_fault(part, self.count) and any(x is not None for x in streams.flatten(part)[0]):
                 self._check_rows(part, self.count, step)
-        tally = dispatch.tally_mask(done)
+        tally = dispatch.tally_mask(done.expand(self.count) if compiling else done)
         staying, leaving = tally.counts
-        if not staying or not leaving:
+        if not compiling and not (staying and leaving):
             return self.leave(not staying, step, carried)
         plan = dispatch.plan(tally, k=1)
         rows = plan.rows if self.rows is None else self.rows[plan.rows.to(self.rows.device)]
@@ -75,8 +79,9 @@ class Exits:
             split(x, plan) if has else (x, x) for x, has in zip(carried, has_rows, strict=True)
         ]
         # A copy, or a few rows would keep the memory of all that were gathered with them.
-        self._keep(step, streams.copy_of(parts[0][1]), rows[staying:], leaving)
-        self.rows, self.count = rows[:staying], staying
+        rows_staying, rows_leaving = rows.split_with_sizes(tally.counts)
+        self._keep(step, streams.copy_of(parts[0][1]), rows_leaving, leaving)
+        self.rows, self.count = rows_staying, staying
         return tuple(stay for stay, _ in parts)
 
     def _keep(self, step: int, result: Any, rows: Tensor | None, count: int) -> None:
@@ -105,7 +110,8 @@ class Exits:
             (output,) = self._results.values()
         else:
             order = torch.cat(self._leavers)
-            counts, back = [len(x) for x in self._leavers], dispatch.inverse_permutation(order)
+            counts = [rows.shape[0] for rows in self._leavers]
+            back = dispatch.inverse_permutation(order)
             output = join(self._results, dispatch.Plan(counts, order, order, back, 1, False), None)
         return streams.restore_row_dims(output, self.row_shape)
 

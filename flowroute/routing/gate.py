@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import accepts, require_callable
+from .._frames import compiled_by_structure
 from .._torch import children_of
 from ..errors import FlowError, shape_or_kind
 from . import options, streams
@@ -31,6 +32,7 @@ class Gate(nn.Module):
         self.router = router
         self.branches = options.branch_container(branches)
 
+    @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
         for name in kwargs:
             if not self._accepts(name):

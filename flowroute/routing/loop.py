@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._callables import as_module
+from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, require_size
 from . import calls, streams
@@ -68,16 +69,20 @@ class Loop(Stepwise):
         self.times = None if times is None else require_size(times, "times", at_least=0)
         self.max_steps = None if max_steps is None else require_size(max_steps, "max_steps")
 
+    @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
         return self._run(stream, kwargs)
 
+    @whole_or_eager
     def _run(self, stream: Any, kwargs: dict[str, Any]) -> Any:
         exits, x, per_row, arguments = self._begin(stream, kwargs)
         states: list[Any] | None = [] if calls.wants_states(self) else None
         limit, is_conditional = self._limit(), self.times is None
         recorded = self._recorded(stream) if is_conditional else None
         pondering = Pondering(self.until, exits, limit) if self._ponders() else None
-        if is_conditional:  # else a body that works in place would change the first rows to leave
+        if is_conditional:
+            refuse_jit_trace("a loop")
+            # Else a body that works in place would change the first rows to leave.
             x, per_row = cloned((x, per_row))
 
         step = 0

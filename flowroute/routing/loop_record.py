@@ -40,7 +40,7 @@ class LoopRecord(SwitchRecord):
     @property
     def states(self) -> list[list[Any]]:
         """For each call, the stream after each step. A row that has left keeps its last value."""
-        if not self._log.wants_states or not self._is_loop:
+        if not self._log.book.wants_states or not self._is_loop:
             raise FlowError(
                 f"The record has no states for {self._path!r}. A Loop gives them to "
                 "record(model, states=True), and a Cascade has all_exits=True."

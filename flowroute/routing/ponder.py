@@ -11,7 +11,7 @@ from ..errors import FlowError, count_of, shape_or_kind
 from . import streams
 from .choice import Routing
 from .dispatch import scale
-from .exits import Exits
+from .exits import Exits, has_one_per_row
 from .outputs import difference, row_fault
 from .stepwise import call
 from .streams import cloned
@@ -74,7 +74,7 @@ class Pondering:
 
     def _chance(self, x: Any, kwargs: dict[str, Any]) -> Tensor:
         chance, count = call(self._halting, "`until`", cloned(x), kwargs), self._exits.count
-        fits = isinstance(chance, Tensor) and chance.shape in ((count,), (count, 1))
+        fits = isinstance(chance, Tensor) and has_one_per_row(chance, count)
         if not fits or not chance.is_floating_point():
             raise FlowError(
                 f"Learned halting returned {shape_or_kind(chance)} for {count_of(count, 'row')}. "

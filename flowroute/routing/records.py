@@ -77,11 +77,11 @@ def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> It
     >>> (out.square().mean() + rec.aux_loss).backward()
     """
     switches = _switches_in(model)
-    logs = {switch: calls.Log(states) for switch in switches.values()}
-    entries = {path: _entry(path, switch, logs[switch]) for path, switch in switches.items()}
+    book = calls.Book(switches.values(), states)
+    entries = {path: _entry(path, calls.Log(book, switch)) for path, switch in switches.items()}
     ranks = process_group(group)
     pool = None if ranks is None else Pool(list(entries.values()), ranks)
-    with calls.opened(logs, calls.OPEN.records):
+    with calls.opened(book, calls.OPEN.records):
         yield Record(entries, pool)
     if pool is not None:
         pool.close()
@@ -116,7 +116,8 @@ def _switches_in(model: nn.Module) -> dict[str, nn.Module]:
     return {p: m for p, m in calls.modules_by_path(model) if isinstance(m, (Switch, Stepwise))}
 
 
-def _entry(path: str, switch: nn.Module, log: calls.Log) -> SwitchRecord:
+def _entry(path: str, log: calls.Log) -> SwitchRecord:
+    switch = log.switch
     if isinstance(switch, Switch):
         return SwitchRecord(path, log, _keys_of(switch))
     return LoopRecord(path, log, _keys_of(switch), is_loop=isinstance(switch, Loop))

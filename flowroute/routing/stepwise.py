@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import accepts
+from .._frames import call_compiled, compiles_parts
 from ..errors import FlowError, locate, require_one_of
 from . import calls, options, replays, streams
 from .exits import Exits, read_decision
@@ -124,7 +125,10 @@ class Stepwise(nn.Module):
 def call(part: Any, role: str, stream: Any, kwargs: dict[str, Any], *, idle: bool = False) -> Any:
     """Call a part with the keywords that it accepts."""
     try:
-        return part(stream, **{name: x for name, x in kwargs.items() if accepts(part, name)})
+        kwargs = {name: x for name, x in kwargs.items() if accepts(part, name)}
+        if compiles_parts() and not idle:
+            return call_compiled(part, stream, kwargs, streams.tensors_in(stream))
+        return part(stream, **kwargs)
     except Exception as error:
         why = ", which got no rows: all have left, and the `idle` setting runs it all the same"
         locate(error, role, why if idle else "")

@@ -7,6 +7,13 @@ import torch
 from torch import nn
 
 from .._callables import accepts, keywords_of, require_callable
+from .._frames import (
+    call_compiled,
+    compiled_by_structure,
+    compiles_parts,
+    refuse_jit_trace,
+    whole_or_eager,
+)
 from .._torch import children_of, is_fsdp_managed, is_fsdp_unit
 from ..errors import FlowError, count_of, locate, require_one_of
 from . import calls, keywords, options, replays
@@ -23,7 +30,7 @@ from .idle import (
 )
 from .outputs import check_rows
 from .stacked import StackedBranches, run_stacked, slots_for
-from .streams import without_rows
+from .streams import tensors_in, without_rows
 
 
 class Switch(nn.Module):
@@ -74,6 +81,7 @@ class Switch(nn.Module):
         self.idle = idle
         self.combine = combine
 
+    @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
         if "routing" in kwargs:
             raise FlowError(
@@ -99,8 +107,10 @@ class Switch(nn.Module):
             locate(error, "the router")
             raise
 
+    @whole_or_eager
     def run(self, stream: Any, routing: Any, **kwargs: Any) -> Any:
         """Run the branches that `routing` picks. It is anything that a router may return."""
+        refuse_jit_trace("a switch")
         per_row, whole = {}, {}
         if kwargs:
             if not self._is_open("route"):
@@ -123,6 +133,7 @@ class Switch(nn.Module):
 
         nothing_owed = len(groups.inputs) == len(keys) and not torch.is_grad_enabled()
         skips = nothing_owed or skips_idle_branches(self.idle)
+        compiled = torch.compiler.is_compiling() or compiles_parts()
         outputs: dict[Key, Any] = {}
         idle_outputs: list[Any] = []
         owed: list[Any] = []  # zeros
@@ -130,7 +141,7 @@ class Switch(nn.Module):
         # In the order of the branches, so that every rank meets their collectives in step.
         for number, (key, branch) in enumerate(zip(keys, branches, strict=True)):
             is_busy = number in groups.inputs
-            if not is_busy and skips and not torch.compiler.is_compiling():
+            if not is_busy and skips and not compiled:
                 continue
             if not is_busy and not runs_when_idle(branch, self.idle):
                 left_out += parameters_of(branch) if torch.is_grad_enabled() else ()
@@ -138,12 +149,13 @@ class Switch(nn.Module):
             if left_out and runs_when_idle(branch, "auto"):
                 owed, left_out = owed + stand_in(left_out), []
             if is_busy:
-                count = groups.counts[number]
-                outputs[key] = _call(key, branch, groups.inputs.pop(number), whole, count)
+                count, is_split = groups.counts[number], groups.choice is None
+                outputs[key] = _call(key, branch, groups.inputs.pop(number), whole, count, is_split)
                 if groups.keeps_rows:
                     check_rows(outputs[key], count, key)
             else:
-                idle_outputs.append(_call(key, branch, without_rows(groups.source), whole, None))
+                no_rows = without_rows(groups.source)
+                idle_outputs.append(_call(key, branch, no_rows, whole, None, is_split=True))
 
         output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
         if (owed or left_out or not skips) and torch.is_grad_enabled():
@@ -210,13 +222,21 @@ class Switch(nn.Module):
 
 
 def _call(
-    key: Key, branch: nn.Module, inputs: Inputs, whole: dict[str, Any], n_rows: int | None
+    key: Key,
+    branch: nn.Module,
+    inputs: Inputs,
+    whole: dict[str, Any],
+    n_rows: int | None,
+    is_split: bool,
 ) -> Any:
     """Call one branch with the keywords that it accepts. `n_rows` is None if it is idle."""
     stream, kwargs = inputs
     if kwargs or whole:
         kwargs = {name: x for name, x in (kwargs | whole).items() if accepts(branch, name)}
     try:
+        # For no rows and for one, Dynamo would compile again.
+        if compiles_parts() and (not is_split or (n_rows or 0) > 1):
+            return call_compiled(branch, stream, kwargs, tensors_in(inputs) if is_split else [])
         return branch(stream, **kwargs)
     except Exception as error:
         detail = f", which got {count_of(n_rows or 0, 'row')}"

@@ -1,0 +1,176 @@
+"""Which of our frames `torch.compile` compiles. Dynamo's private names are all here.
+
+Dynamo keeps eight compiled versions per code object, and all switches share one `forward`. So
+Dynamo never starts at a shared function of ours: where it would, it gets a copy of the code for
+that structure of module. Where it comes from the caller's frame, it inlines the original. Which
+copy a module gets only decides who shares a cache. Dynamo's own guards keep the results right.
+"""
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
+
+from .errors import FlowError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The callback is what Python hands each new frame to. It is None outside of compiled code.
+callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
+_set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
+
+_serial = itertools.count(1)
+_codes: dict[tuple[CodeType, int], CodeType] = {}
+_copies: dict[int, dict[Any, Any]] = {}  # by the module's id, and then by the original function
+
+
+class _Paused(threading.local):
+    callback: Any = None  # Dynamo's, while a dispatch runs without it
+
+
+_PAUSED = _Paused()
+
+
+def never_a_start(function: F) -> F:
+    """Dynamo may inline the function, and compile what it calls, but does not start there."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def compiled_by_structure(forward: F) -> F:
+    """For a `forward` that many different modules share."""
+
+    @functools.wraps(forward)
+    @never_a_start
+    def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or callback() is None:
+            return forward(self, *args, **kwargs)
+        return copy_for(self, forward)(self, *args, **kwargs)
+
+    return cast(F, entry)
+
+
+def whole_or_eager(method: F) -> F:
+    """For a dispatch: if it does not fit into its caller's graph, only its parts are compiled.
+
+    Dynamo would otherwise compile each of the many small functions on the way to the break.
+    """
+
+    @functools.wraps(method)
+    @never_a_start
+    def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or callback() is None:
+            return method(self, *args, **kwargs)
+        outer, _PAUSED.callback = _PAUSED.callback, _set_callback(None)
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            _set_callback(_PAUSED.callback)
+            _PAUSED.callback = outer
+
+    return cast(F, entry)
+
+
+def compiles_parts() -> bool:
+    """Whether this is a dispatch that runs eagerly within compiled code."""
+    return not is_dynamo_compiling() and _PAUSED.callback is not None
+
+
+@never_a_start
+def call_compiled(part: Any, stream: Any, kwargs: dict[str, Any], split: list[Tensor]) -> Any:
+    """Call a part of such a dispatch. `split` has the tensors whose rows depend on the routing."""
+    paused, _PAUSED.callback = _PAUSED.callback, None
+    try:
+        for x in split:
+            if x.ndim:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        call = copy_for(part, _call) if isinstance(part, nn.Module) else _call
+        _set_callback(paused)
+        return call(part, stream, kwargs)
+    finally:
+        _set_callback(None)
+        _PAUSED.callback = paused
+
+
+def _call(part: Any, stream: Any, kwargs: dict[str, Any]) -> Any:
+    return part(stream, **kwargs)
+
+
+@never_a_start
+def copy_for(module: nn.Module, function: F) -> F:
+    """The function, with the code object that modules of this structure share."""
+    active = _set_callback(None)
+    try:
+        if id(module) not in _copies:
+            _copies[id(module)] = {}
+            weakref.finalize(module, _copies.pop, id(module), None)
+        copies = _copies[id(module)]
+        if function not in copies:
+            copies[function] = with_code(function, _code_for(module, function.__code__))
+        return cast(F, copies[function])
+    finally:
+        _set_callback(active)
+
+
+@never_a_start
+def with_code(function: Any, code: CodeType) -> FunctionType:
+    """Another function object, with the same globals, defaults and closure."""
+    defaults, closure = function.__defaults__, function.__closure__
+    twin = FunctionType(code, function.__globals__, code.co_name, defaults, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _code_for(module: nn.Module, code: CodeType) -> CodeType:
+    parts = [
+        (path, type(part), _outline({**vars(part), "training": None}, depth=4))
+        for path, part in module.named_modules()
+    ]
+    key = code, hash(tuple(parts))
+    if key not in _codes:
+        # Dynamo remembers by name which sizes it has seen change.
+        _codes[key] = code.replace(co_name=f"{code.co_name}_{next(_serial)}")
+    return _codes[key]
+
+
+def _outline(value: Any, depth: int) -> Any:
+    """Roughly what Dynamo would guard on, in a form that can be hashed."""
+    if isinstance(value, Tensor):
+        lazy = nn.parameter.is_lazy(value)
+        return None if lazy else (tuple(value.shape), value.dtype, value.device)
+    if value is None or type(value) in (bool, int, float, str, BuiltinFunctionType):
+        return value
+    if type(value) is CodeType:
+        return value.co_filename, value.co_firstlineno, value.co_code
+    members: Any = ()
+    if isinstance(value, (tuple, list, dict)):
+        members = value.values() if isinstance(value, dict) else value
+    elif isinstance(value, FunctionType):
+        cells = [cell for cell in value.__closure__ or () if cell != CellType()]  # not empty
+        members = [value.__code__, value.__defaults__, *(cell.cell_contents for cell in cells)]
+    elif isinstance(value, MethodType):
+        members = [value.__func__]
+    elif isinstance(value, functools.partial):
+        members = [value.func, value.args, value.keywords]
+    elif hasattr(type(value), "__dataclass_fields__"):
+        members = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    inner = [_outline(x, depth - 1) for x in itertools.islice(members, 64 if depth else 0)]
+    return type(value), *inner
+
+
+def refuse_jit_trace(what: str) -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise FlowError(
+            f"torch.jit.trace would record the route that {what} takes for this input, and use it "
+            "for every other. Use torch.export.export, or torch.onnx.export with dynamo=True."
+        )

@@ -1,0 +1,168 @@
+"""An exported model routes each new input anew."""
+
+import inspect
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from flowroute import (
+    Cascade,
+    Flow,
+    FlowBuilder,
+    FlowError,
+    GroupedMLP,
+    Loop,
+    MixtureOfDepths,
+    MoE,
+    SoftMoE,
+    Switch,
+)
+from flowroute.routers import ArgmaxRouter, InputRouter, TopKRouter
+from flowroute.routing.dispatch import stable_order
+
+from ..helpers import chain, linears, model_of
+
+BATCH = {0: torch.export.Dim("batch")}
+
+
+def is_positive(x):
+    return x[:, 0] > 0
+
+
+def attention():
+    return nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+
+MODELS = {
+    "whole batch": lambda: Switch(lambda x: x.sum() > 0, linears(2)),
+    "per row": lambda: Switch(ArgmaxRouter(nn.Linear(4, 3)), linears(3), row_dims=-1),
+    "top-k": lambda: Switch(TopKRouter(4, 3, k=2), linears(3), row_dims=-1),
+    "capacity": lambda: Switch(TopKRouter(4, 3, k=2, capacity_factor=1.0), linears(3), row_dims=-1),
+    "nested": lambda: Switch(lambda x: x[:, 0, 0] > 0, [attention(), MODELS["per row"]()]),
+    "moe": lambda: MoE(4, 6, 3, shared=1, bias=True),
+    "flow": lambda: chain(nn.Linear(4, 4), MoE(4, 6, 3), torch.tanh, shape=(None, 5, 4)),
+    "loop": lambda: Loop(nn.Linear(4, 4), until=is_positive, max_steps=3, row_dims=2),
+    "cascade": lambda: Cascade(linears(3), linears(3), is_positive, row_dims=2),
+    "depths": lambda: MixtureOfDepths(4, nn.Linear(4, 4), 0.5),
+    "soft": lambda: SoftMoE(4, GroupedMLP(4, 6, 3)),
+}
+
+
+def inputs_that_route_differently():
+    all_alike = torch.randn(4).repeat(6, 5, 1)
+    return [torch.randn(7, 5, 4), all_alike, -all_alike, torch.randn(1, 5, 4)]
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file).module()
+
+
+def in_onnxruntime(program):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    exported = torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
+
+    def run(*args):
+        feeds = {x.name: arg.numpy() for x, arg in zip(session.get_inputs(), args, strict=True)}
+        return torch.from_numpy(session.run(None, feeds)[0])
+
+    return run
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_exported_model_takes_other_batches_and_routes_in_torch_and_onnxruntime(kind):
+    model = MODELS[kind]().eval()
+    program = torch.export.export(model, (torch.randn(3, 5, 4),), dynamic_shapes=(BATCH,))
+    for run in (reloaded(program), in_onnxruntime(program)):
+        for x in inputs_that_route_differently():
+            assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("kind", ["top-k", "flow"])
+def test_strict_export_works_too(kind):
+    model = MODELS[kind]().eval()
+    example = (torch.randn(3, 5, 4),)
+    run = torch.export.export(model, example, dynamic_shapes=(BATCH,), strict=True).module()
+    for x in inputs_that_route_differently():
+        assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_an_exported_sort_keeps_ties_in_their_order(dtype, descending):
+    model = model_of(lambda self, x: stable_order(x, descending=descending))
+    values = torch.randint(-3, 4, (3, 200)).to(dtype)
+    values[0] = 1
+    assert_close(torch.export.export(model, (values,)).module()(values), model(values))
+
+
+def by_domain():
+    builder = FlowBuilder().input("x").input("domain")
+    return builder.switch(InputRouter("domain"), linears(3)).using("domain").build().eval()
+
+
+def test_a_flows_dynamic_shapes_go_by_input_name_and_a_bad_index_still_fails():
+    flow, x = by_domain(), torch.randn(4, 4)
+    example, shapes = (torch.randn(3, 4), torch.arange(3)), {"x": BATCH, "domain": BATCH}
+    program = torch.export.export(flow, example, dynamic_shapes=shapes)
+    for run in (reloaded(program), in_onnxruntime(program)):
+        assert_close(run(x, torch.tensor([2, 0, 2, 2])), flow(x, torch.tensor([2, 0, 2, 2])))
+        for bad in (3, -1):
+            with pytest.raises(Exception, match="Runtime assertion|ONNXRuntimeError"):
+                run(x, torch.tensor([2, 0, bad, 2]))
+
+
+def test_onnx_export_takes_the_model_itself(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    flow, path, x = MODELS["flow"]().eval(), tmp_path / "flow.onnx", torch.randn(9, 5, 4)
+    torch.onnx.export(flow, (x[:3],), path, dynamic_shapes={"x": {0: "batch"}}, verbose=False)
+    (out,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(out), flow(x))
+
+
+def test_a_saved_program_runs_without_flowroute(tmp_path):
+    flow, x = MODELS["flow"]().eval(), torch.randn(6, 5, 4)
+    program = torch.export.export(flow, (x[:3],), dynamic_shapes=(BATCH,))
+    torch.export.save(program, tmp_path / "flow.pt2")
+    torch.save((x, flow(x)), tmp_path / "expected.pt")
+    script = (
+        "import sys, torch; x, y = torch.load('expected.pt')\n"
+        "torch.testing.assert_close(torch.export.load('flow.pt2').module()(x), y)\n"
+        "assert 'flowroute' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_forward_shows_a_flows_inputs_and_can_still_be_replaced():
+    flow = by_domain()
+    assert str(inspect.signature(flow.forward)) == "(x, domain)"
+    with flow.edit() as g:
+        g.add_input("extra", default=None)
+    assert str(inspect.signature(flow.forward)) == "(x, domain, extra=None)"
+    flow.forward = lambda x: Flow.forward(flow, x, torch.tensor(1))
+    assert_close(flow(torch.ones(2, 4)), flow.switch.branches[1](torch.ones(2, 4)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [*MODELS, "experts"])
+def test_jit_trace_is_refused(kind):
+    def forward(self, x):
+        return self.experts(x[0], x[0, :, :1].gt(0).long(), None)
+
+    model = MODELS.get(kind, lambda: model_of(forward, experts=GroupedMLP(4, 6, 2)))()
+    with pytest.raises(FlowError, match="torch.jit.trace would record .* Use torch.export"):
+        torch.jit.trace(model, torch.randn(3, 5, 4))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_flow_that_does_not_route_can_be_traced():
+    flow, x = chain(Loop(nn.Linear(4, 4), times=2), torch.tanh), torch.randn(5, 4)
+    assert_close(torch.jit.trace(flow, torch.randn(3, 4))(x), flow(x))
