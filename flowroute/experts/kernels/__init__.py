@@ -1,0 +1,1 @@
+"""Stacked experts in Triton kernels. Importing any module in here needs Triton."""
