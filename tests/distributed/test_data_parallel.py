@@ -1,6 +1,8 @@
 """DDP and FSDP2, with no flags, against one process on the joined batch."""
 
 import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from .models import CASES
@@ -49,3 +51,20 @@ def test_skipping_idle_branches_under_fsdp_is_wrong_which_is_why_auto_does_not(t
     skipped = two.run(train, "all rows agree", fsdp, idle="skip")[0]["steps"][0]
     with pytest.raises(AssertionError, match="not close"):
         assert_close(skipped["gradients"], expected["gradients"])
+
+
+def compiled_in_ddp(model):
+    torch.compiler.reset()
+    return DistributedDataParallel(torch.compile(model, backend="aot_eager"))
+
+
+def one_graph_in_fsdp(model):
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="aot_eager")
+    return fsdp(model)
+
+
+@pytest.mark.parametrize("wrap", [compiled_in_ddp, one_graph_in_fsdp])
+@pytest.mark.parametrize("case", ["nested", "top-k"])
+def test_a_compiled_model_trains_as_one_eager_process(two, case, wrap):
+    assert_trains_as_one_process(two, case, wrap)
