@@ -268,6 +268,17 @@ def is_surely(condition: bool) -> bool:
     return guard_or_false(condition)
 
 
+def define_operator(
+    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    """As `torch.library.custom_op`, without the wrappers that a small batch would feel."""
+    name = f"flowroute::{name}"
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    torch.library.define(name, schema, tags=tags)
+    torch.library.impl(name, "default", never_compiled(real))
+    torch.library.register_fake(name, fake)
+
+
 def cpu_has_matmul_for(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for it. torch emulates the others, slowly."""
     if dtype.itemsize > 2:

@@ -14,6 +14,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 import flowroute
 from flowroute import FlowError, MoE
+from flowroute.experts import grouped_mm
 
 from .helpers import gradients
 
@@ -78,6 +79,38 @@ def test_a_model_gives_the_same_logits_and_gradients_with_our_experts(device, mo
     close = {"rtol": 1e-3, "atol": 1e-4}
     assert_close(actual, expected, **close)
     assert_close(gradients(actual, parameters), gradients(expected, parameters), **close)
+
+
+@pytest.mark.parametrize("path", ["compiled", "grouped_mm"])
+@pytest.mark.parametrize("family", ["gpt_oss", "aria_text"])
+def test_transposed_experts_are_right_on_the_other_paths(device, monkeypatch, family, path):
+    model = tiny(family, intermediate_size=8).to(device)
+    experts = block_of(model).experts
+    if not hasattr(experts, "is_transposed"):
+        pytest.skip("in this version of transformers the family does not use the interface")
+    x, weight = (torch.randn(9, n, device=device, requires_grad=True) for n in (16, 2))
+    index, sources = torch.rand(9, 5, device=device).topk(2).indices, [x, weight]
+    expected, run = experts(x, index, weight), experts
+    flowroute.hf.register(backend="torch")
+    model.set_experts_implementation("flowroute")
+    if path == "compiled":
+        run = torch.compile(experts, backend="aot_eager", fullgraph=True)
+    else:
+        monkeypatch.setattr(grouped_mm, "has_kernel", lambda device, dtype: True)
+    actual, sources = run(x, index, weight), [*sources, *experts.parameters()]
+    close = {"rtol": 1e-3, "atol": 1e-4}
+    assert_close(actual, expected, **close)
+    assert_close(gradients(actual, sources), gradients(expected, sources), **close)
+
+
+def test_the_registered_backend_reaches_the_experts():
+    model = tiny("mixtral", hidden_act="tanh")
+    flowroute.hf.register(backend="triton")
+    model.set_experts_implementation("flowroute")
+    with pytest.raises(FlowError, match="no kernel for this activation"):
+        model(torch.tensor([[1, 2]]))
+    with pytest.raises(FlowError, match="backend is 'cuda'"):
+        flowroute.hf.register(backend="cuda")
 
 
 @pytest.mark.parametrize("act_fn", [nn.Tanh, nn.PReLU, lambda: nn.ELU(inplace=True)])

@@ -87,7 +87,7 @@ def on_backend(activation: Activation, backend: Backend) -> Activation:
             f"backend='triton' has no kernel for this activation. Use one of {', '.join(NAMED)}, "
             "or backend='torch'."
         )
-    return Activation(*activation[:-1], backend)  # type: ignore[arg-type]
+    return Activation(*activation[:-1], backend)
 
 
 def pure(function: Unary) -> Activation:

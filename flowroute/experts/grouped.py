@@ -61,8 +61,7 @@ class GroupedMLP(StackedBranches):
         self.activation = activations.checked(activation)
         self.backend = backend
         self._activation()  # refuse a backend that can't run it
-        if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex):
-            raise FlowError(f"dtype is {dtype}, in which experts can't learn. Pass a float type.")
+        require_float(dtype)
         up_shape = (self.n_experts, self.hidden * (2 if gated else 1), self.dim)
         down_shape = (self.n_experts, self.dim, self.hidden)
         shapes = (up_shape, down_shape, up_shape[:2], down_shape[:2])
@@ -126,3 +125,8 @@ class GroupedMLP(StackedBranches):
         sizes = f"dim={self.dim}, hidden={self.hidden}, n_experts={self.n_experts}"
         backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
         return f"{sizes}{activation}, gated={self.gated}{backend}"
+
+
+def require_float(dtype: object) -> None:
+    if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex):
+        raise FlowError(f"dtype is {dtype}, in which experts can't learn. Pass a float type.")

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._torch import is_fake, is_surely
+from .._torch import define_operator, is_fake, is_surely
 from ..routing import dispatch
 from .activations import Activation
 from .plain import Weights
@@ -100,28 +100,37 @@ def _run(
     if weights.down_bias is not None:
         y = y + _bias(scale, weights.down_bias, rows, ends)
     if y.requires_grad:
-        y = _SameChoice.apply(y, plan.slots, plan.positions, ends)
+        y = _SameChoice.apply(y, plan.slots, ends)
     return dispatch.combine([masked(y)], plan, None)
 
 
 def _bias(scale: Tensor | None, stack: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     """Each row's bias, times `scale`. A gather's gradient would be summed by atomics in 16 bits."""
     column = rows.new_ones((rows.shape[0], 1)) if scale is None else scale
-    padded = functional.pad(stack[:, None], (0, 0, 0, _ALIGN - 1))
-    return _product(functional.pad(column, (0, _ALIGN - 1)), padded, ends)
+    first = torch.arange(_ALIGN, device=rows.device) == 0  # the other columns only fill 16 bytes
+    padded = torch.where(first[:, None], stack[:, None], 0).contiguous()
+    return _product(torch.where(first, column, 0), padded, ends)
 
 
 def _product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
     """Each expert's part of [slots, a], times its [a, b] of the stack."""
-    if not torch.is_grad_enabled():
-        return functional.grouped_mm(_by_row(rows), stack, offs=ends)
-    return _Product.apply(rows, stack, ends)  # type: ignore[no-any-return]
+    return torch.ops.flowroute.grouped_product.default(rows, stack, ends)  # type: ignore[no-any-return]
 
 
 def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """[slots, a], [slots, b] -> [experts, a, b]: each expert's left.T @ right."""
-    if torch.is_grad_enabled():
-        return _Outer.apply(left, right, ends)  # type: ignore[no-any-return]
+    return torch.ops.flowroute.grouped_outer.default(left, right, ends)  # type: ignore[no-any-return]
+
+
+# Those two are operators of ours, so that neither autograd nor a compiler picks the layouts. Each
+# one's gradients are made of the two again.
+
+
+def _real_product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    return functional.grouped_mm(_by_row(rows), stack, offs=ends)
+
+
+def _real_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     stack = functional.grouped_mm(_by_row(left).mT, _by_row(right), offs=ends)
     # Torch does not promise to write the result of a group with no rows.
     idle = ends == functional.pad(ends[:-1], (1, 0))
@@ -133,47 +142,71 @@ def _by_row(rows: Tensor) -> Tensor:
     return rows.contiguous().view(-1).view(rows.shape)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-        needs = ctx.needs_input_grad
-        ctx.save_for_backward(rows if needs[1] else None, stack if needs[0] else None, ends)
-        ctx.transposed = not stack.is_contiguous()
-        return functional.grouped_mm(_by_row(rows), stack, offs=ends)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, stack, ends = ctx.saved_tensors
-        grad_rows = None if stack is None else _product(grad, stack.mT, ends)
-        if rows is None:
-            return grad_rows, None, None
-        # In the layout of the stack, or autograd would copy it into that.
-        grad_stack = _outer(grad, rows, ends).mT if ctx.transposed else _outer(rows, grad, ends)
-        return grad_rows, grad_stack, None
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
+    (left, right, ends), needs = inputs, ctx.needs_input_grad
+    ctx.save_for_backward(left if needs[1] else None, right if needs[0] else None, ends)
+    ctx.transposed = right.ndim == 3 and not right.is_contiguous()
 
 
-class _Outer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-        ctx.save_for_backward(left, right, ends)
-        return _outer(left, right, ends)
+def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    rows, stack, ends = ctx.saved_tensors
+    grad_rows = None if stack is None else _product(grad, stack.mT, ends)
+    if rows is None:
+        return grad_rows, None, None
+    # In the layout of the stack, or autograd would copy it into that.
+    grad_stack = _outer(grad, rows, ends).mT if ctx.transposed else _outer(rows, grad, ends)
+    return grad_rows, grad_stack, None
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (left, right, ends), grad = ctx.saved_tensors, grad.contiguous()
-        return _product(right, grad.mT, ends), _product(left, grad, ends), None
+
+def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (left, right, ends), grad = ctx.saved_tensors, grad.contiguous()
+    grad_left = None if right is None else _product(right, grad.mT, ends)
+    return grad_left, None if left is None else _product(left, grad, ends), None
+
+
+define_operator(
+    "grouped_product",
+    "(Tensor rows, Tensor stack, Tensor ends) -> Tensor",
+    _real_product,
+    lambda rows, stack, ends: rows.new_empty((rows.shape[0], stack.shape[2])),
+)
+define_operator(
+    "grouped_outer",
+    "(Tensor left, Tensor right, Tensor ends) -> Tensor",
+    _real_outer,
+    lambda left, right, ends: left.new_empty((ends.shape[0], left.shape[1], right.shape[1])),
+)
+torch.library.register_autograd(
+    "flowroute::grouped_product", _product_backward, setup_context=_save
+)
+torch.library.register_autograd("flowroute::grouped_outer", _outer_backward, setup_context=_save)
 
 
 class _SameChoice(torch.autograd.Function):
     """No shape depends on the routing, so a checkpoint can't notice that it recomputed another."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, slots: Tensor, positions: Tensor, ends: Tensor) -> Tensor:
-        ctx.signature = signature_of(Order(slots, positions, ends))
-        ctx.save_for_backward(slots, positions, ends)
+    def forward(ctx: Any, y: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
+        ctx.signature = _signature_after(y.detach(), slots, ends)
+        ctx.save_for_backward(slots, ends)
         return y.view_as(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        require_same_choice(ctx.signature, Order(*ctx.saved_tensors))
-        return grad, None, None, None
+        require_same_choice(ctx.signature, _signature_after(grad, *ctx.saved_tensors))
+        return grad, None, None
+
+
+def _signature_after(step: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
+    """A compiler would see that both signatures are one, and not compare them in the backward."""
+    if not torch.compiler.is_compiling():
+        return signature_of(slots, ends)
+    return torch.ops.flowroute.signature_after.default(step, slots, ends)  # type: ignore[no-any-return]
+
+
+define_operator(
+    "signature_after",
+    "(Tensor step, Tensor slots, Tensor ends) -> Tensor",
+    lambda step, slots, ends: signature_of(slots, ends),
+    lambda step, slots, ends: slots.new_empty(slots.shape[0] + ends.shape[0]),
+)

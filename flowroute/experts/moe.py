@@ -11,7 +11,7 @@ from ..routers import TopKRouter
 from ..routing.choice import Routing, real_rows
 from ..routing.switch import Switch
 from .activations import Backend, Unary
-from .grouped import GroupedMLP
+from .grouped import GroupedMLP, require_float
 
 
 class MoE(Switch):
@@ -48,6 +48,7 @@ class MoE(Switch):
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         kind: dict[str, Any] = {"activation": activation, "gated": gated, "bias": bias, **place}
         require_options(router_options, TopKRouter)
+        require_float(dtype)  # before the router meets it
         if router is None:
             router = TopKRouter(dim, n_experts, k, **router_options, **place)
         elif router_options:

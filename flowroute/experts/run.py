@@ -17,13 +17,13 @@ from .._torch import (
 )
 from ..errors import FlowError, shape_or_kind
 from ..routing import dispatch
-from ..routing.choice import Routing, Slots, read_slots, refuse_first_bad_index
+from ..routing.choice import Routing, Slots, read_slots
 from . import grouped_mm
 from .activations import Activation
 from .cpu import run_on_cpu
 from .operators import run_operator
 from .plain import PostNorm, Weights, run_plain
-from .sorting import sort_slots
+from .sorting import counted_plan, sort_slots
 
 # "operator" is Triton's kernels, or the CPU path inside a compiled graph.
 Path = Literal["plain", "cpu", "grouped_mm", "operator"]
@@ -46,10 +46,7 @@ def run_experts(
     if path in ("operator", "grouped_mm"):
         out = _run_uncounted(path, flat, slots, weights, activation)
     else:
-        tally = dispatch.tally(
-            slots.index, slots.keep, n_experts, lambda: refuse_first_bad_index(slots, n_experts)
-        )
-        plan = dispatch.plan(tally, slots.k)
+        plan = counted_plan(slots, n_experts)
         out = _run_planned(path, flat, slots.weight, weights, plan, activation, post_norm)
     return out if x.ndim == 2 else out.reshape(x.shape)
 
@@ -107,7 +104,7 @@ def _run_uncounted(
 ) -> Tensor:
     x, weights = _as_autocast_would(x, weights)
     if path == "operator":
-        return run_operator(x, slots, weights, activation)
+        return run_operator(x, slots, weights, activation)  # type: ignore[no-any-return]
     order, may_drop = sort_slots(slots, weights.up.shape[0], x.device), slots.keep is not None
     with without_autocast(x.device.type):
         return grouped_mm.run_sorted(x, slots.weight, weights, order, slots.k, may_drop, activation)

@@ -1,4 +1,4 @@
-"""A plan that stays on the device: its shapes don't depend on the routing, and nothing is read."""
+"""The experts' plans: one with counts on the host, and an `Order` that stays on the device."""
 
 from typing import NamedTuple
 
@@ -24,6 +24,14 @@ class Order(NamedTuple):
     ends: Tensor  # [experts], int32: the position after each expert's last
 
 
+def counted_plan(slots: Slots, n_experts: int) -> dispatch.Plan:
+    """For the paths that loop over experts. This reads from the device."""
+    tally = dispatch.tally(
+        slots.index, slots.keep, n_experts, lambda: refuse_first_bad_index(slots, n_experts)
+    )
+    return dispatch.plan(tally, slots.k)
+
+
 def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
     """A bad index is a FlowError on the CPU, and a failed assertion on any other device."""
     bins = dispatch.bins_of(slots.index, slots.keep, n_experts)
@@ -40,7 +48,7 @@ def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
 
 
 def with_counts(order: Order, k: int) -> dispatch.Plan:
-    """The same plan for the paths that loop over experts. This reads from the device."""
+    """What `counted_plan` would have given. This reads from the device too."""
     ends = order.ends.tolist()
     counts = [end - start for start, end in zip([0, *ends], ends, strict=False)]
     kept, may_drop = order.slots[: ends[-1]], ends[-1] < order.slots.shape[0]
@@ -48,14 +56,13 @@ def with_counts(order: Order, k: int) -> dispatch.Plan:
     return dispatch.Plan(counts, kept, kept if k == 1 else kept // k, positions, k, may_drop)
 
 
-def signature_of(order: Order) -> Tensor:
+def signature_of(slots: Tensor, ends: Tensor) -> Tensor:
     """Equal for two orders just if each slot goes to the same expert."""
-    return torch.cat([order.slots, order.ends])
+    return torch.cat([slots, ends])
 
 
-def require_same_choice(first: Tensor, order: Order) -> None:
-    """Compare the forward pass's signature with its saved order, which a checkpoint makes again."""
-    saved = signature_of(order)
+def require_same_choice(first: Tensor, saved: Tensor) -> None:
+    """Compare the signatures of a forward pass and of what it saved, which a checkpoint redoes."""
     if not _is_free_to_read(saved):
         assert_on_device((first == saved).all(), OTHER_CHOICE)
     elif not torch.equal(first, saved):
