@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(PIP) --editable
 
-.PHONY: demo test bench graphviz clean
+.PHONY: demo test bench gpu-check graphviz clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -18,11 +19,16 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.switch
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.distributed
 	$(BIN)/python -m benchmarks.monitor
+
+# Installs nothing: a GPU machine has its own build of torch, and may have no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 # The tests of pictures need Graphviz, which pip does not have. Only root, as in CI, gets it unasked.
 graphviz:
@@ -44,4 +50,6 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into $(VENV). The first time, this takes a few minutes."
 	$(INSTALL) ".[demo,dev,hf,lightning,plot]"
+	@# A CUDA build of torch brings Triton along. It has wheels for Linux only.
+	[ "$$(uname)" != Linux ] || $(PIP) --no-deps triton
 	@touch $@

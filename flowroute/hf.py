@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._frames import refuse_jit_trace
 from ._torch import class_of, without_autocast
 from .errors import FlowError, require_one_of
 from .experts import activations
@@ -59,6 +60,7 @@ def _experts_forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
+    refuse_jit_trace("each row")
     # Under transformers' expert parallelism, one past the last expert marks another rank's slot.
     weights, sharded = _weights(experts), getattr(experts, "_is_expert_parallel", True)
     keep = top_k_index != len(weights.up) if sharded else None

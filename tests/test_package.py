@@ -9,7 +9,7 @@ import pytest
 
 import flowroute
 
-from .test_examples import ROOT, python_blocks
+from .test_docs import ROOT, python_blocks
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]

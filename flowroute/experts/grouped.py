@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from .._frames import compiled_by_structure, refuse_jit_trace
 from .._initial import like_linear_
 from .._torch import is_dtensor
 from ..errors import FlowError, require_size
@@ -77,10 +78,12 @@ class GroupedMLP(StackedBranches):
             if stack is not None:
                 like_linear_(stack, fan_in)
 
+    @compiled_by_structure
     def forward(
         self, x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None = None
     ) -> Tensor:
         """[T, dim], with `index`, `weight` and `keep` of [T, k] -> [T, dim]."""
+        refuse_jit_trace("each row")
         run = self._run_sharded or run_experts
         return run(x, Routing(index, weight, keep), self._weights(), self._activation())
 

@@ -1,54 +1,14 @@
-"""The examples, and every Python block in the README and the docs."""
-
-import doctest
 import os
 import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
-import torch
-import torch.distributed as dist
-
-from flowroute import MoE
-
-from .distributed.ranks import own_device
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def python_blocks(page):
-    return re.findall(
-        r"^```(?:python|pycon)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
-
-
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_on_a_page_runs_and_prints_what_it_shows(page):
-    names = {"__name__": "__main__"}
-    for block in python_blocks(page):
-        if block.startswith(">>>"):
-            test = doctest.DocTestParser().get_doctest(block, names, page.name, str(page), 0)
-            runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-            assert runner.run(test, clear_globs=False).failed == 0
-            names = test.globs
-        else:
-            exec(compile(block, str(page), "exec"), names)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+from .running import ROOT, run_example
 
 
 def test_the_demo_halves_the_flops_within_a_point_of_accuracy():
-    command = [sys.executable, ROOT / "examples" / "digits.py"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    printed = run_example("digits.py")
     rows = re.findall(r"([\d.]+)% +(\d+) +(\d+) +([\d.]+) +[\d.]+ ms", printed)
     (accuracy, cheap, costly, flops), baseline = ([float(cell) for cell in row] for row in rows)
     assert baseline[0] > 97
@@ -56,24 +16,6 @@ def test_the_demo_halves_the_flops_within_a_point_of_accuracy():
     assert flops <= baseline[3] / 2
     assert cheap > costly > 0
     assert baseline[1:3] == [0, cheap + costly]
-
-
-def follow_the_recipes():
-    names, device = {}, own_device()
-    for block in python_blocks(ROOT / "docs" / "expert_parallel.md")[:3]:
-        exec(block, names)
-    models = [
-        names["on_one_mesh"](MoE(4, 8, 8), device.type),
-        names["on_two_meshes"](MoE(4, 8, 8), device.type, 2),
-        names["from_meta"](lambda: MoE(4, 8, 8), device.type),
-    ]
-    for model in models:
-        model(torch.randn(dist.get_rank(), 4, device=device)).sum().backward()
-    return [len(model.branches.down_proj.grad.to_local()) for model in models]
-
-
-def test_the_recipes_for_expert_parallelism_run_on_four_ranks(four):
-    assert four.run(follow_the_recipes) == [[2, 2, 2]] * 4
 
 
 def torchrun(script, *arguments, nodes):
