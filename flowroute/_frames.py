@@ -11,7 +11,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -41,10 +41,29 @@ _PAUSED = _Paused()
 
 def never_a_start(function: F) -> F:
     """Dynamo may inline the function, and compile what it calls, but does not start there."""
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    return _skipped(function, callees=eval_frame._FrameAction.DEFAULT)
+
+
+def _skipped(function: F, callees: Any) -> F:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def untraced(**getters: Callable[[], Any]) -> Any:
+    """An object whose attributes compiled code gets from these functions anew, on every call.
+
+    Dynamo traces a property, but reads a Python module's attribute in its guards and at run time.
+    """
+
+    def get(name: str) -> Any:
+        if name not in getters:
+            raise AttributeError(name)
+        return getters[name]()
+
+    module = ModuleType("untraced")
+    vars(module)["__getattr__"] = _skipped(get, callees=eval_frame._FrameAction.SKIP)
+    return module
 
 
 def compiled_by_structure(forward: F) -> F:

@@ -297,11 +297,11 @@ def in_function_forward() -> bool:
 
     It turns off forward-mode gradients too, which `no_grad` leaves on.
     """
-    return not (
-        torch.is_grad_enabled()
-        or torch._C._is_fwd_grad_enabled()
-        or torch.is_inference_mode_enabled()
-    )
+    return not torch.is_grad_enabled() and forward_ad_is_off()
+
+
+def forward_ad_is_off() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:

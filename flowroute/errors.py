@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 __all__ = ["FlowError"]
 
 _MOST_NAMES_LISTED = 8
+_LARGEST = sys.float_info.max
 
 
 class FlowError(ValueError):
@@ -87,12 +89,9 @@ def require_number(
     value: Any, name: str, *, above: float | None = None, at_most: float = math.inf
 ) -> float:
     """A finite number that is at least 0, or with `above`, more than that."""
-    number = float(value) if hasattr(value, "__float__") else math.nan
-    if (
-        not (number >= 0 if above is None else number > above)
-        or number > at_most
-        or math.isinf(number)
-    ):
+    # Written so that Dynamo can trace it for a float that changes between calls.
+    number = float(value) if isinstance(value, float) or hasattr(value, "__float__") else math.nan
+    if not (number >= 0 if above is None else number > above) or number > min(at_most, _LARGEST):
         low = "0 or more" if above is None else f"above {above}"
         high = "" if math.isinf(at_most) else f" and at most {at_most}"
         raise FlowError(f"{name} is {value!r}. Pass a finite number, {low}{high}.")

@@ -19,7 +19,7 @@ from ..routing.switch import Switch
 class MixtureOfDepths(Switch):
     """Runs `block` on the best-scored share of each sequence; the other tokens pass unchanged.
 
-    A chosen token becomes `x + score * block(x)`. The block sees `[B, k, D]` in the tokens' order,
+    A chosen token becomes `x + logit * block(x)`. The block sees `[B, k, D]` in the tokens' order,
     so it may be attention. The choice compares a token with later ones, so it sees the future.
     A record counts the tokens that ran as branch 0 and the others as branch 1.
 

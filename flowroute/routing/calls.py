@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._torch import children_of, in_backward, in_function_forward, unwrap
+from .._frames import untraced
+from .._torch import children_of, forward_ad_is_off, in_backward, is_exporting, unwrap
 from ..errors import FlowError, kind_of
 from .choice import Routing
 from .streams import Shape
@@ -72,6 +73,32 @@ class _Open(threading.local):
 
 OPEN = _Open()
 _lock = threading.Lock()
+_last_forward: list[bool] = []  # `wants_states` of the records around the last one with gradients
+
+
+def _books_of_a_graph() -> list[Book]:
+    """A checkpoint's recomputation must get the forward pass's graph, and add to no record.
+
+    That graph returns the routings only if records were open, which may have closed since. So a
+    backward pass gets stand-ins for them.
+    """
+    if in_backward():
+        return [Book((), wants_states) for wants_states in _last_forward]
+    if torch.is_grad_enabled():
+        _last_forward[:] = [book.wants_states for book in OPEN.records]
+    return OPEN.records
+
+
+_NOW = untraced(books=_books_of_a_graph, forward_ad_is_off=forward_ad_is_off)
+
+
+def books_for(switch: nn.Module) -> list[Book]:
+    """Of the records that want to hear of this call."""
+    if torch.compiler.is_compiling():
+        return [] if is_exporting() else _NOW.books
+    if not OPEN.records or in_backward():  # there, a checkpoint repeats a call that we have
+        return []
+    return [book for book in OPEN.records if switch in book.calls]
 
 
 def report(switch: nn.Module, routing: Any, row_shape: Shape, choice: int | None = None) -> None:
@@ -80,30 +107,24 @@ def report(switch: nn.Module, routing: Any, row_shape: Shape, choice: int | None
 
 
 def wants_states(loop: nn.Module) -> bool:
-    return any(book.wants_states for book in _books_for(loop))
-
-
-def _books_for(switch: nn.Module) -> list[Book]:
-    return [book for book in OPEN.records if torch.compiler.is_compiling() or switch in book.calls]
+    return any(book.wants_states for book in books_for(loop))
 
 
 def report_for(
     switch: nn.Module, router: Any, routing: Any, row_shape: Shape, choice: int | None, states: Any
 ) -> None:
     """The same for a loop or a cascade, where `router` is whatever has the losses."""
-    books = _books_for(switch)
-    eager = not torch.compiler.is_compiling()
-    if not books or (eager and in_backward()):  # there, a checkpoint repeats a call that we have
+    books = books_for(switch)
+    if not books:
         return
     if not isinstance(routing, Routing):
         routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
     router = unwrap(router)
-    if eager:  # the caller may fill the same tensors again
-        routing = with_choice_of(routing, routing, torch.clone)
-        routing = routing if hasattr(router, "losses") else detached(routing)
+    routing = with_choice_of(routing, routing, torch.clone)  # the caller may fill them again
+    if not torch.compiler.is_compiling() and not hasattr(router, "losses"):
+        routing = detached(routing)
     has_gradients = torch.is_grad_enabled()
-    # A compiled graph can't tell a reentrant checkpoint from no_grad.
-    is_cut = in_function_forward() if eager else switch.training and not has_gradients
+    is_cut = not has_gradients and _NOW.forward_ad_is_off  # as in an autograd.Function
     call = Call(router, routing, row_shape, choice, switch.training, has_gradients, is_cut, states)
     for book in books:
         book.chain = (switch, call, book.chain)

@@ -110,7 +110,7 @@ class Stepwise(nn.Module):
         return tie(output, [], [*idle_outputs, kwargs, *(list(x.parameters()) for x in unwaited)])
 
     def _report(self, exits: Exits, states: Any = None) -> None:
-        if calls.OPEN.records:
+        if calls.books_for(self):
             steps = exits.steps()
             choice = steps if isinstance(steps, int) else None
             calls.report_for(self, None, steps, exits.row_shape, choice, states)

@@ -19,7 +19,14 @@ from flowroute import (
     capture,
     record,
 )
-from flowroute.routers import ArgmaxRouter, FixedRouter, InputRouter, LearnedHalting, TopKRouter
+from flowroute.routers import (
+    ArgmaxRouter,
+    FixedRouter,
+    GumbelRouter,
+    InputRouter,
+    LearnedHalting,
+    TopKRouter,
+)
 
 from ..helpers import chain, gradients, linears
 
@@ -339,3 +346,60 @@ def test_a_record_inside_a_compiled_step_and_around_a_checkpoint():
     sources = [x, *switch.parameters()]
     actual = torch.compile(step, backend="aot_eager")(x)
     assert_close(gradients(actual, sources), gradients(step(x), sources))
+
+
+@pytest.mark.parametrize("backward_inside", [True, False])
+@pytest.mark.parametrize(
+    ("make", "fullgraph"),
+    [
+        (lambda: MoE(4, 5, 3, z_coef=0.1), False),
+        (lambda: Switch(TopKRouter(4, 3, k=2), linears(3)), True),
+        (lambda: Switch(TopKRouter(4, 3, k=2), linears(3)), False),
+    ],
+)
+def test_a_checkpoint_around_compiled_code_is_recorded_once(
+    device, make, fullgraph, backward_inside
+):
+    model = make().to(device)
+    compiled, figures = torch.compile(model, fullgraph=fullgraph, backend="aot_eager"), []
+    x = torch.randn(8, 4, device=device, requires_grad=True)
+    sources = [x, *model.parameters()]
+    for run in (compiled, model):
+        with record(model) as rec:
+            loss = checkpoint(run, checkpoint(run, x, use_reentrant=False), use_reentrant=False)
+            loss = loss + rec.aux_loss
+            grads = gradients(loss, sources) if backward_inside else None
+        grads = grads or gradients(loss, sources)
+        unrecorded = gradients(checkpoint(run, x, use_reentrant=False), sources)
+        figures.append([grads, unrecorded, rec[""].counts])
+    assert_close(*figures)
+
+
+def test_a_compiled_record_keeps_an_index_that_the_caller_fills_again():
+    switch = Switch(InputRouter("to"), linears(2))
+    compiled, to = torch.compile(switch, fullgraph=True, backend="aot_eager"), torch.zeros(3).long()
+    with record(switch) as rec:
+        for branch in (0, 1):
+            compiled(torch.ones(3, 4), to=to.fill_(branch))
+    assert rec[""].counts.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_compiled_call_without_gradients_has_its_losses(mode):
+    moe, x, losses = MoE(4, 5, 3), torch.randn(6, 4), []
+    for run in (torch.compile(moe, fullgraph=True, backend="aot_eager"), moe):
+        with mode(), record(moe) as rec:
+            run(x)
+        losses.append(rec.aux_loss)
+    assert_close(*losses)
+
+
+def test_a_temperature_can_be_annealed_under_compile():
+    switch, x = Switch(GumbelRouter(4, 2), linears(2)), torch.randn(6, 4)
+    compiled, grads = torch.compile(switch, fullgraph=True, backend="aot_eager"), []
+    for step in range(12):
+        switch.router.temperature = 0.9**step
+        for run in (compiled, switch):
+            torch.manual_seed(step)
+            grads.append(gradients(run(x), [switch.router.weight]))
+        assert_close(*grads[-2:])
