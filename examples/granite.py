@@ -11,12 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from tqdm import trange
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, GraniteMoeConfig
 
 import flowroute.hf
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 IMPLEMENTATIONS = ("eager", "grouped_mm", "flowroute")
+
+
+def load(name: str, quick: bool) -> tuple[Any, Any]:
+    if not quick:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return AutoTokenizer.from_pretrained(name), model
+    print("Quick mode: a tiny random Granite that reads bytes, and not the checkpoint.")
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
+    # With weights as small as the default ones, the experts would hardly change a token.
+    config = GraniteMoeConfig(vocab_size=384, num_hidden_layers=2, initializer_range=0.3, **sizes)
+    tokenizer = ByT5Tokenizer(chat_template="{{ messages[0].content[:200] }}")
+    return tokenizer, AutoModelForCausalLM.from_config(config)
 
 
 @torch.inference_mode()
@@ -37,11 +49,13 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--tokens", type=int, default=16, help="how many to generate; 2 or more")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights of --quick")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    torch.manual_seed(args.seed)
+    tokenizer, model = load(args.model, args.quick)
     model.to(args.device).eval()
     flowroute.hf.register()
 

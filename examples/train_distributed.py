@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import trange
+from tqdm import tqdm, trange
 
 from flowroute import Flow, FlowBuilder, GroupedMLP, MoE, record, update_routers
 from flowroute.distributed import (
@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("--parallel", choices=["experts", "fsdp", "ddp"], default="experts")
     parser.add_argument("--expert-ranks", type=int, default=0, help="for a 2-D mesh; 0 is all")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--quick", dest="steps", action="store_const", const=15, help="15 steps")
     parser.add_argument("--batch", type=int, default=512, help="rows over all ranks")
     parser.add_argument("--checkpoint", type=Path, help="a folder to load from and save to")
     parser.add_argument("--seed", type=int, default=0)
@@ -95,7 +96,7 @@ def main() -> None:
     if args.checkpoint and (args.checkpoint / ".metadata").exists():
         load_checkpoint(args.checkpoint, model, optimizer)
 
-    for step in trange(args.steps, disable=None if is_first else True):
+    for step in trange(args.steps, disable=not is_first):
         batch = own_rows(windows, args.batch, generator).to(device)
         with record(model, group=dist.group.WORLD) as rec:
             logits = model(batch[:, :-1])
@@ -112,7 +113,7 @@ def main() -> None:
             dist.all_reduce(mean := loss.detach() / world)
             if is_first:
                 load = rec["first.moe"].counts.tolist()
-                print(f"step {step + 1}: loss {mean:.4f}, rows per expert {load}")
+                tqdm.write(f"step {step + 1}: loss {mean:.4f}, rows per expert {load}")
 
     if args.checkpoint:
         save_checkpoint(args.checkpoint, model, optimizer)

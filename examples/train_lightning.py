@@ -1,4 +1,4 @@
-"""A mixture of experts on handwritten digits in Lightning, on one process or several.
+"""The model of train_plain.py in Lightning, on one process or several.
 
     python examples/train_lightning.py --devices 2 --parallel experts
 
@@ -12,12 +12,11 @@ import lightning
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from train_plain import DigitNet, make_loaders
 
-from flowroute import FlowBuilder, MoE, record
+from flowroute import record
 from flowroute.distributed import clip_grad_norm_, expert_parallel, expert_parameters
 from flowroute.lightning import RoutingMonitor, UpdateRouters
 
@@ -26,12 +25,7 @@ class Classifier(lightning.LightningModule):
     def __init__(self, width: int = 64, n_experts: int = 8) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.flow = (
-            FlowBuilder(nn.Linear(64, width))
-            .also(MoE(width, 2 * width, n_experts, k=2, bias_rate=1e-3))
-            .through(nn.Linear(width, 10))
-            .build()
-        )
+        self.flow = DigitNet(width, n_experts)
 
     def configure_model(self) -> None:
         """Only `ModelParallelStrategy` has a mesh. Lightning calls this again for each stage."""
@@ -47,9 +41,7 @@ class Classifier(lightning.LightningModule):
         return nn.functional.cross_entropy(logits, labels) + rec.aux_loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        images, labels = batch
-        accuracy = (self.flow(images).argmax(-1) == labels).float().mean()
-        self.log("accuracy", accuracy, prog_bar=True, sync_dist=True)
+        self.log("accuracy", self.flow.accuracy(*batch), prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-2)
@@ -66,13 +58,12 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=1, help="machines")
     parser.add_argument("--parallel", choices=["ddp", "experts"], default="ddp")
     parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--quick", dest="epochs", action="store_const", const=2, help="2 epochs")
     parser.add_argument("--output", default="logs", help="a folder for metrics and checkpoints")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
     lightning.seed_everything(args.seed)
-    images, labels = map(torch.tensor, load_digits(return_X_y=True))
-    training, held_out = random_split(TensorDataset(images.float() / 16, labels), [0.8, 0.2])
     world = args.devices * args.nodes
     strategy: Any = "auto"
     if args.parallel == "experts":
@@ -87,8 +78,7 @@ def main() -> None:
         logger=CSVLogger(args.output),
         log_every_n_steps=10,
     )
-    loaders = DataLoader(training, 64 // world, shuffle=True), DataLoader(held_out, 64)
-    trainer.fit(Classifier(), *loaders)
+    trainer.fit(Classifier(), *make_loaders(args.seed, 64 // world))
     for key, value in sorted(trainer.callback_metrics.items()):
         if "/train/" not in key:
             trainer.print(f"{key}: {value:.3f}")

@@ -9,12 +9,22 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, LlamaConfig
 
 import flowroute
 from flowroute import patterns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(name: str, quick: bool) -> tuple[Any, Any]:
+    if not quick:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return AutoTokenizer.from_pretrained(name), model
+    print("Quick mode: a tiny random Llama that reads bytes, and not the checkpoint.")
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=384, num_hidden_layers=2, **sizes)
+    return ByT5Tokenizer(), AutoModelForCausalLM.from_config(config)
 
 
 def main() -> None:
@@ -23,13 +33,13 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=4)
     parser.add_argument("--k", type=int, default=1, help="experts per token")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)
-    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    tokenizer, model = load(args.model, args.quick)
     model.to(args.device).eval()
     text = inspect.getdoc(flowroute.Switch)
     ids = tokenizer(text, return_tensors="pt")["input_ids"][:, :128].to(args.device)

@@ -1,8 +1,13 @@
 """Running the scripts in examples/."""
 
+import contextlib
+import io
+import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 
@@ -13,3 +18,20 @@ def run_example(script, *arguments):
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_here(script, *arguments):
+    """The same in this process, which spares the seconds that importing a large library takes."""
+    path = ROOT / "examples" / script
+    with (
+        mock.patch.object(sys, "argv", [str(path), *arguments]),
+        mock.patch.object(sys, "path", [str(path.parent), *sys.path]),
+        mock.patch.dict(os.environ),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    return printed.getvalue()
