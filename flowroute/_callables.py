@@ -14,6 +14,8 @@ from ._torch import unwrap
 from ._traced import name_of
 from .errors import FlowError, kind_of
 
+Layer = Callable[..., Any]  # a module or a function
+
 
 class Function(nn.Module):
     """A plain callable as a module, so that it has a path and hooks like any other child."""

@@ -104,9 +104,11 @@ def require_one_of(value: Any, name: str, allowed: Sequence[str]) -> str:
     return str(value)
 
 
-def require_options(options: Iterable[str], cls: type) -> None:
-    """Refuse an option that is passed on to `cls`, which has no such keyword."""
+def require_options(options: Iterable[str], cls: type, via: type | None = None) -> None:
+    """Refuse an option that is passed on to `cls`, perhaps `via` a class with its own."""
     known = vars(cls)["__init__"].__kwdefaults__ or {}
     for option in options:
         if option not in known:
-            raise FlowError(f"{cls.__name__} has no option {option!r}. {suggest(option, known)}")
+            own = {} if via is None else vars(via)["__init__"].__kwdefaults__
+            owner = cls.__name__ if via is None else f"{via.__name__}, with its {cls.__name__},"
+            raise FlowError(f"{owner} has no option {option!r}. {suggest(option, own | known)}")

@@ -3,6 +3,8 @@
 `stored/NAME_N.pt` was written by `write` when `storage.FORMAT` was N. Never write one again.
 """
 
+import importlib
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import flowroute
 from flowroute import (
     Cascade,
     Flow,
@@ -20,11 +23,13 @@ from flowroute import (
     MoE,
     SoftMoE,
     from_module,
+    hf,
     patterns,
     record,
     update_routers,
 )
 from flowroute.distributed import load_checkpoint, save_checkpoint
+from flowroute.flow.shapes.fakes import _Opaque
 from flowroute.graph import storage
 from flowroute.lightning import RoutingMonitor
 from flowroute.routers import (
@@ -129,8 +134,15 @@ def edited():
     return flow.eval()
 
 
-FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2}
+def adapted():
+    shared = hf._GatedExpert(nn.Linear(3, 3), nn.Linear(3, 1))  # as `from_block` makes for Qwen2
+    builder = FlowBuilder(MoE(3, 2, 4, shared=shared, backend="torch"))
+    return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
+
+
+FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2}
 MODELS = {
+    "adapted": (adapted, lambda: (torch.randn(2, 4, 3),)),
     "edited": (edited, lambda: (torch.randn(6, 3),)),
     "flow": (one_of_everything, lambda: (torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))),
     "mixtures": (mixtures, lambda: (torch.randn(2, 4, 3), torch.randint(99, (2, 4)))),
@@ -177,6 +189,16 @@ def test_a_stored_flow_can_be_edited(stored):
     with flow.edit() as g:
         g.insert("nothing", nn.Identity(), after="x")
     assert_close(observe(flow, stored["inputs"]), stored["observed"])
+
+
+def test_every_class_of_module_is_in_a_stored_flow():
+    names = [x.name for x in pkgutil.walk_packages(flowroute.__path__, "flowroute.")]
+    files = [importlib.import_module(name) for name in names if ".kernels." not in name]
+    classes = {x for file in files for x in vars(file).values() if isinstance(x, type)}
+    ours = {x for x in classes if issubclass(x, nn.Module) and "flowroute" in x.__module__}
+    flows = [torch.load(path, weights_only=False)["flow"] for path in FOLDER.glob("*.pt")]
+    kept = {cls for flow in flows for module in flow.modules() for cls in type(module).__mro__}
+    assert ours - kept == {_Opaque}  # it lives only during a pass on fake tensors
 
 
 def test_a_flow_from_a_later_version_is_refused():

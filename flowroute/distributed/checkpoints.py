@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.optim import Optimizer
 
+from .._paths import modules_by_path
 from ..errors import FlowError, kind_of
 from ..experts.grouped import GroupedMLP
-from ..routing.calls import modules_by_path
 from .guards import require_shape
 
 _MODEL, _OPTIMIZER = "state_dict", "optimizer_0"

@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._paths import modules_by_path
 from .._torch import is_fsdp_managed, never_compiled
 from ..errors import FlowError, count_of, kind_of
 from ..experts.activations import Activation
 from ..experts.grouped import GroupedMLP
 from ..experts.plain import Weights
-from ..routing.calls import modules_by_path
 from ..routing.choice import Routing
 from . import guards
 from .exchange import run_sharded

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import accepts
+from .._torch import unwrap
 from ..errors import FlowError, locate, require_number, shape_or_kind
-from ..routers.capacity import capacity, fraction
+from ..routers.capacity import Ratio, capacity, fraction
 from ..routers.scoring import LinearScorer
 from ..routing import calls, streams
 from ..routing.choice import Routing
@@ -51,8 +52,17 @@ class MixtureOfDepths(Switch):
         router = _DepthRouter(dim, share, device=device, dtype=dtype)
         branches = {"block": block, "skip": nn.Identity()}
         super().__init__(router, branches, row_dims=2, per_row=per_row, whole=whole)
-        self.share = router.share
         self.residual = residual
+
+    @property
+    def share(self) -> float:
+        """Assign it to run more or fewer tokens."""
+        numerator, denominator = self._child("router").share
+        return float(numerator / denominator)
+
+    @share.setter
+    def share(self, share: float) -> None:
+        unwrap(self.router).share = _as_ratio(share)
 
     def _run(self, x: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]) -> Any:
         rows = streams.row_shape(x, 2, per_row)
@@ -72,7 +82,7 @@ class MixtureOfDepths(Switch):
         # A sequence with fewer chosen tokens than k fills up with its padding, of which it always
         # has enough. Tokens that were passed over stay out of the block's sight.
         priority = torch.where(chosen, 0, torch.where(valid, 2, 1))
-        picks = stable_order(priority)[:, : capacity(rows[1], self.share)]
+        picks = stable_order(priority)[:, : capacity(rows[1], self._child("router").share)]
         picks = picks.sort(dim=1).values  # [B, k]
         sequences = torch.arange(rows[0], device=x.device)[:, None]
 
@@ -105,10 +115,14 @@ class MixtureOfDepths(Switch):
         return out
 
 
+def _as_ratio(share: float) -> Ratio:
+    return fraction(require_number(share, "share", above=0, at_most=1))
+
+
 class _DepthRouter(LinearScorer):
     def __init__(self, dim: int, share: float, **place: Any) -> None:
         super().__init__(dim, 1, **place)
-        self.share = fraction(require_number(share, "share", above=0, at_most=1))
+        self.share = _as_ratio(share)
 
     def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
         stream, valid = self._without_padding(stream, valid)

@@ -80,7 +80,7 @@ class GroupedMLP(StackedBranches):
 
     @compiled_by_structure
     def forward(
-        self, x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None = None
+        self, x: Tensor, index: Tensor, weight: Tensor | None = None, keep: Tensor | None = None
     ) -> Tensor:
         """[T, dim], with `index`, `weight` and `keep` of [T, k] -> [T, dim]."""
         refuse_jit_trace("each row")

@@ -17,6 +17,8 @@ from .grouped import GroupedMLP, require_float
 class MoE(Switch):
     """A mixture-of-experts layer: a `Switch(TopKRouter, GroupedMLP, row_dims=-1)`.
 
+    It maps `[..., dim]` to the same. A call may pass `valid`, a mask that is false for padding.
+
     Args:
         dim, hidden, n_experts, activation, gated, bias, backend: As for `GroupedMLP`.
         k: How many experts the default router picks for each row.
@@ -47,7 +49,7 @@ class MoE(Switch):
     ) -> None:
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         kind: dict[str, Any] = {"activation": activation, "gated": gated, "bias": bias, **place}
-        require_options(router_options, TopKRouter)
+        require_options(router_options, TopKRouter, via=MoE)
         require_float(dtype)  # before the router meets it
         if router is None:
             router = TopKRouter(dim, n_experts, k, **router_options, **place)

@@ -121,8 +121,8 @@ def _on_triton(call: _Call) -> tuple[Tensor, Tensor, Order]:
 def _kernels(x: Tensor, weights: Weights) -> Any:
     if importlib.util.find_spec("triton") is None:
         raise FlowError(
-            "backend='triton' needs the package triton, which is not installed. Install it, or "
-            "use backend='torch'."
+            "backend='triton' needs the package triton, which is not installed. Run `pip install "
+            "triton`, or use backend='torch'."
         )
     from .kernels import launch
 

@@ -1,12 +1,12 @@
 """`FlowBuilder`: the verbs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .._callables import accepts, as_module, takes_arguments
+from .._callables import Layer, accepts, as_module, takes_arguments
 from ..errors import FlowError, locate, require_options
 from ..graph.wiring import Port
 from ..routing.cascade import Cascade
@@ -18,8 +18,6 @@ from . import inputs, names
 from .draft import Draft
 from .flow import Flow
 from .merge import Merge
-
-Layer = Callable[..., Any]  # a module or a function
 
 
 class FlowBuilder:
@@ -177,6 +175,8 @@ class FlowBuilder:
                 ".merge() has no parallel paths to join. Open them with .split(), or with .at() "
                 "and several ports."
             )
+        if dim != -1 and how not in ("cat", "stack"):
+            raise FlowError("Only 'cat' and 'stack' merge along a dimension. Leave `dim` out.")
         layer: nn.Module
         if isinstance(how, str):
             layer, default = Merge(str.__str__(how), dim), str.__str__(how)

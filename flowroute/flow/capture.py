@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._blocks import opened
 from .._torch import children_of, unwrap, version_of
 from ..errors import FlowError, MissingKeyError, kind_of, locate, suggest
 from ..graph.wiring import Port
-from ..routing.calls import opened
 from ..routing.streams import flatten, unflatten
 from . import taps
 from .flow import Flow

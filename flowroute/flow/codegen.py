@@ -161,7 +161,7 @@ class _Writer:
     def _call(self, node: Node, step: int) -> None:
         arguments = [self._variables[port] for port in node.args]
         if node.name in self._copying:
-            arguments = [f"{self._helper('copy_of', cloned)}({x})" for x in arguments]
+            arguments = [f"{self._helper('cloned', cloned)}({x})" for x in arguments]
         for keyword, port in node.kwargs:
             value = self._variables[port]
             known = keyword in self._inputs

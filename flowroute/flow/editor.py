@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._callables import as_module
+from .._callables import Layer, as_module
 from ..errors import FlowError, locate, suggest
 from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
 from ..graph.wiring import Node
@@ -19,7 +19,6 @@ from .members import MISSING, Staging, member_at, prefixes_of
 if TYPE_CHECKING:
     from .flow import Flow
 
-Layer = Callable[..., Any]  # a module or a function
 P = ParamSpec("P")
 T = TypeVar("T")
 

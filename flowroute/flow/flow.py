@@ -20,8 +20,8 @@ from . import in_place, names, nesting, taps
 from .codegen import generate
 from .draft import Draft
 from .editor import Editor
+from .forward_method import with_the_flows_signature
 from .members import Staging
-from .signing import with_the_flows_signature
 from .transaction import check_shapes, editing
 from .view import Graph, graph_of
 
@@ -111,6 +111,7 @@ class Flow(nn.Module):
     @with_the_flows_signature
     @never_a_start
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the graph on its inputs, which go by position or by name."""
         program = self._program
         try:
             if taps.OPEN and taps.concern(self):

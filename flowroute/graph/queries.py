@@ -21,6 +21,7 @@ class NodeView:
 
     @property
     def name(self) -> str:
+        """Its name in the flow."""
         return self._node.name
 
     @property
@@ -30,6 +31,7 @@ class NodeView:
 
     @property
     def outputs(self) -> list[str]:
+        """The ports that it makes."""
         return [str(port) for port in self._node.writes]
 
     @property
@@ -79,6 +81,7 @@ class Queries:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
+        """What `build` was given under that name."""
         return MappingProxyType(self._wiring.metadata)
 
     @property
@@ -88,6 +91,7 @@ class Queries:
 
     @property
     def inputs(self) -> list[str]:
+        """The names of the flow's inputs, in their order."""
         return list(self._wiring.inputs)
 
     @property
@@ -98,6 +102,7 @@ class Queries:
 
     @property
     def tags(self) -> dict[str, str]:
+        """The port that each tag names."""
         return {name: str(port) for name, port in self._wiring.tags.items()}
 
     @property
@@ -106,10 +111,8 @@ class Queries:
         nodes = self._wiring.order
         return [(str(port), f"{n.name}:{slot}") for n in nodes for slot, port in n.feeds]
 
-    def find(
-        self, kind: Any = None, *, where: Callable[[NodeView], bool] | None = None
-    ) -> list[str]:
-        """The nodes of a `kind`, for which `where(node)` is true.
+    def find(self, kind: Any = None, *, where: Callable[[Any], bool] | None = None) -> list[str]:
+        """The nodes of a `kind`, for which `where(module)` is true.
 
         A kind is a module class, a function that a node calls, or a tuple of these.
         """
@@ -118,12 +121,12 @@ class Queries:
             if not callable(one) or isinstance(one, nn.Module):
                 raise FlowError(f"The kind is {kind_of(one)}. Pass a module class or a function.")
         if where is not None and not callable(where):
-            raise FlowError(f"`where` is {kind_of(where)}. Pass a function of a node.")
+            raise FlowError(f"`where` is {kind_of(where)}. Pass a function of a module.")
         nodes = [NodeView(node, self._module_at(node.path)) for node in self._wiring.order]
         nodes = [node for node in nodes if kind is None or is_kind(node.module, kinds)]
         if not nodes and getattr(kind, "__name__", None) == "<lambda>":
             raise FlowError("No node calls that lambda. If it is a predicate, pass it as `where=`.")
-        return [node.name for node in nodes if where is None or where(node)]
+        return [node.name for node in nodes if where is None or where(node.module)]
 
     def producer(self, port: str) -> str | None:
         """The node that makes a port's value, or None if the flow takes or owns that value.

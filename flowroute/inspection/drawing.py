@@ -31,10 +31,12 @@ class Drawing:
 
     @property
     def dot(self) -> str:
+        """Its source for Graphviz."""
         return as_dot(self._scene)
 
     @property
     def mermaid(self) -> str:
+        """Its source for Mermaid, which Markdown pages can show."""
         return as_mermaid(self._scene)
 
     @functools.cached_property
@@ -114,7 +116,8 @@ def draw(
 
     Args:
         example, keywords: A call of the flow, for the shapes on the edges. Without one they come
-            from `profile`, or from the declared inputs.
+            from `profile`, or from the declared inputs. Pass an input that has one of the next
+            three names by position.
         record: From `flowroute.record`. The edges then show their share of the rows.
         profile: From `flowroute.profile`. The nodes then show their time, and the edges the shares
             of its example.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .._paths import below
 from .._torch import unwrap
 from ..flow.flow import Flow
 from ..flow.parts import parts_of
-from ..flow.shapes.twins import below
 from ..routing.gate import Gate
 from ..routing.stepwise import Stepwise
 from ..routing.switch import Switch

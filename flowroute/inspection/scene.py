@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from torch import nn
 
+from .._paths import below
 from .._traced import name_of
 from ..flow.flow import Flow
 from ..flow.merge import Merge
 from ..flow.names import kind_name
 from ..flow.shapes.specs import describe
-from ..flow.shapes.twins import below
 from ..graph.wiring import Port, Wiring
 from ..routing.cascade import Cascade
 from ..routing.gate import Gate

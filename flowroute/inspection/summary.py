@@ -45,6 +45,8 @@ class Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class Row(Figures):
+    """The figures of one node, with its type and its output."""
+
     type: str
     output: Any  # as in `shapes`
     _name: str = field(repr=False)
@@ -58,7 +60,7 @@ class Summary(Figures):
 
     trainable_parameters: int
     rows: Mapping[str, Row]
-    counts: Mapping[str, int]  # of "nodes", "edges", "inputs" and "outputs"
+    graph_size: Mapping[str, int]  # of "nodes", "edges", "inputs" and "outputs"
     types: Mapping[str, int]  # nodes by type
     _title: str
     _notes: list[str]
@@ -89,7 +91,13 @@ def summary(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
 
 
 def profile(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
-    """A `summary` with the measured `seconds` of each node, in a forward pass without gradients."""
+    """A `summary` with the measured `seconds` of each node, in a forward pass without gradients.
+
+    >>> import torch
+    >>> from flowroute import FlowBuilder
+    >>> profile(FlowBuilder(nn.Linear(4, 8)).build(), torch.randn(10, 4)).rows["linear"].seconds > 0
+    True
+    """
     trial = Trial(flow, example, keywords)
     if obstacle := why_not_real(trial.model, trial.example):
         raise FlowError(f"The flow can't be timed: {obstacle}.")
@@ -152,7 +160,7 @@ class _Survey:
             **self._figures(""),
             trainable_parameters=trainable,
             rows=rows,
-            counts=self._counts(),
+            graph_size=self._counts(),
             types=dict(Counter(kind_name(part.module) for part in self.root.parts).most_common()),
             _title=model.graph.name if isinstance(model, Flow) else kind_name(model),
             _notes=[*self.notes, *self._why_unknown()],

@@ -78,7 +78,9 @@ def _cells(summary: "Summary", indent: str) -> list[list[str]]:
 
 
 def _footer(summary: "Summary") -> list[str]:
-    counts = ", ".join(count_of(n, noun.removesuffix("s")) for noun, n in summary.counts.items())
+    counts = ", ".join(
+        count_of(n, noun.removesuffix("s")) for noun, n in summary.graph_size.items()
+    )
     types = ", ".join(f"{n} {shortened(kind)}" for kind, n in summary.types.items())
     lines = [f"{counts}. {types}." if types else f"{counts}."]
     if summary.trainable_parameters != summary.parameters:

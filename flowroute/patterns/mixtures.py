@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .._paths import modules_by_path
 from .._torch import children_of, has_hooks, shallow_copy
 from ..errors import FlowError, require_options, require_size
 from ..experts.grouped import GroupedMLP
@@ -15,7 +16,6 @@ from ..flow.flow import Flow
 from ..flow.members import prefixes_of
 from ..routers import TopKRouter
 from ..routers.learned import LearnedRouter
-from ..routing.calls import modules_by_path
 from ..routing.switch import Switch
 from .dense import MLP, dense_copy
 from .language import op

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from torch import nn
 
 from .._kinds import is_kind
+from .._paths import below
 from .._torch import children_of, unwrap
 from ..errors import FlowError, kind_of
 from ..flow import nesting
@@ -22,7 +23,6 @@ from ..flow.flow import Flow
 from ..flow.members import Scope, module_at
 from ..flow.names import kind_name
 from ..flow.shapes.inference import Trial
-from ..flow.shapes.twins import below
 from ..flow.tracing.convert import from_module, must_stay_whole
 from ..graph.rewiring import OUTPUTS, TAGS
 from ..graph.wiring import Input, Node, Port, Slot, Wiring

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from .._paths import below
 from .._torch import unwrap
 from ..errors import FlowError, count_of, locate
 from ..flow import names, signatures
@@ -14,7 +15,6 @@ from ..flow.editor import Editor
 from ..flow.flow import Flow
 from ..flow.in_place import returns_new_tensor
 from ..flow.members import MISSING, member_at
-from ..flow.shapes.twins import below
 from ..flow.transaction import land
 from ..graph.wiring import Node, Port
 from .matches import Match

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._callables import require_callable
 from ..errors import FlowError, require_number, shape_or_kind
 from ..routing.choice import Routing
+from ..routing.ponder import Ponders
 from .learned import Losses
 from .scoring import LinearScorer
 
@@ -58,7 +59,7 @@ class ThresholdHalting(nn.Module):
         return f"threshold={self.threshold}"
 
 
-class LearnedHalting(LinearScorer):
+class LearnedHalting(LinearScorer, Ponders):
     """Adaptive computation time: a linear layer gives each step a probability of being the last.
 
     A row halts once its probabilities sum to `1 - epsilon`, and its last step gets what is left of

@@ -76,6 +76,8 @@ class TopKRouter(LearnedRouter):
         super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
         self.k = self._check_k(k)
         self.score = require_one_of(score, "score", ("softmax", "sigmoid"))
+        if normalize not in (None, True, False, "detach"):
+            raise FlowError(f"normalize is {normalize!r}. Pass None, a bool or 'detach'.")
         self.normalize = normalize
         self.scale = require_number(scale, "scale", above=0)
         self.n_groups, self.k_groups, self.group_best = self._groups(n_groups, k_groups, group_best)
@@ -108,6 +110,14 @@ class TopKRouter(LearnedRouter):
         if best > size:
             raise FlowError(f"group_best is {best}, but a group has {size} branches. Lower it.")
         return n_groups, k_groups, best
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "bias_rate" and value is not None and getattr(self, "balance_bias", 0) is None:
+            raise FlowError(
+                "The router was made without a bias to move. Pass bias_rate to its constructor: "
+                "0 will do until you need it."
+            )
+        super().__setattr__(name, value)
 
     @property
     def capacity_factor(self) -> float | None:

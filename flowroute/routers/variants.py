@@ -170,7 +170,16 @@ class ExpertChoiceRouter(LearnedRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, 0.0, device=device, dtype=dtype)
-        self._capacity = fraction(require_number(capacity_factor, "capacity_factor", above=0))
+        self.capacity_factor = capacity_factor
+
+    @property
+    def capacity_factor(self) -> float:
+        """The mean number of branches per row."""
+        return self._capacity[0] / self._capacity[1]
+
+    @capacity_factor.setter
+    def capacity_factor(self, factor: float) -> None:
+        self._capacity = fraction(require_number(factor, "capacity_factor", above=0))
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         scores = logits.softmax(-1)

@@ -1,21 +1,17 @@
 """How a switch's calls reach the records that are open, while the switch itself keeps nothing."""
 
-import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._frames import untraced
-from .._torch import children_of, forward_ad_is_off, in_backward, is_exporting, unwrap
-from ..errors import FlowError, kind_of
+from .._torch import forward_ad_is_off, in_backward, is_exporting, unwrap
 from .choice import Routing
 from .streams import Shape
-
-T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -72,7 +68,6 @@ class _Open(threading.local):
 
 
 OPEN = _Open()
-_lock = threading.Lock()
 _last_forward: list[bool] = []  # `wants_states` of the records around the last one with gradients
 
 
@@ -130,17 +125,6 @@ def report_for(
         book.chain = (switch, call, book.chain)
 
 
-@contextlib.contextmanager
-def opened(item: T, among: list[T]) -> Iterator[None]:
-    with _lock:  # some of these lists are shared by all threads
-        among.append(item)
-    try:
-        yield
-    finally:
-        with _lock:
-            among[:] = [other for other in among if other is not item]
-
-
 def with_choice_of(source: Routing, routing: Routing, move: Callable[[Tensor], Tensor]) -> Routing:
     """`routing` with the index and masks of `source`, each put through `move`."""
     keep, valid = (None if mask is None else move(mask) for mask in (source.keep, source.valid))
@@ -152,20 +136,3 @@ def detached(routing: Routing) -> Routing:
         name: x.detach() for name, x in vars(routing).items() if isinstance(x, Tensor)
     }
     return dataclasses.replace(routing, **tensors)
-
-
-def modules_by_path(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """As `named_modules`, but for the wrappers of DDP, `torch.compile` and checkpointing."""
-    if not isinstance(model, nn.Module):
-        raise FlowError(f"The model is {kind_of(model)}. Pass the module that holds the switches.")
-    seen: set[int] = set()
-    stack = [("", model)]
-    while stack:
-        path, module = stack.pop()
-        module = unwrap(module)
-        if module is None or id(module) in seen:
-            continue
-        seen.add(id(module))
-        yield path, module
-        prefix = f"{path}." if path else ""
-        stack += [(prefix + name, child) for name, child in reversed(children_of(module).items())]

@@ -1,20 +1,19 @@
 """`Cascade`: early exit."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from .._callables import as_module
+from .._callables import Layer, as_module
 from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, count_of, kind_of
 from . import streams
 from .idle import Idle
+from .ponder import Ponders
 from .stepwise import Arguments, Stepwise, call
 from .streams import cloned
-
-Layer = Callable[..., Any]  # a module or a function
 
 
 class Cascade(Stepwise):
@@ -59,13 +58,14 @@ class Cascade(Stepwise):
                 f"The cascade has {count_of(len(self.stages), 'stage')} and "
                 f"{count_of(len(self.heads), 'head')}. Pass stages, and a head for each."
             )
-        if hasattr(unwrap(until), "ponder_coef"):
+        if isinstance(unwrap(until), Ponders):
             raise FlowError("Learned halting is for a Loop. Use ThresholdHalting, or a function.")
         self.until = as_module(until, "`until`")
         self.all_exits = all_exits
 
     @compiled_by_structure
     def forward(self, stream: Any, *, all_exits: bool | None = None, **kwargs: Any) -> Any:
+        """Each row's output from the head at which it left."""
         return self._run(stream, self.all_exits if all_exits is None else all_exits, kwargs)
 
     @whole_or_eager

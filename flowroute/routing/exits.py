@@ -80,7 +80,7 @@ class Exits:
         ]
         # A copy, or a few rows would keep the memory of all that were gathered with them.
         rows_staying, rows_leaving = rows.split_with_sizes(tally.counts)
-        self._keep(step, streams.copy_of(parts[0][1]), rows_leaving, leaving)
+        self._keep(step, streams.contiguous_copy(parts[0][1]), rows_leaving, leaving)
         self.rows, self.count = rows_staying, staying
         return tuple(stay for stay, _ in parts)
 

@@ -49,7 +49,7 @@ def group(
     counts = [n_rows if number == choice else 0 for number in range(len(keys))]
     # One index for one row may as well be a per-row router's, on the last batch of an epoch.
     maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
-    inputs = streams.copy_of(source) if maybe_per_row else source
+    inputs = streams.contiguous_copy(source) if maybe_per_row else source
     return Groups(
         {choice: inputs}, counts, source, shape, choice=choice, keeps_rows=len(shape) != 1
     )
@@ -64,7 +64,7 @@ def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Grou
     if len(busy) == 1 and slots.k == 1 and tally.dropped is None:
         # A copy, or a branch that works in place would change the caller's stream only on the
         # days when all rows agree.
-        inputs = {busy[0]: streams.copy_of(source)}
+        inputs = {busy[0]: streams.contiguous_copy(source)}
         return Groups(inputs, tally.counts, source, shape, weight=slots.weight)
 
     plan = dispatch.plan(tally, slots.k)

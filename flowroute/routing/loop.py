@@ -1,22 +1,20 @@
 """`Loop`: a body that repeats, and rows that stop costing compute once they are done."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._callables import as_module
+from .._callables import Layer, as_module
 from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, require_size
 from . import calls, streams
 from .exits import Exits
 from .idle import Idle
-from .ponder import Pondering
+from .ponder import Pondering, Ponders
 from .stepwise import Arguments, Stepwise, call
 from .streams import cloned
-
-Layer = Callable[..., Any]  # a module or a function
 
 
 class Loop(Stepwise):
@@ -61,7 +59,7 @@ class Loop(Stepwise):
             )
         if times is None and max_steps is None:
             raise FlowError("A loop with a condition might never end. Pass `max_steps`.")
-        if hasattr(unwrap(while_), "ponder_coef"):
+        if isinstance(unwrap(while_), Ponders):
             raise FlowError("Learned halting weighs the result of each step. Pass it as `until`.")
         self.body = as_module(body, "The body")
         self.until = None if until is None else as_module(until, "`until`")
@@ -71,6 +69,7 @@ class Loop(Stepwise):
 
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
+        """Each row's stream after its last step."""
         return self._run(stream, kwargs)
 
     @whole_or_eager
@@ -137,7 +136,7 @@ class Loop(Stepwise):
         return min(bound for bound in (self.times, self.max_steps) if bound is not None)
 
     def _ponders(self) -> bool:
-        return hasattr(unwrap(self.until), "ponder_coef")
+        return isinstance(unwrap(self.until), Ponders)
 
     def _parts(self) -> list[nn.Module]:
         return [self.body]

@@ -32,7 +32,7 @@ def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict | Stac
         )
     if len(container) < 2:
         raise FlowError(
-            f"A switch needs at least two branches, but got {len(container)}. "
+            f"Routing needs at least two branches, but got {len(container)}. "
             "Add another, such as nn.Identity()."
         )
     return container

@@ -17,6 +17,12 @@ from .stepwise import call
 from .streams import cloned
 
 
+class Ponders:
+    """A loop's `until` that returns probabilities of halting, and not bools."""
+
+    epsilon: float  # a row halts once they sum to 1 - epsilon
+
+
 class Pondering:
     """One call of a loop whose `until` gives each row a probability of halting."""
 

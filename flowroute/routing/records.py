@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._blocks import opened
+from .._paths import modules_by_path
 from ..errors import FlowError, MissingKeyError, kind_of, suggest
 from . import calls, replays
 from .choice import Key
@@ -81,7 +83,7 @@ def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> It
     entries = {path: _entry(path, calls.Log(book, switch)) for path, switch in switches.items()}
     ranks = process_group(group)
     pool = None if ranks is None else Pool(list(entries.values()), ranks)
-    with calls.opened(book, calls.OPEN.records):
+    with opened(book, calls.OPEN.records):
         yield Record(entries, pool)
     if pool is not None:
         pool.close()
@@ -108,12 +110,12 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
         switch: replays.Tape(entry._path, entry._log.calls())
         for switch, entry in paired(model, rec)
     }
-    with calls.opened(tapes, replays.OPEN):
+    with opened(tapes, replays.OPEN):
         yield
 
 
 def _switches_in(model: nn.Module) -> dict[str, nn.Module]:
-    return {p: m for p, m in calls.modules_by_path(model) if isinstance(m, (Switch, Stepwise))}
+    return {p: m for p, m in modules_by_path(model) if isinstance(m, (Switch, Stepwise))}
 
 
 def _entry(path: str, log: calls.Log) -> SwitchRecord:

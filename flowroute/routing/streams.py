@@ -133,7 +133,7 @@ def cloned(stream: Any) -> Any:
     return map_tensors(torch.clone, stream)
 
 
-def copy_of(stream: Any) -> Any:
+def contiguous_copy(stream: Any) -> Any:
     """A copy that is contiguous, as gathered rows are."""
     return map_tensors(lambda x: x.clone(memory_format=torch.contiguous_format), stream)
 

@@ -83,6 +83,7 @@ class Switch(nn.Module):
 
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
+        """`route`, and then `run`."""
         if "routing" in kwargs:
             raise FlowError(
                 "The keyword 'routing' is taken by Switch.run. Give yours another name, or call "

@@ -135,7 +135,7 @@ def test_nodes_are_named_by_their_paths_and_serve_every_tool():
     assert flow.graph.find(operator.iadd) == ["layers.0.add", "layers.1.add"]
     assert flow.graph.consumers("layers.0.relu_1") == ["layers.1.conv1", "layers.1.add"]
     assert flow.layers[1].conv1 is flow.graph.nodes["layers.1.conv1"].module
-    assert "copy_of" not in flow.code
+    assert "cloned" not in flow.code
     with capture(flow, "layers.0.relu_1") as values:
         out = flow(x)
     assert shapes(flow, x)["layers.0.relu_1"].shape == (None, 4, 4, 4)

@@ -59,8 +59,8 @@ def test_nodes_are_found_by_name_kind_and_predicate(flow):
     assert (graph.nodes["gru"].outputs, node.module) == (["gru:seq", "gru:state"], flow.masked)
     assert graph.find(nn.Linear) == ["stem", "aux"]
     assert graph.find((torch.relu, nn.RNNBase)) == ["gru", "relu"]
-    assert graph.find(nn.Linear, where=lambda node: node.module.out_features == 1) == ["aux"]
-    assert graph.find(where=lambda node: len(node.inputs) > 1) == ["masked", "add"]
+    assert graph.find(nn.Linear, where=lambda module: module.out_features == 1) == ["aux"]
+    assert graph.find(where=lambda module: module is graph.nodes["add"].module) == ["add"]
     assert graph.nodes.get("nothing") is None
 
 

@@ -36,7 +36,7 @@ def test_a_static_flow_agrees_with_torchs_counter_and_computes_nothing(device):
     )
     assert [row.parameters for row in report.rows.values()] == [28, 0, 72, 0, 72, 0]
     assert report.rows["flatten"].output.shape == (5, 8)
-    assert report.counts == {"nodes": 6, "edges": 8, "inputs": 1, "outputs": 1}
+    assert report.graph_size == {"nodes": 6, "edges": 8, "inputs": 1, "outputs": 1}
     assert report.types == {"Linear": 2, "Merge": 2, "Conv1d": 1, "Flatten": 1}
     assert "(shared) 72" in str(report)
     assert summary(flow, x[:1].expand(10**12, 2, 4)).flops == report.flops // 5 * 10**12

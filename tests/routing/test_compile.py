@@ -364,7 +364,11 @@ def test_a_checkpoint_around_compiled_code_is_recorded_once(
     compiled, figures = torch.compile(model, fullgraph=fullgraph, backend="aot_eager"), []
     x = torch.randn(8, 4, device=device, requires_grad=True)
     sources = [x, *model.parameters()]
-    for run in (compiled, model):
+    for layer in (compiled, model):
+
+        def run(x, layer=layer):
+            return layer(x).sin()  # or the recomputation would stop before the call is reported
+
         with record(model) as rec:
             loss = checkpoint(run, checkpoint(run, x, use_reentrant=False), use_reentrant=False)
             loss = loss + rec.aux_loss

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._callables import accepts
+from ..._paths import below
 from ..._torch import unwrap
 from ...errors import FlowError
 from ...routers import FixedRouter
@@ -17,11 +18,11 @@ from ...routing.choice import Routing, read_slots, whole_batch_choice
 from ...routing.exits import read_decision
 from ...routing.loop import Loop
 from ...routing.outputs import check_rows, difference
+from ...routing.ponder import Ponders
 from ...routing.switch import Switch
 from ..flow import Flow
 from .passes import Cost, wrap
 from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
-from .twins import below
 
 if TYPE_CHECKING:
     from .fakes import FakePass
@@ -164,8 +165,8 @@ class _Probe:
         condition = getattr(self._module, name)
         value = self._call(name, condition, x, kwargs)
         self._said_no = value is False
-        if hasattr(condition, "ponder_coef") or has_unknown(value):
-            return hasattr(condition, "ponder_coef")
+        if isinstance(condition, Ponders) or has_unknown(value):
+            return isinstance(condition, Ponders)
         decision = read_decision(value, n_rows)
         return isinstance(decision, Tensor) and self._run.is_by_row(decision)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._paths import below
 from ..._torch import (
     call_without_hooks,
     fake_tensors,
@@ -33,7 +34,6 @@ from . import control
 from .fencing import Fencing, fake_like
 from .passes import Counting, Pass, Watcher, flops_per_slot, same_random_state, wrap
 from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
-from .twins import below
 
 Attempt = tuple[Callable[..., Any], Any, dict[str, Any]]  # a call: function, args and kwargs
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._paths import below
 from ..._torch import unwrap
 from ...errors import FlowError, MissingKeyError, kind_of, suggest
 from ...graph.wiring import Input, Wiring
@@ -23,7 +24,7 @@ from ..parts import parts_of
 from . import verdict
 from .fakes import FakePass
 from .specs import UNKNOWN, describe, with_free_dimensions
-from .twins import EXAMPLE_REACH, below
+from .twins import EXAMPLE_REACH
 
 # For free dimensions: sizes that halve often, and then two extremes to test a failure against.
 _SIZES = (32, 96)

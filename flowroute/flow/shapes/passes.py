@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._paths import below
 from ..._torch import TorchDispatchMode, children_of
 from ...experts.grouped import GroupedMLP
 from ...graph.wiring import Node, Port
@@ -21,7 +22,7 @@ from ..flow import Flow
 from ..interpreter import Interpreter, bind
 from ..members import module_at
 from .specs import spec_of
-from .twins import Twins, below
+from .twins import Twins
 
 
 @dataclass

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._paths import below
 from ..._torch import HOOKS, children_of, unwrap
 
 _REACH = 2  # how many plain objects deep to copy. A trainer leads to everything.
@@ -174,7 +175,3 @@ def is_generator(value: object) -> bool:
     """Of random numbers: Python's, numpy's or torch's."""
     is_numpys = type(value).__module__.startswith("numpy.random") and hasattr(value, "uniform")
     return is_numpys or type(value) in (random.Random, torch.Generator)
-
-
-def below(path: str, name: object) -> str:
-    return f"{path}.{name}" if path else str(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._paths import below
 from ..._torch import TABLES, children_of
 from ..._traced import Argument, Call, map_nested, name_of
 from ...errors import FlowError
@@ -15,7 +16,6 @@ from ..draft import Draft
 from ..flow import Flow
 from ..in_place import AUGMENTED, returns_new_tensor
 from ..members import MISSING, Scope, holder_of, member_at, module_at, prefixes_of
-from ..shapes.twins import below
 from . import runtime
 from .steps import Source, Step, Trace
 from .tracer import Model

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
 
+from ..._paths import below
 from ..._torch import (
     autocast_depth,
     in_function_forward,
@@ -24,7 +25,6 @@ from ..._torch import (
 )
 from ..._traced import Method, name_of
 from ..in_place import may_overwrite_input
-from ..shapes.twins import below
 from . import proxies, runtime, state
 from .proxies import CannotFollowError
 from .steps import Source, Step, Trace

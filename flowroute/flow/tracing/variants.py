@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from ..._paths import below
 from ...errors import FlowError, suggest
 from ..shapes.passes import same_random_state
-from ..shapes.twins import below
 from .proxies import CannotFollowError
 from .state import Attributes
 from .steps import Source, Trace, are_equal, first_difference, merge

@@ -1,0 +1,28 @@
+"""Module paths, as users see them."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from ._torch import children_of, unwrap
+from .errors import FlowError, kind_of
+
+
+def below(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def modules_by_path(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, but for the wrappers of DDP, `torch.compile` and checkpointing."""
+    if not isinstance(model, nn.Module):
+        raise FlowError(f"The model is {kind_of(model)}. Pass the module that holds the switches.")
+    seen: set[int] = set()
+    stack = [("", model)]
+    while stack:
+        path, module = stack.pop()
+        module = unwrap(module)
+        if module is None or id(module) in seen:
+            continue
+        seen.add(id(module))
+        yield path, module
+        stack += [(below(path, name), x) for name, x in reversed(children_of(module).items())]
