@@ -4,16 +4,20 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --editable
 
-.PHONY: demo test bench gpu-check graphviz clean
+.PHONY: demo test docs bench gpu-check graphviz clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev graphviz
+test: $(VENV)/.dev graphviz docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/lint-imports --no-cache
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+docs: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.switch

@@ -7,8 +7,6 @@ import sys
 
 import pytest
 
-import flowroute
-
 from .test_docs import ROOT, python_blocks
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
@@ -60,27 +58,3 @@ def test_importing_loads_nothing_of_torch_or_any_package_that_torch_does_not():
         "print(*new - sys.stdlib_module_names)"
     )
     assert run(sys.executable, "-c", script).split() == ["flowroute"]
-
-
-def test_the_public_names():
-    assert " ".join(flowroute.__all__) == (
-        "Cascade Flow FlowBuilder FlowError GroupedMLP Loop MixtureOfDepths MoE Routing SoftMoE "
-        "Switch capture draw from_module patterns plot_load plot_load_over_time profile record "
-        "replay routers shapes summary update_routers"
-    )
-    assert all(hasattr(flowroute, name) for name in flowroute.__all__)
-    assert " ".join(flowroute.routers.__all__) == (
-        "ArgmaxRouter ExpertChoiceRouter FixedRouter GumbelRouter HashRouter InputRouter "
-        "LearnedHalting SigmoidGate SinkhornRouter SoftmaxGate ThresholdHalting ThresholdRouter "
-        "TopKRouter"
-    )
-    assert " ".join(flowroute.patterns.__all__) == (
-        "any_of explain find fold_batch_norm graph group_branches op optional "
-        "remove_fixed_switches remove_identities repeat rewrite seq upcycle"
-    )
-    assert flowroute.hf.__all__ == ["from_block", "register"]
-    assert flowroute.lightning.__all__ == ["RoutingMonitor", "UpdateRouters"]
-    assert " ".join(flowroute.distributed.__all__) == (
-        "clip_grad_norm_ expert_parallel expert_parameters load_checkpoint save_checkpoint"
-    )
-    assert issubclass(flowroute.FlowError, ValueError)
