@@ -61,7 +61,7 @@ def read_documents(n_modules: int | None) -> list[list[str]]:
             documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
             if isinstance(node, documented) and (text := ast.get_docstring(node)):
                 texts.append(text)
-                node.body[0] = ast.Pass()
+                node.body = node.body[1:] or [ast.Pass()]
         docstrings.append(" ".join(texts))
         code.append(ast.unparse(tree))
     return [manual, docstrings, code]
@@ -106,6 +106,13 @@ def train(flow: Flow, data: TensorDataset, epochs: int, seed: int, name: str) ->
             schedule.step()
 
 
+def frequencies(data: TensorDataset) -> Tensor:
+    """Logits `[domains, N_CLASSES]` that know each domain's common tokens, and no context."""
+    _, labels, domain = data.tensors
+    parts = (labels[domain == n].flatten() for n in range(len(DOMAINS)))
+    return torch.stack([part.bincount(minlength=N_CLASSES) for part in parts]).log1p()
+
+
 def report(name: str, logits: Tensor, labels: Tensor, domain: Tensor) -> None:
     losses = cross_entropy(logits.mT, labels, reduction="none")
     by_domain = "".join(f"{losses[domain == n].mean():>12.3f}" for n in range(len(DOMAINS)))
@@ -144,6 +151,8 @@ def main() -> None:
     states, labels, domain = held_out.tensors
     print(f"\nTrained on {len(training)} rows. The loss in nats on {len(held_out)} held-out rows:")
     print(" " * 16 + "".join(f"{title:>12}" for title in (*DOMAINS, "all", "accuracy")))
+    guesses = frequencies(training)[domain, None].expand(-1, HIDDEN, -1)
+    report("frequencies", guesses, labels, domain)
     with torch.no_grad():
         with record(flows["per domain"]) as rec:
             for variant, flow in flows.items():

@@ -126,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=1500, help="training steps of each model")
+    parser.add_argument("--steps", type=int, default=900, help="training steps of each model")
     parser.add_argument("--quick", action="store_true", help="one seed, and only a few batches")
     args = parser.parse_args()
     seeds, steps = (args.seeds[:1], QUICK_STEPS) if args.quick else (args.seeds, args.steps)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer, ByT5Tokenizer, GraniteMoeConfig
@@ -75,23 +76,25 @@ def draw(prose: Tensor, code: Tensor, distances: dict[str, Tensor], title: str) 
     """`prose` and `code` are `[layers, experts]`."""
     order = (code - prose).argsort()  # an expert's number means nothing, so sort each layer
     prose, code = prose.gather(1, order), code.gather(1, order)
-    figure = Figure(figsize=(12, 5), layout="constrained")
-    figure.suptitle(title, fontsize=13)
+    figure = Figure(figsize=(12, 5), layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08))
+    figure.suptitle(title, fontsize=13, fontweight="bold")
     *maps, lines = figure.subplots(1, 4, sharey=True, width_ratios=[4, 4, 4, 3])
+    across = "experts, sorted by code minus prose"
     for ax, shares, name in zip(maps, (prose, code), ("Prose", "Code"), strict=False):
-        image = ax.imshow(shares, cmap="magma_r", vmin=0, vmax=100, aspect="auto")
-        ax.set(title=name, xticks=[], xlabel="experts, in the same order")
+        image = ax.imshow(shares, cmap="Purples", vmin=0, vmax=100, aspect="auto")
+        ax.set(title=name, xticks=[], xlabel=across)
     label = f"tokens that use the expert, % (even use is {prose.mean():.0f})"
     figure.colorbar(image, ax=maps[:2], location="bottom", label=label, aspect=50)
     limit = float((code - prose).abs().max())
     image = maps[2].imshow(code - prose, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
-    maps[2].set(title="Code minus prose", xticks=[], xlabel="experts, sorted within each layer")
+    maps[2].set(title="Code minus prose", xticks=[], xlabel=across)
     figure.colorbar(image, ax=maps[2], location="bottom", label="percentage points", aspect=24)
     maps[0].set(ylabel="layer", yticks=range(0, len(prose), 2), ylim=(-0.5, len(prose) - 0.5))
     for (name, distance), colour in zip(distances.items(), ("k", "C0", "C3"), strict=True):
         lines.plot(distance, range(len(distance)), ".-", color=colour, label=name)
-    lines.set(title="How far two samples differ", xlabel="load that moves, %", xlim=(0, None))
-    lines.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), frameon=False)
+    lines.set(title="Two samples", xlabel="load that moves, %", xlim=(0, None))
+    legend = lines.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), frameon=False)
+    legend.set_in_layout(False)  # beside the colour bars, not above them
     lines.spines[["top", "right"]].set_visible(False)
     return figure
 

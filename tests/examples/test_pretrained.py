@@ -26,7 +26,8 @@ def table(printed):
 def test_each_adapter_learns_its_own_domain():
     printed = run_here("adapters.py", "--quick")
     rows = table(printed)
-    assert list(rows) == ["no adapter", "shared", "shared, wide", "per domain", "wrong domain"]
+    baselines = ["frequencies", "no adapter", "shared", "shared, wide"]
+    assert list(rows) == [*baselines, "per domain", "wrong domain"]
     chance = math.log(names_in("adapters.py")["N_CLASSES"])
     for domain in range(3):
         assert rows["per domain"][domain] < min(chance, rows["wrong domain"][domain])
