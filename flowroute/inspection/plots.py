@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..errors import FlowError, kind_of, suggest
+from ..errors import FlowError, kind_of, require_size, suggest
 from ..routing.loop_record import LoopRecord
 from ..routing.records import Record
 from .tables import shortened
@@ -46,24 +46,28 @@ def plot_load_over_time(
     history: Iterable[Record | Mapping[str, Tensor]],
     path: str | None = None,
     *,
+    window: int = 1,
     ax: "Axes | None" = None,
 ) -> "Figure":
     """Each branch's share of the load, step by step: lines, or for many branches a heat map.
 
     `history` has a record for each step. A record holds every routing, so in a long run keep only
-    `{path: rec[path].counts}`.
+    `{path: rec[path].counts}`. `window` pools that many steps into each point, which evens out the
+    noise of small batches.
     """
+    window = require_size(window, "window")
     steps = list(history) if isinstance(history, Iterable) else []
     if not steps or not all(isinstance(step, Mapping) for step in steps):
         raise FlowError("The history is no list of records. Pass one record for each step.")
     paths = _paths(steps[0], path)
-    loads = [_shares_over_time(steps, key) for key in paths]
+    loads = [_shares_over_time(steps, key, window) for key in paths]
+    starts = range(0, len(steps), window)
     figure, panels = _panels(paths, ax)
     for key, shares, panel in zip(paths, loads, panels, strict=True):
         noun, names = _labels(steps[0][key])
         n = shares.shape[1]
         if n <= _MOST_LINES:
-            lines = panel.plot(shares.tolist(), marker="." if len(steps) < 30 else None)
+            lines = panel.plot(starts, shares.tolist(), marker="." if len(starts) < 30 else None)
             legend = panel.legend(
                 lines, "0" * n, title=noun, loc="upper left", bbox_to_anchor=(1, 1)
             )
@@ -71,22 +75,27 @@ def plot_load_over_time(
                 text.set(text=_name(names, number), parse_math=False)
             panel.set(ylabel="share of the load", ylim=(0, None))
         else:
-            image = panel.imshow(shares.T.tolist(), aspect="auto", origin="lower", vmin=0)
+            extent = (-0.5, len(starts) * window - 0.5, -0.5, n - 0.5)
+            image = panel.imshow(
+                shares.T.tolist(), aspect="auto", origin="lower", vmin=0, extent=extent
+            )
+            panel.set_xlim(-0.5, len(steps) - 0.5)  # the last window may be short
             figure.colorbar(image, ax=panel, label="share of the load")
             _label_ticks(panel.yaxis, names, n, rotate=False)
             panel.set_ylabel(noun)
-        panel.set_xlabel("time step")
+        panel.set_xlabel("step")
         panel.xaxis.get_major_locator().set_params(integer=True)
     return figure
 
 
-def _shares_over_time(steps: list[Any], path: str) -> Tensor:
-    """[steps, branches]. A step with no rows is NaN, which leaves a gap."""
+def _shares_over_time(steps: list[Any], path: str, window: int) -> Tensor:
+    """[windows, branches]. A window with no rows is NaN, which leaves a gap."""
     counts = [getattr(step.get(path), "counts", step.get(path)) for step in steps]
     if not all(isinstance(x, Tensor) and x.ndim == 1 for x in counts):
         raise FlowError(f"Not every step has counts for {path!r}. Pass records of one model.")
     padded = torch.nn.utils.rnn.pad_sequence([x.cpu().double() for x in counts], batch_first=True)
-    return padded / padded.sum(1, keepdim=True)
+    pooled = torch.stack([part.sum(0) for part in padded.split(window)])
+    return pooled / pooled.sum(1, keepdim=True)
 
 
 def _paths(step: Mapping[str, Any], path: str | None) -> list[str]:

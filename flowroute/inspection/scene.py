@@ -79,13 +79,18 @@ class Scene:
         module = root.module
         title = module.graph.name if isinstance(module, Flow) else kind_name(module)
         self.top = Cluster("top", _lines(title, *self._time(root)), is_flow=True)
-        self._fill(root, self.top, 0)
+        ends = self._fill(root, self.top, 0)
+        if not isinstance(module, Flow):  # which names its own
+            first, last = (self._box(self.top, "port", name).id for name in ("input", "output"))
+            self.arrows.append(Arrow(first, ends.entry, _lines(self._shape("input"))))
+            self.arrows.append(Arrow(ends.exit, last, _lines(self._shape("output"))))
 
     def _place(self, part: Part, around: Cluster, level: int, style: Style = "node") -> _Ends:
         name, kind = part.name.removeprefix("branches."), kind_name(part.module)
         is_deep = self._depth is not None and level >= self._depth
         if is_deep or not (part.parts or isinstance(part.module, Flow)):
-            lines = [name, *([] if kind.lower() == name else [kind]), *self._time(part)]
+            says_its_kind = name.rpartition(".")[2] == kind.lower()
+            lines = [name, *([] if says_its_kind else [kind]), *self._time(part)]
             box = self._box(around, style, *lines)
             box.heat = self._seconds.get(part.path, 0) / (self._seconds.get("") or 1)
             return _Ends(box.id, box.id)
@@ -118,9 +123,9 @@ class Scene:
 
         def arrow(port: Port, head: str, slot: object = None) -> None:
             names = [*tags.get(port, [])[:3], *([] if port.name is None else [port.name])]
-            label = " ".join([", ".join(names), *([] if slot is None else [f"→ {slot}"])]).strip()
-            spec = self._specs.get(below(part.path, port))
-            lines = _lines(label, "" if spec is None else describe(spec))
+            target = f"arg {slot}" if isinstance(slot, int) else slot
+            label = " ".join([", ".join(names), *([] if slot is None else [f"→ {target}"])]).strip()
+            lines = _lines(label, self._shape(below(part.path, port)))
             self.arrows.append(Arrow(tails[port], head, lines))
 
         placed: dict[str, _Ends] = {}
@@ -227,6 +232,10 @@ class Scene:
         entry: Any = self._routes.get(part.path)
         n_rows = 0 if entry is None else entry._n_rows()
         return [count / n_rows for count in entry.counts.tolist()] if n_rows else []
+
+    def _shape(self, port: str) -> str:
+        spec = self._specs.get(port)
+        return "" if spec is None else describe(spec)
 
     def _time(self, part: Part) -> list[str]:
         return [duration(self._seconds[part.path])] if self._seconds.get(part.path) else []

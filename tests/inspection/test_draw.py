@@ -15,6 +15,7 @@ from flowroute import (
     FlowError,
     MoE,
     draw,
+    from_module,
     plot_load,
     plot_load_over_time,
     profile,
@@ -111,6 +112,23 @@ def test_every_kind_of_module_is_drawn():
     assert shown(draw(Flow())) == ([], set())
 
 
+def test_a_module_that_is_no_flow_gets_an_input_and_an_output_with_the_examples_shapes():
+    cascade = Cascade(linears(2), [nn.Linear(4, 3), nn.Linear(4, 3)], ThresholdHalting(0.9))
+    assert {("input", "stages.0", ""), ("", "output", "")} < shown(draw(cascade))[1]
+    ends = {("input", "stages.0", "float32[*, 4]"), ("", "output", "float32[*, 3]")}
+    assert ends < shown(draw(cascade, torch.randn(5, 4)))[1]
+
+
+def test_a_traced_function_is_named_once_and_its_arguments_by_their_place():
+    class Block(nn.Module):
+        def forward(self, x):
+            return x - x.tanh()
+
+    drawing = draw(from_module(nn.Sequential(Block())))
+    assert 'label="0.sub"' in drawing.dot
+    assert ("0.tanh", "0.sub", "→ arg 1") in shown(drawing)[1]
+
+
 NAMES = ['a"b', "a\\", "\\N\\G", "]|{x}>", "<b>&amp;", "名前 ß", "`x` $$y$$ #9;", "end", "%%{i}%%"]
 
 
@@ -177,6 +195,7 @@ def recorded(flow, *inputs):
         (lambda f: plot_load(recorded(chain(abs), X)), "holds no switch"),
         (lambda f: plot_load_over_time(recorded(f, X, TASK)), "one record for each step"),
         (lambda f: plot_load_over_time([{"a": TASK}, {"b": TASK}]), "counts for 'a'"),
+        (lambda f: plot_load_over_time([{"a": TASK}], window=0), "window is 0"),
     ],
 )
 def test_a_mistake_is_named(flow, mistake, message):
@@ -209,6 +228,15 @@ def test_load_over_time_is_lines_for_few_branches_and_a_heat_map_for_many(flow, 
     counts = torch.eye(20).long()[:3]
     ax, _ = plot_load_over_time({"moe": row} for row in counts).axes
     assert ax.images[0].get_array().tolist() == counts.T.tolist()
+
+
+def test_a_window_pools_the_counts_of_its_steps_and_keeps_their_numbers(figures):
+    history = [{"a": torch.tensor(x)} for x in ([1, 0], [0, 3], [2, 0], [1, 1], [0, 5])]
+    (ax,) = plot_load_over_time(history, window=2).axes
+    assert ax.lines[0].get_xydata().tolist() == [[0, 0.25], [2, 0.75], [4, 0]]
+    ax, _ = plot_load_over_time(({"a": row} for row in torch.eye(20).long()[:5]), window=2).axes
+    assert ax.images[0].get_array()[:5].sum(0).tolist() == [1, 1, 1]
+    assert (ax.images[0].get_extent()[:2], ax.get_xlim()) == ([-0.5, 5.5], (-0.5, 4.5))
 
 
 def test_without_matplotlib_the_error_says_how_to_get_it(flow, monkeypatch):

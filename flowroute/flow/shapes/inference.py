@@ -23,7 +23,7 @@ from ..interpreter import bind
 from ..parts import parts_of
 from . import verdict
 from .fakes import FakePass
-from .specs import UNKNOWN, describe, with_free_dimensions
+from .specs import UNKNOWN, describe, spec_of, with_free_dimensions
 from .twins import EXAMPLE_REACH
 
 # For free dimensions: sizes that halve often, and then two extremes to test a failure against.
@@ -179,7 +179,13 @@ class Trial:
         twin: Any = run.module(self.model, "")
         if self.example is not None:
             args, kwargs = self._fake_example(run, is_resized=size != _SIZES[0])
-            return twin(*args, **kwargs)
+            out = twin(*args, **kwargs)
+            if not isinstance(twin, Flow):  # then all other ports have a dot in their names
+                run.ports |= {
+                    "input": spec_of([*args, *kwargs.values()][0]),
+                    "output": spec_of(out),
+                }
+            return out
         if not isinstance(twin, Flow):
             return UNKNOWN
         inputs = {}
