@@ -7,8 +7,8 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-hooks: [docs/_site/files.py]
-exclude_docs: _site/
+hooks: [docs/_site/files.py, docs/_site/links.py]
+extra_css: [docs/_site/style.css]
 not_in_nav: examples/
 
 theme:
@@ -25,6 +25,7 @@ plugins:
   - mkdocs-jupyter:
       include: ["*.ipynb"]
       include_source: true
+      no_prompt: true
       cache: false
   - mkdocstrings:
       handlers:
