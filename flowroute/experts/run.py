@@ -71,7 +71,7 @@ def run_tallied(
 
 
 def _path(x: Tensor, index: Tensor, weights: Weights, activation: Activation) -> Path:
-    if not activation.recompute or needs_plain_operators():
+    if activation.recompute is None or needs_plain_operators():
         return "plain"
     if activation.backend == "triton":
         if counts_flops() or is_exporting_to_onnx():
