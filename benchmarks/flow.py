@@ -1,8 +1,12 @@
-"""A flow beside nn.Sequential: the time of a call, and the time to build a long one."""
+"""A flow beside nn.Sequential: the time of a call, of building a long one, and of the import."""
 
 import argparse
 import functools
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 
 import torch
 from torch import nn
@@ -38,6 +42,18 @@ def time_builds(seconds: float) -> None:
         print(f"| {n} | {taken * 1e3:.0f} ms | {taken / int(n) * 1e6:.0f} µs |")
 
 
+def time_import() -> None:
+    """In new processes, with cached bytecode, as pip leaves an installed package."""
+    script = "import time, torch; t = time.time(); import flowroute; print(time.time() - t)"
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", script]
+        cold, *warm = (float(subprocess.check_output(command, env=env)) for _ in range(8))
+    print(
+        f"\nimport after torch: {statistics.median(warm):.3f} s, or {cold:.3f} s with no bytecode"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5, help="per measurement")
@@ -50,6 +66,7 @@ def main() -> None:
     time_calls("Identity", [nn.Identity() for _ in range(20)], seconds)
     print("\n| nodes | time to build | per node |\n| --- | --- | --- |")
     time_builds(seconds)
+    time_import()
 
 
 if __name__ == "__main__":
