@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from .._callables import accepts
 from .._torch import unwrap
-from ..errors import FlowError, locate, require_number, shape_or_kind
-from ..routers.capacity import Ratio, capacity, fraction
+from ..errors import FlowError, locate, shape_or_kind
+from ..routers.capacity import capacity, require_ratio
 from ..routers.scoring import LinearScorer
 from ..routing import calls, streams
 from ..routing.choice import Routing
@@ -62,7 +62,7 @@ class MixtureOfDepths(Switch):
 
     @share.setter
     def share(self, share: float) -> None:
-        unwrap(self.router).share = _as_ratio(share)
+        unwrap(self.router).share = require_ratio(share, "share", at_most=1)
 
     def _run(self, x: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]) -> Any:
         rows = streams.row_shape(x, 2, per_row)
@@ -115,14 +115,10 @@ class MixtureOfDepths(Switch):
         return out
 
 
-def _as_ratio(share: float) -> Ratio:
-    return fraction(require_number(share, "share", above=0, at_most=1))
-
-
 class _DepthRouter(LinearScorer):
     def __init__(self, dim: int, share: float, **place: Any) -> None:
         super().__init__(dim, 1, **place)
-        self.share = _as_ratio(share)
+        self.share = require_ratio(share, "share", at_most=1)
 
     def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
         stream, valid = self._without_padding(stream, valid)

@@ -1,17 +1,20 @@
 """Limits on how many slots a branch takes."""
 
+import math
 from fractions import Fraction
 from typing import Any
 
 from torch import Tensor
 
+from ..errors import require_number
 from ..routing.dispatch import count_slots, inverse_permutation, stable_order
 
 Ratio = tuple[int, int]
 
 
-def fraction(factor: float) -> Ratio:
+def require_ratio(value: Any, name: str, *, at_most: float = math.inf) -> Ratio:
     """A positive factor in integers, since in floats 1.1 * 10 would round up to 12."""
+    factor = require_number(value, name, above=0, at_most=at_most)
     numerator, denominator = Fraction(factor).limit_denominator(10**6).as_integer_ratio()
     return (numerator, denominator) if numerator else (1, 10**6)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import FlowError, require_number, require_one_of, require_size
 from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
-from .capacity import capacity, fraction, within_capacity
+from .capacity import capacity, require_ratio, within_capacity
 from .learned import LearnedRouter, Losses
 from .losses import balance_loss, z_loss
 from .scoring import chosen_scores, per_slot, resized
@@ -126,8 +126,7 @@ class TopKRouter(LearnedRouter):
 
     @capacity_factor.setter
     def capacity_factor(self, factor: float | None) -> None:
-        checked = None if factor is None else require_number(factor, "capacity_factor", above=0)
-        self._capacity = None if checked is None else fraction(checked)
+        self._capacity = None if factor is None else require_ratio(factor, "capacity_factor")
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

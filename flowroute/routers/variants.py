@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import require_number, require_size
 from ..routing.branching import Change
 from ..routing.choice import Routing
-from .capacity import capacity, fraction, within_capacity
+from .capacity import capacity, require_ratio, within_capacity
 from .learned import LearnedRouter, Losses
 from .losses import entropy_loss
 from .scoring import chosen_scores, per_slot
@@ -179,7 +179,7 @@ class ExpertChoiceRouter(LearnedRouter):
 
     @capacity_factor.setter
     def capacity_factor(self, factor: float) -> None:
-        self._capacity = fraction(require_number(factor, "capacity_factor", above=0))
+        self._capacity = require_ratio(factor, "capacity_factor")
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         scores = logits.softmax(-1)

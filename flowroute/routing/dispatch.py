@@ -40,8 +40,6 @@ def tally(
     compiling = torch.compiler.is_compiling()
     sizes = _count_on_cpu(bins, bad) if bins.is_cpu and not compiling else _count(bins, bad)
     if compiling:
-        for size in sizes:
-            check(size >= 0)
         check(sizes[bad] == 0)
     elif sizes[bad]:
         refuse()
@@ -58,17 +56,23 @@ def bins_of(index: Tensor, keep: Tensor | None, n_branches: int) -> Tensor:
 def tally_mask(mask: Tensor) -> Tally:
     """The same for bools [rows], which choose between two branches and can't be out of range."""
     if torch.compiler.is_compiling():
-        counts = count_slots(mask.long(), 2).tolist()
-        for count in counts:
-            check(count >= 0)
-        return Tally(mask.long(), counts, None)
+        bins = mask.long()
+        return Tally(bins, _read_counts(bins, 2), None)
     chosen = int(mask.sum())
     return Tally(mask.to(torch.uint8), [mask.shape[0] - chosen, chosen], None)
 
 
 def _count(bins: Tensor, bad: int) -> list[int]:
     """The size of each bin, with negative numbers in `bad`. bincount would read twice more."""
-    return count_slots(bins.masked_fill(bins < 0, bad), bad + 2).tolist()
+    return _read_counts(bins.masked_fill(bins < 0, bad), bad + 2)
+
+
+def _read_counts(bins: Tensor, n_bins: int) -> list[int]:
+    counts: list[int] = count_slots(bins, n_bins).tolist()
+    if torch.compiler.is_compiling():  # they are symbols, and must be known to be sizes
+        for count in counts:
+            check(count >= 0)
+    return counts
 
 
 def count_slots(bins: Tensor, n_bins: int, counted: Tensor | None = None) -> Tensor:
