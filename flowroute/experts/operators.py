@@ -114,7 +114,7 @@ def _on_triton(call: _Call) -> tuple[Tensor, Tensor, Order]:
     launch, order = _kernels(x, weights), sort_slots(call.slots(), call.up.shape[0], x.device)
     options = (call.k, call.activation, call.gated)
     with without_autocast(x.device.type):
-        out, pre = launch.forward(x, call.weight.contiguous(), weights, *order, *options)
+        out, pre = launch.forward(x, call.weight, weights, *order, *options)
     return out, pre, order
 
 
@@ -139,7 +139,7 @@ def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> li
     require_same_choice(signature, signature_of(order.slots, order.ends))
     with without_autocast(x.device.type):
         if triton:
-            tensors = (grad, x, weight.contiguous(), weights, *order, pre)
+            tensors = (grad, x, weight, weights, *order, pre)
             grads = _kernels(x, weights).backward(*tensors, k, activation, gated, needs)
         else:
             plan, built = with_counts(order, k), activations.build(activation, gated)

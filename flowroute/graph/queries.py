@@ -122,11 +122,11 @@ class Queries:
                 raise FlowError(f"The kind is {kind_of(one)}. Pass a module class or a function.")
         if where is not None and not callable(where):
             raise FlowError(f"`where` is {kind_of(where)}. Pass a function of a module.")
-        nodes = [NodeView(node, self._module_at(node.path)) for node in self._wiring.order]
-        nodes = [node for node in nodes if kind is None or is_kind(node.module, kinds)]
-        if not nodes and getattr(kind, "__name__", None) == "<lambda>":
+        modules = {node.name: self._module_at(node.path) for node in self._wiring.order}
+        names = [name for name in modules if kind is None or is_kind(modules[name], kinds)]
+        if not names and getattr(kind, "__name__", None) == "<lambda>":
             raise FlowError("No node calls that lambda. If it is a predicate, pass it as `where=`.")
-        return [node.name for node in nodes if where is None or where(node.module)]
+        return [name for name in names if where is None or where(modules[name])]
 
     def producer(self, port: str) -> str | None:
         """The node that makes a port's value, or None if the flow takes or owns that value.

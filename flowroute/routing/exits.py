@@ -78,8 +78,8 @@ class Exits:
         parts = [
             split(x, plan) if has else (x, x) for x, has in zip(carried, has_rows, strict=True)
         ]
-        # A copy, or a few rows would keep the memory of all that were gathered with them.
         rows_staying, rows_leaving = rows.split_with_sizes(tally.counts)
+        # A copy, or a few rows would keep the memory of all that were gathered with them.
         self._keep(step, streams.contiguous_copy(parts[0][1]), rows_leaving, leaving)
         self.rows, self.count = rows_staying, staying
         return tuple(stay for stay, _ in parts)

@@ -129,8 +129,7 @@ class Switch(nn.Module):
         if not branches:
             return self._run_stacked(stream, routing, keys)
         groups = group(stream, per_row, routing, keys, self.row_dims)
-        if calls.books_for(self):
-            calls.report(self, routing, groups.row_shape, groups.choice)
+        calls.report(self, routing, groups.row_shape, groups.choice)
 
         nothing_owed = len(groups.inputs) == len(keys) and not torch.is_grad_enabled()
         skips = nothing_owed or skips_idle_branches(self.idle)
@@ -170,8 +169,7 @@ class Switch(nn.Module):
         choice = whole_batch_choice(routing, keys)
         slots = slots_for(stream, routing, choice, self.row_dims, len(keys))
         output = run_stacked(self._child("branches"), stream, slots)
-        if calls.books_for(self):
-            calls.report(self, routing, slots.row_shape, choice)
+        calls.report(self, routing, slots.row_shape, choice)
         if not skips_idle_branches(self.idle) and torch.is_grad_enabled():
             # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
             output = output.clone() if is_fsdp_unit(self) else output
