@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,16 +11,8 @@ from unittest import mock
 ROOT = Path(__file__).parents[2]
 
 
-def run_example(script, *arguments):
-    """What it prints."""
-    command = [sys.executable, ROOT / "examples" / script, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def run_here(script, *arguments):
-    """The same in this process, which spares the seconds that importing a large library takes."""
+    """What it prints. In this process, which spares the seconds that importing torch takes."""
     path = ROOT / "examples" / script
     with (
         mock.patch.object(sys, "argv", [str(path), *arguments]),

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import record
 
-from .running import ROOT, run_example
+from .running import ROOT, run_here
 
 spec = importlib.util.spec_from_file_location("example", ROOT / "examples" / "byte_transformer.py")
 example = importlib.util.module_from_spec(spec)
@@ -20,7 +20,7 @@ every_variant = pytest.mark.parametrize("variant", example.VARIANTS)
 @pytest.fixture(scope="module")
 def table():
     """The rows that a quick run prints, by variant."""
-    printed = run_example("byte_transformer.py", "--quick")
+    printed = run_here("byte_transformer.py", "--quick")
     rows = re.findall(r"^([a-z-]+) (\*?) +[\d,]+ +([\d,]+) +([\d.]+) +-$", printed, re.MULTILINE)
     assert tuple(row[0] for row in rows) == example.VARIANTS
     return {

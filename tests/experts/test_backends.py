@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import flowroute
@@ -21,7 +20,7 @@ from flowroute.routing import dispatch
 
 from ..helpers import Operators, gradients
 from .interpreter import interpreted_on_cpu
-from .test_grouped import inputs, slot_by_slot
+from .test_grouped import checkpoint_that_routes_anew, inputs, slot_by_slot
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no triton")
 
@@ -119,12 +118,7 @@ def test_triton_refuses_a_bad_index_and_another_recomputation(device):
     x, index, weight = inputs(experts, rows=30)
     with pytest.raises(FlowError, match="too large for 3"):
         experts(x, index + 1, weight)
-    out = checkpoint(
-        lambda x: experts(x, torch.randint(3, (30, 2)), weight),
-        x,
-        use_reentrant=False,
-        preserve_rng_state=False,
-    )
+    out = checkpoint_that_routes_anew(experts, x, weight)
     with pytest.raises(FlowError, match="recomputation chose other experts"):
         out.sum().backward()
 

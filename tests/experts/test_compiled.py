@@ -11,7 +11,7 @@ from flowroute import FlowError, GroupedMLP, MoE, Switch, record
 from flowroute.experts import cpu
 
 from ..helpers import gradients
-from .test_grouped import inputs
+from .test_grouped import checkpoint_that_routes_anew, inputs
 
 
 @pytest.fixture(autouse=True)
@@ -155,12 +155,7 @@ def test_a_checkpoint_changes_no_gradient(device, place):
 def test_a_recomputation_that_picks_other_experts_is_refused(backend):
     experts = GroupedMLP(4, 5, 3)
     fast, (x, _, weight) = compiled(experts, backend), inputs(experts, rows=30)
-    out = checkpoint(
-        lambda x: fast(x, torch.randint(3, (30, 2)), weight),
-        x,
-        use_reentrant=False,
-        preserve_rng_state=False,
-    )
+    out = checkpoint_that_routes_anew(fast, x, weight)
     with pytest.raises(FlowError, match="recomputation chose other experts"):
         out.sum().backward()
 

@@ -211,15 +211,20 @@ def test_any_activation_trains_right(device, activation):
     assert all(parameter.grad.abs().sum() > 0 for parameter in experts.parameters())
 
 
-def test_a_recomputation_that_picks_other_experts_is_refused():
-    experts = GroupedMLP(4, 5, 3)
-    x, _, weight = inputs(experts, rows=30)
-    out = checkpoint(
-        lambda x: experts(x, torch.randint(3, (30, 2)), weight),
+def checkpoint_that_routes_anew(run, x, weight):
+    """Its recomputation draws other choices among 3 experts than its forward pass did."""
+    return checkpoint(
+        lambda x: run(x, torch.randint(3, weight.shape), weight),
         x,
         use_reentrant=False,
         preserve_rng_state=False,
     )
+
+
+def test_a_recomputation_that_picks_other_experts_is_refused():
+    experts = GroupedMLP(4, 5, 3)
+    x, _, weight = inputs(experts, rows=30)
+    out = checkpoint_that_routes_anew(experts, x, weight)
     with pytest.raises(FlowError, match="recomputation chose other experts"):
         out.sum().backward()
 

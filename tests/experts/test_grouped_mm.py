@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
@@ -17,7 +16,7 @@ from flowroute.experts.run import run_tallied
 from flowroute.routing import dispatch
 
 from ..helpers import Operators, gradients
-from .test_grouped import ACTIVATIONS, inputs, slot_by_slot
+from .test_grouped import ACTIVATIONS, checkpoint_that_routes_anew, inputs, slot_by_slot
 
 
 @pytest.fixture(autouse=True)
@@ -231,11 +230,6 @@ def test_a_recomputation_that_picks_other_experts_is_refused(compiled):
     experts = GroupedMLP(8, 8, 3, dtype=torch.bfloat16)
     x, _, weight = inputs(experts, rows=30)
     run = torch.compile(experts, backend=compiled, fullgraph=True) if compiled else experts
-    out = checkpoint(
-        lambda x: run(x, torch.randint(3, (30, 2)), weight),
-        x,
-        use_reentrant=False,
-        preserve_rng_state=False,
-    )
+    out = checkpoint_that_routes_anew(run, x, weight)
     with pytest.raises(RuntimeError if compiled else FlowError, match="chose other experts"):
         out.sum().backward()
