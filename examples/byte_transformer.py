@@ -17,9 +17,9 @@ from flowroute import GroupedMLP, MixtureOfDepths, MoE, record, summary, update_
 from flowroute.routers import ExpertChoiceRouter, HashRouter
 
 VARIANTS = ("dense", "top-k", "loss-free", "hash", "expert-choice", "mixture-of-depths")
-SEES_FUTURE = ("expert-choice", "mixture-of-depths")
 DIM, HIDDEN, HEADS, LAYERS, CONTEXT, BATCH = 64, 192, 4, 4, 64, 16
 QUICK_STEPS, QUICK_BATCHES = 20, 4
+COUNTED_BATCHES = 16  # for the FLOPs
 
 
 def load_text() -> tuple[bytes, bytes]:
@@ -133,10 +133,9 @@ def main() -> None:
 
     train_text, held_out_text = load_text()
     print(f"{len(train_text):,} bytes to train on, and {len(held_out_text):,} held out.")
-    # Expert choice ranks all bytes of a batch, so these are sized and shuffled as in training.
     count = QUICK_BATCHES if args.quick else (len(held_out_text) - 1) // (BATCH * CONTEXT)
     held_out = make_batches(held_out_text, count, seed=0)
-    example = held_out[0, :, :-1]
+    example = held_out[:COUNTED_BATCHES, :, :-1].flatten(0, 1)
 
     scores: dict[str, list[float]] = {variant: [] for variant in args.variants}
     costs = {}
@@ -148,18 +147,16 @@ def main() -> None:
             train(model, batches, label)
             scores[variant].append(bits_per_byte(model, held_out))
             print(f"{label}: {scores[variant][-1]:.4f} bits per byte", flush=True)
-            costs[variant] = summary(model, example)
+            # Routers that compare bytes in training go by their learned cutoffs in evaluation.
+            costs[variant] = summary(model.train(), example), summary(model.eval(), example)
 
-    line = "{:<20}{:>12}{:>12}{:>11}{:>8}".format
-    print("\n" + line("", "parameters", "FLOPs/byte", "bits/byte", "std"))
+    line = "{:<20}{:>12}{:>12}{:>12}{:>11}{:>8}".format
+    print("\n" + line("", "parameters", "FLOPs/byte", "held out", "bits/byte", "std"))
     for variant, bits in scores.items():
-        cost = costs[variant]
-        assert cost.observed_flops is not None
-        sizes = f"{cost.parameters:,}", f"{cost.observed_flops // example.numel():,}"
+        flops = [f"{(cost.flops or 0) // example.numel():,}" for cost in costs[variant]]
         spread = f"{statistics.stdev(bits):.3f}" if len(bits) > 1 else "-"
-        name = f"{variant} *" if variant in SEES_FUTURE else variant
-        print(line(name, *sizes, f"{statistics.mean(bits):.3f}", spread))
-    print("\n* Its routing sees later bytes, so its figure is not a causal likelihood.")
+        parameters = f"{costs[variant][0].parameters:,}"
+        print(line(variant, parameters, *flops, f"{statistics.mean(bits):.3f}", spread))
 
 
 if __name__ == "__main__":

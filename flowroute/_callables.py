@@ -5,7 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from ._traced import name_of
 from .errors import FlowError, kind_of
 
 Layer = Callable[..., Any]  # a module or a function
+F = TypeVar("F", bound=Layer)
 
 
 class Function(nn.Module):
@@ -46,6 +47,16 @@ def require_callable(target: object, role: str) -> None:
 def as_module(target: Any, role: str) -> nn.Module:
     require_callable(target, role)
     return target if isinstance(target, nn.Module) else Function(target)
+
+
+def only_reads(forward: F) -> F:
+    """Marks a `forward` of ours that never works in place, and so needs no copy of its input."""
+    vars(forward)["only_reads"] = True
+    return forward
+
+
+def may_work_in_place(target: Any) -> bool:
+    return not hasattr(getattr(type(unwrap(target)), "forward", None), "only_reads")
 
 
 class Keywords(NamedTuple):

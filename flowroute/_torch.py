@@ -13,6 +13,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .errors import FlowError
+
 __all__ = ["TorchDispatchMode", "pytree"]
 
 # (defining module, class, attribute that holds the wrapped module)
@@ -140,6 +142,17 @@ def has_forward_hooks(module: nn.Module) -> tuple[bool, bool]:
     return bool(module._forward_pre_hooks), bool(module._forward_hooks)
 
 
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether any run in a forward or a backward pass."""
+    backward = module._backward_pre_hooks or module._backward_hooks
+    return any(has_forward_hooks(module)) or bool(backward)
+
+
+def note_in_metadata(state: Any, prefix: str, name: str, value: Any) -> None:
+    """Loading hands it back to the module at `prefix`. A plain dict has no place for it."""
+    getattr(state, "_metadata", {}).get(prefix[:-1], {})[name] = value
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
@@ -206,6 +219,18 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def is_free_to_read(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_fake(tensor)
+
+
+def require_on_device(condition: torch.Tensor, message: str) -> None:
+    """A FlowError where a read costs nothing, and a failed assertion on the device elsewhere."""
+    if not is_free_to_read(condition):
+        assert_on_device(condition, message)
+    elif not condition:
+        raise FlowError(message)
+
+
 def is_fake_limitation(error: Exception) -> bool:
     """Whether an error says that fake tensors can't do something, which real ones may."""
     ours = type(error).__module__.startswith(("torch._subclasses", "torch.fx"))
@@ -218,7 +243,16 @@ def writes_to_arguments(operator: Any) -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.compile` or `torch.func` is tracing. Both do best with plain operators."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or is_func_transformed()
+
+
+def is_func_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether a CUDA graph is being captured, in which nothing may be read from the device."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def in_forward_ad() -> bool:
@@ -241,7 +275,7 @@ def is_exporting_to_onnx() -> bool:
 
 def needs_plain_operators() -> bool:
     """Whether `torch.func` or forward-mode gradients are on, which custom operators would fail."""
-    return torch._C._are_functorch_transforms_active() or in_forward_ad()
+    return is_func_transformed() or in_forward_ad()
 
 
 def needs_plain_backward(grad: torch.Tensor) -> bool:
@@ -290,6 +324,42 @@ def cpu_has_matmul_for(dtype: torch.dtype) -> bool:
 def in_backward() -> bool:
     """Whether a backward pass is running, as it is when a checkpoint recomputes."""
     return torch._C._current_graph_task_id() != -1
+
+
+def after_gradient(parameter: nn.Parameter, hook: Callable[[torch.Tensor], None]) -> None:
+    """Call `hook` whenever a backward pass has added to `.grad`. An equal hook is added once."""
+    if parameter.is_inference() or hook in (parameter._post_accumulate_grad_hooks or {}).values():
+        return
+    is_trained = parameter.requires_grad  # a frozen one takes no hook, but keeps it for a thaw
+    parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(is_trained)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when this backward pass has ended, and DDP or FSDP have reduced its gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))  # theirs may not be in the queue yet
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def nodes_since(number: int, outputs: list[torch.Tensor]) -> set[Any]:
+    """The nodes behind `outputs` that were made since `next_node_number` gave this number."""
+    made, found, stack = range(number, next_node_number()), set(), [x.grad_fn for x in outputs]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in found and node._sequence_nr() in made:
+            found.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass this is, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
 def in_function_forward() -> bool:

@@ -159,6 +159,7 @@ def from_block(block: nn.Module) -> MoE:
     moe.router.weight = gate.weight
     moe.branches.gate_up_proj, moe.branches.down_proj = weights.up, weights.down
     if "bias_rate" in options:
+        moe.router._set_unasked("bias_rate", options["bias_rate"])  # so a plain loop may train it
         moe.router.balance_bias = gate.e_score_correction_bias.detach().to(torch.float32, copy=True)
     for module in (moe, moe.router, moe.branches):
         module.training = block.training

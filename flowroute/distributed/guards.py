@@ -1,7 +1,6 @@
 """Catching the uses of sharded experts that would be wrong without an error of their own."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,10 +27,7 @@ def sharded_layers(model: nn.Module) -> dict[str, GroupedMLP]:
 
 
 class Averaging:
-    """Warns, at a model's first pass with gradients, of those that nothing will average.
-
-    It is no error, since the user may average them by hand.
-    """
+    """Refuses a backward pass with gradients that nothing will average over the ranks."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model: Callable[[], nn.Module | None] = weakref.ref(model)
@@ -40,23 +36,29 @@ class Averaging:
         model = memo.get(id(self._model()))
         return None if model is None else memo.setdefault(id(self), Averaging(model))
 
-    def check_once(self) -> None:
-        model, self._model = self._model(), lambda: None
-        if model is None:
+    def guard(self, output: Tensor) -> None:
+        """A forward pass alone is right, so it is the backward pass of `output` that fails."""
+        if (model := self._model()) is None or not output.requires_grad:
             return
         spans = _spans(model)
         everyone = frozenset().union(*spans.values())
         short = [name for name, ranks in spans.items() if ranks != everyone]
-        if short:
-            more = f" and {len(short) - 1} more" if len(short) > 1 else ""
-            warnings.warn(
-                f"The gradients of {short[0]!r}{more} are not averaged over all "
-                f"{len(everyone)} ranks, but over {count_of(len(spans[short[0]]), 'rank')}, so the "
-                "ranks' copies will drift apart. expert_parallel shards the experts alone. On one "
-                f"mesh, go on with {_RECIPE}. On two, shard each GroupedMLP over the other "
-                "dimension, and the model over all ranks.",
-                stacklevel=2,
-            )
+        if not short:
+            self._model = lambda: None
+            return
+        more = f" and {len(short) - 1} more" if len(short) > 1 else ""
+        message = (
+            f"The gradients of {short[0]!r}{more} are not averaged over all {len(everyone)} ranks, "
+            f"but over {count_of(len(spans[short[0]]), 'rank')}, so the ranks' copies would drift "
+            f"apart. expert_parallel shards the experts alone. On one mesh, go on with {_RECIPE}. "
+            "On two, shard each GroupedMLP over the other dimension, and the model over all ranks. "
+            "If you average them yourself, pass check=False to expert_parallel."
+        )
+
+        def refuse(grad: Tensor) -> None:
+            raise FlowError(message)
+
+        output.register_hook(refuse)
 
 
 def _spans(model: nn.Module) -> dict[str, frozenset[int]]:

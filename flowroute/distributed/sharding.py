@@ -3,7 +3,6 @@
 import itertools
 from typing import Any, NoReturn, TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -27,7 +26,7 @@ M = TypeVar("M", bound=nn.Module)
 _layer_numbers = itertools.count()
 
 
-def expert_parallel(model: M, mesh: DeviceMesh) -> M:
+def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
     """Shard each `GroupedMLP` in `model` over the ranks of a 1-D `mesh`, and return the model.
 
     Of n experts on w ranks, the first rank keeps the first n / w, and so on. They are taken from
@@ -38,6 +37,9 @@ def expert_parallel(model: M, mesh: DeviceMesh) -> M:
 
         expert_parallel(model, mesh)
         fully_shard(model, mesh=mesh, ignored_params=expert_parameters(model))
+
+    Without that, a backward pass is refused. If you average their gradients yourself, pass
+    `check=False`.
     """
     _check_mesh(mesh)
     layers = _layers_to_shard(model, mesh)
@@ -45,7 +47,7 @@ def expert_parallel(model: M, mesh: DeviceMesh) -> M:
 
     # Tied weights stay tied. A whole stack is freed once its last layer has let go of it.
     sharded: WeakIdKeyDictionary = WeakIdKeyDictionary()
-    averaging = guards.Averaging(model)
+    averaging = guards.Averaging(model) if check else None
     for experts, number in zip(layers.values(), numbers, strict=True):
         for name, whole in _stacks(experts).items():
             if whole not in sharded:
@@ -76,9 +78,10 @@ class _Runner:
     def __call__(
         self, x: Tensor, routing: Routing, weights: Weights, activation: Activation
     ) -> Tensor:
-        if self._averaging is not None and torch.is_grad_enabled():
-            self._averaging.check_once()
-        return run_sharded(x, routing, weights, activation, self._layer)
+        output = run_sharded(x, routing, weights, activation, self._layer)
+        if self._averaging is not None:
+            self._averaging.guard(output)
+        return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Runner":
         return _Runner(self._layer, self._averaging and self._averaging.for_copy(memo))

@@ -1,13 +1,16 @@
 """`MoE`: a learned router over stacked experts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._torch import unwrap
 from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
+from ..routing import keywords, parts
 from ..routing.choice import Routing, real_rows
 from ..routing.switch import Switch
 from .activations import Backend, Unary
@@ -21,9 +24,10 @@ class MoE(Switch):
 
     Args:
         dim, hidden, n_experts, activation, gated, bias, backend: As for `GroupedMLP`.
-        k: How many experts the default router picks for each row.
+        k: How many experts the default router picks for each row. By default 2.
         router: Any router, in place of the default.
-        shared: What every row goes through as well: a number of experts, or a module.
+        shared: What every row goes through as well: a number of experts, or a module. A module
+            gets `valid` too, if it names it.
         **router_options: Further options of the default `TopKRouter`.
 
     >>> MoE(16, 32, n_experts=8, k=2, shared=1)(torch.randn(4, 10, 16)).shape
@@ -35,7 +39,7 @@ class MoE(Switch):
         dim: int,
         hidden: int,
         n_experts: int,
-        k: int = 2,
+        k: int | None = None,
         *,
         router: Callable[..., Any] | None = None,
         shared: int | nn.Module = 0,
@@ -52,13 +56,13 @@ class MoE(Switch):
         require_options(router_options, TopKRouter, via=MoE)
         require_float(dtype)  # before the router meets it
         if router is None:
-            router = TopKRouter(dim, n_experts, k, **router_options, **place)
+            router = TopKRouter(dim, n_experts, 2 if k is None else k, **router_options, **place)
         elif router_options:
             raise FlowError(
                 f"{next(iter(router_options))!r} is an option of the default router, but `router` "
                 "was given. Set it on that router."
             )
-        elif k != 2 and getattr(router, "k", k) != k:  # 2 may be the default, and not a wish
+        elif k is not None and getattr(unwrap(router), "k", None) != k:
             raise FlowError(
                 f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k "
                 "on that router, and leave it out here."
@@ -78,13 +82,16 @@ class MoE(Switch):
         out: Tensor = super()._run(stream, routing, per_row, whole)
         if self.shared is None:
             return out
-        padding = None
+        real, kwargs, n_rows = None, {}, math.prod(stream.shape[:-1])
         if isinstance(routing, Routing) and routing.valid is not None:
-            padding = ~real_rows(routing, tuple(stream.shape[:-1]))[..., None]
-        shared = self.shared(stream if padding is None else stream.masked_fill(padding, 0))
+            real = real_rows(routing, tuple(stream.shape[:-1]))
+            kwargs = {"valid": real} if keywords.names(self.shared, "valid") else {}
+        # Either way it gets a copy, since it may work in place.
+        x = stream.clone() if real is None else stream.masked_fill(~real[..., None], 0)
+        shared = parts.call(self.shared, "`shared`", x, kwargs, n_rows)
         if not isinstance(shared, Tensor) or shared.shape != out.shape:
             raise FlowError(
                 f"`shared` returned {shape_or_kind(shared)}. Return a tensor of the input's shape, "
                 f"{tuple(out.shape)}."
             )
-        return out + (shared if padding is None else shared.masked_fill(padding, 0))
+        return out + (shared if real is None else shared.masked_fill(~real[..., None], 0))

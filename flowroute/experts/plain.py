@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..routing import dispatch
+from ..routing import dispatch, parts
 from .activations import Activation
 
 PostNorm = Callable[[Tensor, Tensor], Tensor]  # outputs [kept, dim], and the expert of each
@@ -39,9 +39,13 @@ def run_plain(
     up, down, up_bias, down_bias = (
         [None] * n_experts if w is None else w.unbind() for w in weights
     )
-    parts, outputs = dispatch.dispatch(x, plan), []
+    rows, outputs = dispatch.dispatch(x, plan), []
     for e in range(n_experts) if activation.runs_when_idle else dispatch.busy_branches(plan.counts):
-        hidden = activation.function(functional.linear(parts[e], up[e], up_bias[e]))  # type: ignore[arg-type]
+        hidden = functional.linear(rows[e], up[e], up_bias[e])  # type: ignore[arg-type]
+        if activation.name is None:  # the user's, which may have weights and look across rows
+            hidden = parts.run(activation.function, hidden, {}, plan.counts[e], None)
+        else:
+            hidden = activation.function(hidden)
         outputs.append(functional.linear(hidden, down[e], down_bias[e]))  # type: ignore[arg-type]
     if post_norm is not None:
         experts = [torch.full((n,), e, device=x.device) for e, n in enumerate(plan.counts)]

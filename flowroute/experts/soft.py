@@ -59,6 +59,8 @@ class SoftMoE(nn.Module):
 class _Owners(nn.Module):
     """Routes each slot to the expert that owns it."""
 
+    _chooses_by_position = True
+
     def __init__(self, slots: int) -> None:
         super().__init__()
         self.slots = slots

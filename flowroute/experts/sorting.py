@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import assert_on_device, is_fake
+from .._torch import assert_on_device, is_free_to_read
 from ..errors import FlowError
 from ..routing import dispatch
 from ..routing.choice import Slots, refuse_first_bad_index
@@ -36,7 +36,7 @@ def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
     """A bad index is a FlowError on the CPU, and a failed assertion on any other device."""
     bins = dispatch.bins_of(slots.index, slots.keep, n_experts)
     good = ((bins >= 0) & (bins != n_experts)).all()
-    if not _is_free_to_read(good):
+    if not is_free_to_read(good):
         assert_on_device(good, "The router chose no valid expert. Run on the CPU to see where.")
     elif not good:
         refuse_first_bad_index(slots, n_experts)
@@ -63,11 +63,7 @@ def signature_of(slots: Tensor, ends: Tensor) -> Tensor:
 
 def require_same_choice(first: Tensor, saved: Tensor) -> None:
     """Compare the signatures of a forward pass and of what it saved, which a checkpoint redoes."""
-    if not _is_free_to_read(saved):
+    if not is_free_to_read(saved):
         assert_on_device((first == saved).all(), OTHER_CHOICE)
     elif not torch.equal(first, saved):
         raise FlowError(OTHER_CHOICE)
-
-
-def _is_free_to_read(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_fake(tensor)

@@ -10,6 +10,7 @@ from .._torch import has_hooks, shallow_copy
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..routers import FixedRouter
+from ..routing.keywords import takes
 from ..routing.options import keys_of
 from ..routing.switch import Switch
 from .language import any_of, op, seq
@@ -152,6 +153,8 @@ def _chosen_branch(match: Match) -> nn.Module | None:
     if match._site.form == "apart" and (switch.per_row or switch.whole):
         return None  # we can't see which of them it is called with
     taken = [keyword for keyword in keywords if accepts(branch, keyword)]
+    if any(takes(branch, keyword) for keyword in keywords if keyword not in taken):
+        return None  # only a switch hands keywords to the layers of a Sequential
     if taken == keywords:
         return branch
     if not all(keyword.isidentifier() for keyword in keywords):

@@ -20,8 +20,9 @@ def require_ratio(value: Any, name: str, *, at_most: float = math.inf) -> Ratio:
 
 
 def capacity(total: int | Tensor, factor: Ratio, n_branches: int = 1) -> Any:
-    """`factor * total / n_branches`, rounded up, so never zero unless `total` is."""
+    """`factor * total / n_branches`, rounded up. It is at most `total`, and 0 only if that is."""
     numerator, denominator = factor
+    numerator = min(numerator, denominator * n_branches)  # a larger one could overflow an int64
     return (numerator * total + denominator * n_branches - 1) // (denominator * n_branches)
 
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .._callables import only_reads
 from .scoring import LinearScorer
 
 
@@ -13,6 +14,7 @@ class SoftmaxGate(LinearScorer):
     [[0.25, 0.25, 0.25, 0.25]]
     """
 
+    @only_reads
     def forward(self, stream: Tensor) -> Tensor:
         return self._logits(self._without_padding(stream, None)[0]).softmax(-1)
 
@@ -25,5 +27,6 @@ class SigmoidGate(LinearScorer):
     [[0.5, 0.5, 0.5]]
     """
 
+    @only_reads
     def forward(self, stream: Tensor) -> Tensor:
         return self._logits(self._without_padding(stream, None)[0]).sigmoid()

@@ -11,8 +11,7 @@ from .._callables import require_callable
 from ..errors import FlowError, require_number, shape_or_kind
 from ..routing.choice import Routing
 from ..routing.ponder import Ponders
-from .learned import Losses
-from .scoring import LinearScorer
+from .unapplied import Losses, WatchedScorer
 
 
 class ThresholdHalting(nn.Module):
@@ -59,12 +58,14 @@ class ThresholdHalting(nn.Module):
         return f"threshold={self.threshold}"
 
 
-class LearnedHalting(LinearScorer, Ponders):
+class LearnedHalting(WatchedScorer, Ponders):
     """Adaptive computation time: a linear layer gives each step a probability of being the last.
 
     A row halts once its probabilities sum to `1 - epsilon`, and its last step gets what is left of
     1. The loop returns the mean of the steps by these weights, which is how this layer learns. The
-    "ponder" loss is a row's steps plus that remainder, and `ponder_coef` weights it in `aux_loss`.
+    "ponder" loss is a row's steps plus that remainder. `ponder_coef` weights it in a record's
+    `aux_loss`, by default at 0.01. If you pass one, a run that does not apply the loss is stopped.
+
     For a stream that is not one tensor [rows, dim], override `forward` to pick one.
 
     >>> from flowroute import Loop
@@ -72,17 +73,19 @@ class LearnedHalting(LinearScorer, Ponders):
     torch.Size([3, 8])
     """
 
+    ponder_coef: float
+
     def __init__(
         self,
         dim: int,
         *,
-        ponder_coef: float = 0.01,
+        ponder_coef: float | None = None,
         epsilon: float = 0.01,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, 1, device=device, dtype=dtype)
-        self.ponder_coef = require_number(ponder_coef, "ponder_coef")
+        self._set_coefficient("ponder_coef", ponder_coef)
         self.epsilon = require_number(epsilon, "epsilon", at_most=1)
         self.bias = nn.Parameter(torch.zeros(1, device=device, dtype=dtype))
 
@@ -98,7 +101,7 @@ class LearnedHalting(LinearScorer, Ponders):
         """`routing.index` has each row's steps, and `routing.scores` the weights from step 0."""
         assert routing.scores is not None
         remainder = routing.scores.gather(-1, routing.index[..., None])[..., 0]
-        return {"ponder": ((routing.index + remainder).mean(), self.ponder_coef)}
+        return self._noting({"ponder": ((routing.index + remainder).mean(), self.ponder_coef)})
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, ponder_coef={self.ponder_coef}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._callables import only_reads
 from ..errors import FlowError, kind_of, require_size
 from ..routing.choice import Routing
 from .scoring import checked_mask
@@ -23,6 +24,9 @@ class HashRouter(nn.Module):
     tensor([0, 3, 0])
     """
 
+    k = 1
+    _chooses_by_position = True
+
     def __init__(self, n_branches: int, *, seed: int = 0) -> None:
         super().__init__()
         self.n_branches = require_size(n_branches, "n_branches")
@@ -30,6 +34,7 @@ class HashRouter(nn.Module):
             raise FlowError(f"HashRouter's seed is {seed!r}. Pass an int.")
         self.seed = operator.index(seed)
 
+    @only_reads
     def forward(
         self, stream: Any, ids: Tensor | None = None, valid: Tensor | None = None
     ) -> Routing:

@@ -5,21 +5,23 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import require_number
+from .._callables import only_reads
 from ..routing.choice import Routing
 from .losses import balance_loss
-from .scoring import LinearScorer, chosen_scores
+from .scoring import chosen_scores
+from .unapplied import Losses, WatchedScorer
 
-Losses = dict[str, tuple[Tensor, float]]
 
-
-class LearnedRouter(LinearScorer):
+class LearnedRouter(WatchedScorer):
     """A subclass picks the slots in `_choose`, and may override `weigh` and `losses`."""
 
-    def __init__(self, dim: int, n_branches: int, balance_coef: float, **place: Any) -> None:
-        super().__init__(dim, n_branches, **place)
-        self.balance_coef = require_number(balance_coef, "balance_coef")
+    balance_coef: float
 
+    def __init__(self, dim: int, n_branches: int, balance_coef: float | None, **place: Any) -> None:
+        super().__init__(dim, n_branches, **place)
+        self._set_coefficient("balance_coef", balance_coef)
+
+    @only_reads
     def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
         """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
         stream, valid = self._without_padding(stream, valid)
@@ -37,7 +39,8 @@ class LearnedRouter(LinearScorer):
         """`{name: (value, coefficient)}` for one call. A record asks for them when it is read."""
         if routing.scores is None:  # someone else made this choice, and passed it to Switch.run
             return {}
-        return self._losses(routing)
+        return self._noting(self._losses(routing))
 
     def _losses(self, routing: Routing) -> Losses:
-        return {"balance": (balance_loss(routing), self.balance_coef)}
+        assert routing.scores is not None
+        return {"balance": (balance_loss(routing, routing.scores), self.balance_coef)}

@@ -7,24 +7,23 @@ from torch import Tensor
 
 from ..routing.choice import Routing, real_rows
 from ..routing.dispatch import count_slots
-from .scoring import share_of_row
 
 
-def balance_loss(routing: Routing, *, per_sequence: bool = False) -> Tensor:
+def balance_loss(routing: Routing, shares: Tensor, *, per_sequence: bool = False) -> Tensor:
     """n times the sum over branches of (share of the slots) * (mean share of the score).
 
-    Taking the share of all slots makes a uniform load give 1 whatever k is. Dropped slots count.
+    `shares` [*rows, n] are the scores, rescaled to sum to 1. Taking the share of all slots makes a
+    uniform load give 1 whatever k is. Dropped slots count.
     With `per_sequence`, it is the mean of that over the runs of the last row dimension. Else
     the shares of the slots are those of `routing.load`, if there is one.
     """
-    assert routing.scores is not None
-    *rows, n = routing.scores.shape
+    *rows, n = shares.shape
     length = rows[-1] if per_sequence and rows else math.prod(rows)
     groups = math.prod(rows[:-1]) if per_sequence else 1
     if groups * length == 0:
-        return routing.scores.sum()
+        return shares.sum()
     real = real_rows(routing, tuple(rows)).reshape(groups, length, 1)
-    scores = share_of_row(routing.scores).reshape(groups, length, n).masked_fill(~real, 0)
+    scores = shares.reshape(groups, length, n).masked_fill(~real, 0)
     mean_score = scores.sum(1) / real.sum(1).clamp(min=1)  # [groups, n]
 
     if routing.load is None or per_sequence:

@@ -1,16 +1,44 @@
 """What the learned routers share: a linear score, padding, and the weights of a choice."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .._initial import like_linear_
-from .._torch import is_dtensor, shallow_copy, without_autocast
+from .._torch import is_dtensor, require_on_device, shallow_copy, without_autocast
 from ..errors import FlowError, kind_of, require_size
 from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
+
+_NOT_A_MASK = (
+    "`valid` holds other numbers than 0 and 1. Pass a mask that is true for real rows: for an "
+    "additive mask, that is `mask == 0`."
+)
+
+
+class Float32Buffers(nn.Module):
+    """Some buffers move with `.to` but stay float32, as bfloat16 would round their steps away."""
+
+    _in_float32: tuple[str, ...]
+
+    def _float_buffers(self) -> dict[str, Tensor]:
+        return {name: x for name in self._in_float32 if (x := getattr(self, name)) is not None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self._float_buffers()
+        super()._apply(fn, recurse)
+        for name, after in self._float_buffers().items():
+            if after.dtype != torch.float32:
+                setattr(self, name, before[name].to(after.device, torch.float32))
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        for name, buffer in self._float_buffers().items():  # assign=True takes the stored type
+            setattr(self, name, buffer.float())
 
 
 class LinearScorer(nn.Module):
@@ -116,6 +144,8 @@ def checked_mask(
         raise FlowError(
             f"`valid` is {found}. Pass a bool or integer mask of shape {rows}, true for real rows."
         )
+    if valid.dtype != torch.bool:
+        require_on_device(((valid == 0) | (valid == 1)).all(), _NOT_A_MASK)
     return valid.to(device, torch.bool)
 
 
@@ -124,12 +154,7 @@ def per_slot(valid: Tensor | None, index: Tensor) -> Tensor | None:
     return None if valid is None else valid[..., None].expand(index.shape)
 
 
-def chosen_scores(routing: Routing, *, normalize: bool = False) -> Tensor:
-    """Each slot's score, and with `normalize` its share of the row's chosen scores."""
+def chosen_scores(routing: Routing) -> Tensor:
+    """Each slot's score."""
     assert routing.scores is not None
-    chosen = routing.scores.gather(-1, routing.index)
-    return share_of_row(chosen) if normalize else chosen
-
-
-def share_of_row(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)  # sigmoids can all be zero
+    return routing.scores.gather(-1, routing.index)

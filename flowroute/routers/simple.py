@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._callables import accepts, require_callable
+from .._callables import only_reads, require_callable
 from .._torch import shallow_copy
 from ..errors import FlowError, shape_or_kind
+from ..routing import keywords
 from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
 
@@ -22,6 +23,8 @@ class FixedRouter(nn.Module):
     tensor([-1., -1.])
     """
 
+    k = 1
+
     def __init__(self, index: int | str) -> None:
         super().__init__()
         try:
@@ -31,6 +34,7 @@ class FixedRouter(nn.Module):
                 f"FixedRouter's index is {index!r}. Pass a branch's number, as an int, or its name."
             ) from None
 
+    @only_reads
     def forward(self, stream: Any) -> int | str:
         return self.index
 
@@ -70,6 +74,7 @@ class InputRouter(nn.Module):
             )
         self.keyword = keyword
 
+    @only_reads
     def forward(self, stream: Any, **kwargs: Any) -> Any:
         if self.keyword not in kwargs:
             raise FlowError(
@@ -100,13 +105,15 @@ class ArgmaxRouter(nn.Module):
     tensor([1, 0])
     """
 
+    k = 1
+
     def __init__(self, scorer: Callable[..., Tensor]) -> None:
         super().__init__()
         require_callable(scorer, "The scorer")
         self.scorer = scorer
 
     def forward(self, stream: Any, **kwargs: Any) -> Routing:
-        scores = self.scorer(stream, **kwargs)
+        scores = keywords.call(self.scorer, stream, kwargs)
         if not isinstance(scores, Tensor) or scores.ndim == 0 or scores.shape[-1] == 0:
             found = shape_or_kind(scores)
             raise FlowError(f"The scorer returned {found}. Return scores of [*rows, n_branches].")
@@ -115,4 +122,4 @@ class ArgmaxRouter(nn.Module):
         return Routing(index.masked_fill(best != best, -1), scores=scores)
 
     def _accepts(self, keyword: str) -> bool:
-        return accepts(self.scorer, keyword)
+        return keywords.takes(self.scorer, keyword)

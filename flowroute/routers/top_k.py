@@ -1,25 +1,32 @@
 """The usual router of a mixture of experts."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..errors import FlowError, require_number, require_one_of, require_size
 from ..routing.branching import PASS_A_ROUTER, Change
-from ..routing.choice import Routing
+from ..routing.choice import Routing, real_rows
 from .capacity import capacity, require_ratio, within_capacity
-from .learned import LearnedRouter, Losses
+from .learned import LearnedRouter
 from .losses import balance_loss, z_loss
-from .scoring import chosen_scores, per_slot, resized
+from .scoring import Float32Buffers, chosen_scores, per_slot, resized
+from .unapplied import Losses
+
+_TINY = 1e-30
 
 
-class TopKRouter(LearnedRouter):
+class TopKRouter(LearnedRouter, Float32Buffers):
     """Scores the branches with a linear layer, and sends each row to the best k.
 
     The chosen scores weight the branches' outputs, which is how the router learns. They are
     float32 or wider, under autocast and in a bfloat16 model too.
+
+    A loss acts only through a record's `aux_loss`, and a bias only through `update_routers`. If you
+    pass a coefficient or a `bias_rate`, a run that trains without applying it is stopped.
 
     Args:
         dim: The size of the stream's last dimension.
@@ -37,9 +44,10 @@ class TopKRouter(LearnedRouter):
         jitter: In training, the router's own copy of its input is scaled by 1 ± up to this.
         bias_rate: Balance without a loss: the choice, but not the weights, sees `balance_bias`,
             which `update_routers` moves by this much toward an even load.
-        balance_coef, z_coef: The coefficients of the "balance" and "z" losses in `aux_loss`.
+        balance_coef, z_coef: The coefficients of the "balance" and "z" losses in `aux_loss`, which
+            weights "balance" at 0.01 if you give none.
         balance: Take the balance loss over the whole "batch", or per "sequence".
-        capacity_factor: A branch takes at most this times its even share of the slots.
+        capacity_factor: In training, a branch takes at most this times its even share of the slots.
         drop: Who keeps a place in a full branch: the earliest by "position", or the best "score".
 
     >>> routing = TopKRouter(16, 8, k=2)(torch.randn(4, 10, 16))
@@ -49,6 +57,7 @@ class TopKRouter(LearnedRouter):
 
     balance_bias: Tensor | None
     _per_branch = ("weight", "balance_bias")
+    _in_float32 = ("balance_bias",)
 
     def __init__(
         self,
@@ -65,7 +74,7 @@ class TopKRouter(LearnedRouter):
         noise: float = 0.0,
         jitter: float = 0.0,
         bias_rate: float | None = None,
-        balance_coef: float = 0.01,
+        balance_coef: float | None = None,
         z_coef: float = 0.0,
         balance: Literal["batch", "sequence"] = "batch",
         capacity_factor: float | None = None,
@@ -121,7 +130,7 @@ class TopKRouter(LearnedRouter):
 
     @property
     def capacity_factor(self) -> float | None:
-        """Set it to None to drop nothing, as is usual in evaluation."""
+        """Assign it to change the capacity. None drops nothing, and nor does evaluation."""
         return None if self._capacity is None else self._capacity[0] / self._capacity[1]
 
     @capacity_factor.setter
@@ -151,7 +160,7 @@ class TopKRouter(LearnedRouter):
             merit = self._in_best_groups(merit)
         index = merit.topk(self.k, dim=-1).indices  # [*rows, k]
         keep = real = per_slot(valid, index)
-        if self._capacity is not None:
+        if self.training and self._capacity is not None:
             n_slots = index.numel() if real is None else real.sum()
             limit = capacity(n_slots, self._capacity, self.n_branches)
             by_score = scores.gather(-1, index) if self.drop == "score" else None
@@ -169,13 +178,41 @@ class TopKRouter(LearnedRouter):
 
     def weigh(self, routing: Routing) -> Tensor:
         normalize = self.k > 1 if self.normalize is None else self.normalize
-        weight = chosen_scores(routing, normalize=bool(normalize) and normalize != "detach")
-        if normalize == "detach":
-            weight = weight / (weight.detach().sum(-1, keepdim=True) + 1e-20)
+        if not normalize:
+            weight = chosen_scores(routing)
+        else:
+            logs = self._log_scores(routing).gather(-1, routing.index)
+            if normalize == "detach":
+                weight = (logs - logs.detach().logsumexp(-1, keepdim=True)).exp()
+            else:
+                weight = logs.softmax(-1)
         return weight if self.scale == 1 else weight * self.scale
 
+    def _log_scores(self, routing: Routing) -> Tensor:
+        """Scores are rescaled in logarithms, where they can't underflow to 0 / 0."""
+        scores, logits = routing.scores, routing.logits
+        assert scores is not None
+        if logits is not None:
+            logs = (
+                logits.log_softmax(-1) if self.score == "softmax" else functional.logsigmoid(logits)
+            )
+            if not self.noise:
+                return logs
+        # Only the scores have the noise, so the logits stand in for just those that are too small.
+        from_scores = scores.clamp(min=_TINY).log()
+        return from_scores if logits is None else torch.where(scores > _TINY, from_scores, logs)
+
+    def _for_balance(self, routing: Routing) -> Routing:
+        """The choice that the balance loss counts. A bias must not hide what the scores prefer."""
+        if self.balance_bias is None or routing.scores is None:
+            return routing
+        index = self._log_scores(routing).detach().topk(self.k, dim=-1).indices
+        real = per_slot(real_rows(routing, tuple(index.shape[:-1])), index)
+        return dataclasses.replace(routing, index=index, weight=None, keep=real, valid=real)
+
     def _losses(self, routing: Routing) -> Losses:
-        balance = balance_loss(routing, per_sequence=self.balance == "sequence")
+        shares, per_sequence = self._log_scores(routing).softmax(-1), self.balance == "sequence"
+        balance = balance_loss(self._for_balance(routing), shares, per_sequence=per_sequence)
         losses = {"balance": (balance, self.balance_coef)}
         if self.z_coef and routing.logits is not None:
             losses["z"] = (z_loss(routing), self.z_coef)
@@ -186,8 +223,15 @@ class TopKRouter(LearnedRouter):
         """Those that a record over several ranks weighs by their sequences, not by their rows."""
         return ("balance",) if self.balance == "sequence" else ()
 
+    @property
+    def _follows_load(self) -> bool:
+        return (
+            bool(self.bias_rate) or type(self).update_from_load is not TopKRouter.update_from_load
+        )
+
     def update_from_load(self, load: Tensor) -> None:
         """Raise the bias of the branches below the mean load, and lower that of those above it."""
+        self._note_applied("bias_rate")
         if self.balance_bias is not None and self.bias_rate:
             direction = (load.sum() - load * self.n_branches).sign()
             self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
@@ -199,20 +243,6 @@ class TopKRouter(LearnedRouter):
         if self.balance_bias is not None:
             router.balance_bias = resized(self.balance_bias, change)
         return router
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The bias moves with `.to` but stays in float32: bfloat16 would round its steps away."""
-        before = self.balance_bias
-        super()._apply(fn, recurse)
-        after = self.balance_bias
-        if before is not None and after is not None and after.dtype != torch.float32:
-            self.balance_bias = before.to(after.device, torch.float32)
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if self.balance_bias is not None:  # assign=True takes the checkpoint's type
-            self.balance_bias = self.balance_bias.float()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, k={self.k}"

@@ -1,5 +1,6 @@
 """Learned routers that choose otherwise than by the best k."""
 
+import math
 from typing import Self
 
 import torch
@@ -9,9 +10,11 @@ from ..errors import require_number, require_size
 from ..routing.branching import Change
 from ..routing.choice import Routing
 from .capacity import capacity, require_ratio, within_capacity
-from .learned import LearnedRouter, Losses
+from .cutoffs import ComparesRows
+from .learned import LearnedRouter
 from .losses import entropy_loss
 from .scoring import chosen_scores, per_slot
+from .unapplied import Losses
 
 
 class GumbelRouter(LearnedRouter):
@@ -24,13 +27,15 @@ class GumbelRouter(LearnedRouter):
     [1.0, 1.0, 1.0]
     """
 
+    k = 1
+
     def __init__(
         self,
         dim: int,
         n_branches: int,
         *,
         temperature: float = 1.0,
-        balance_coef: float = 0.01,
+        balance_coef: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -70,7 +75,7 @@ class SinkhornRouter(LearnedRouter):
         k: int = 1,
         *,
         iterations: int = 20,
-        balance_coef: float = 0.01,
+        balance_coef: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -97,7 +102,10 @@ class SinkhornRouter(LearnedRouter):
         return offsets
 
     def weigh(self, routing: Routing) -> Tensor:
-        return chosen_scores(routing, normalize=self.k > 1)
+        if self.k == 1:
+            return chosen_scores(routing)
+        assert routing.logits is not None
+        return routing.logits.gather(-1, routing.index).softmax(-1)  # the scores may underflow
 
 
 class ThresholdRouter(LearnedRouter):
@@ -118,7 +126,7 @@ class ThresholdRouter(LearnedRouter):
         threshold: float = 0.5,
         *,
         max_k: int | None = None,
-        balance_coef: float = 0.01,
+        balance_coef: float | None = None,
         entropy_coef: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -149,12 +157,14 @@ class ThresholdRouter(LearnedRouter):
         return losses
 
 
-class ExpertChoiceRouter(LearnedRouter):
+class ExpertChoiceRouter(LearnedRouter, ComparesRows):
     """Each branch takes the rows that score best for it, so the load is even and needs no loss.
 
-    A branch takes `capacity_factor * rows / n_branches` rows, rounded up. A row may get several
-    branches or none. The choice depends on all rows of the batch, later tokens too, in evaluation
-    as well, so this does not suit a causal model.
+    In training, a branch takes `capacity_factor * rows / n_branches` rows of the batch, rounded up.
+    In evaluation, it takes each row that scores as well as those did, whatever the other rows are.
+    A row may get several branches or none.
+
+    With `causal=False`, as for an encoder, evaluation compares the rows of the batch too.
 
     >>> ExpertChoiceRouter(8, 4, capacity_factor=2)(torch.randn(10, 8)).keep.sum(0)
     tensor([5, 5, 5, 5])
@@ -166,11 +176,13 @@ class ExpertChoiceRouter(LearnedRouter):
         n_branches: int,
         capacity_factor: float = 1.0,
         *,
+        causal: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, 0.0, device=device, dtype=dtype)
         self.capacity_factor = capacity_factor
+        self.causal = causal
 
     @property
     def capacity_factor(self) -> float:
@@ -181,12 +193,19 @@ class ExpertChoiceRouter(LearnedRouter):
     def capacity_factor(self, factor: float) -> None:
         self._capacity = require_ratio(factor, "capacity_factor")
 
+    def _usual_score(self) -> float:
+        """The mean logarithm of a softmax, over logits of variance 1 / 3."""
+        return -math.log(self.n_branches) - 1 / 6
+
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         scores = logits.softmax(-1)
         index = torch.arange(self.n_branches, device=logits.device).expand(logits.shape)
-        n_rows = logits.numel() // self.n_branches if valid is None else valid.sum()
-        limit = capacity(n_rows, self._capacity, self.n_branches)
-        keep = within_capacity(index, per_slot(valid, index), self.n_branches, limit, scores)
+        share = self.capacity_factor / self.n_branches
+        keep = self._by_cutoffs(logits.detach().log_softmax(-1), valid, share)
+        if keep is None:
+            n_rows = logits.numel() // self.n_branches if valid is None else valid.sum()
+            limit = capacity(n_rows, self._capacity, self.n_branches)
+            keep = within_capacity(index, per_slot(valid, index), self.n_branches, limit, scores)
         # A row that nobody took counts as dropped, by the branch that it scored best for.
         spurned = ~keep.any(-1, keepdim=True) & (index == scores.argmax(-1, keepdim=True))
         real = keep | spurned if valid is None else (keep | spurned) & valid[..., None]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._frames import untraced
-from .._torch import forward_ad_is_off, in_backward, is_exporting, unwrap
+from .._torch import forward_ad_is_off, in_backward, is_exporting, running_ddp, unwrap
 from .choice import Routing
 from .streams import Shape
 
@@ -25,6 +25,7 @@ class Call(NamedTuple):
     has_gradients: bool
     is_cut: bool  # gradients are off because of a reentrant checkpoint
     states: Any  # of a loop, from step 0: the rows that were still in, and their stream
+    is_fallback: bool  # what a subclass's `run` was given, which counts if it never called ours
 
 
 class Book:
@@ -38,7 +39,10 @@ class Book:
         self.wants_states = wants_states
         self.calls: dict[nn.Module, list[Call]] = {switch: [] for switch in switches}
         # (switch, call, the chain before). Compiled code would guard on a list's length.
-        self.chain: tuple[nn.Module, Call, Any] | None = None
+        # In place of a call, None marks the start of a subclass's `run`.
+        self.chain: tuple[nn.Module, Call | None, Any] | None = None
+        self.ddp_group: Any = None  # of a DDP wrapper around the calls
+        self._unreported: set[nn.Module] = set()  # the switches with no call since such a start
 
     def calls_of(self, switch: nn.Module) -> list[Call]:
         link, self.chain, unsorted = self.chain, None, []
@@ -46,7 +50,11 @@ class Book:
             caller, call, link = link
             unsorted.append((caller, call))
         for caller, call in reversed(unsorted):
-            self.calls.get(caller, []).append(call)
+            if call is None:
+                self._unreported.add(caller)
+            elif caller in self._unreported or not call.is_fallback:
+                self._unreported.discard(caller)
+                self.calls.get(caller, []).append(call)
         return list(self.calls[switch])
 
 
@@ -81,7 +89,15 @@ def _books_of_a_graph() -> list[Book]:
         return [Book((), wants_states) for wants_states in _last_forward]
     if torch.is_grad_enabled():
         _last_forward[:] = [book.wants_states for book in OPEN.records]
-    return OPEN.records
+    return _noting_ddp(OPEN.records)
+
+
+def _noting_ddp(books: list[Book]) -> list[Book]:
+    """The user may have passed `record` the model inside the wrapper, which knows nothing of it."""
+    if (wrapper := running_ddp()) is not None:
+        for book in books:
+            book.ddp_group = wrapper.process_group
+    return books
 
 
 _NOW = untraced(books=_books_of_a_graph, forward_ad_is_off=forward_ad_is_off)
@@ -93,12 +109,24 @@ def books_for(switch: nn.Module) -> list[Book]:
         return [] if is_exporting() else _NOW.books
     if not OPEN.records or in_backward():  # there, a checkpoint repeats a call that we have
         return []
-    return [book for book in OPEN.records if switch in book.calls]
+    return _noting_ddp([book for book in OPEN.records if switch in book.calls])
 
 
-def report(switch: nn.Module, routing: Any, row_shape: Shape, choice: int | None = None) -> None:
+def report(
+    switch: nn.Module,
+    routing: Any,
+    row_shape: Shape,
+    choice: int | None = None,
+    *,
+    is_fallback: bool = False,
+) -> None:
     """Add one call of `switch` to every open record that covers it."""
-    report_for(switch, switch.router, routing, row_shape, choice, None)
+    report_for(switch, switch.router, routing, row_shape, choice, None, is_fallback)
+
+
+def report_start(switch: nn.Module) -> None:
+    for book in books_for(switch):
+        book.chain = (switch, None, book.chain)
 
 
 def wants_states(loop: nn.Module) -> bool:
@@ -106,7 +134,13 @@ def wants_states(loop: nn.Module) -> bool:
 
 
 def report_for(
-    switch: nn.Module, router: Any, routing: Any, row_shape: Shape, choice: int | None, states: Any
+    switch: nn.Module,
+    router: Any,
+    routing: Any,
+    row_shape: Shape,
+    choice: int | None,
+    states: Any,
+    is_fallback: bool = False,
 ) -> None:
     """The same for a loop or a cascade, where `router` is whatever has the losses."""
     books = books_for(switch)
@@ -120,7 +154,17 @@ def report_for(
         routing = detached(routing)
     has_gradients = torch.is_grad_enabled()
     is_cut = not has_gradients and _NOW.forward_ad_is_off  # as in an autograd.Function
-    call = Call(router, routing, row_shape, choice, switch.training, has_gradients, is_cut, states)
+    call = Call(
+        router,
+        routing,
+        row_shape,
+        choice,
+        switch.training,
+        has_gradients,
+        is_cut,
+        states,
+        is_fallback,
+    )
     for book in books:
         book.chain = (switch, call, book.chain)
 
@@ -133,6 +177,8 @@ def with_choice_of(source: Routing, routing: Routing, move: Callable[[Tensor], T
 
 def detached(routing: Routing) -> Routing:
     tensors: dict[str, Any] = {
-        name: x.detach() for name, x in vars(routing).items() if isinstance(x, Tensor)
+        name: x.clone() if x.is_inference() else x.detach()  # autograd could not keep the first
+        for name, x in vars(routing).items()
+        if isinstance(x, Tensor)
     }
     return dataclasses.replace(routing, **tensors)

@@ -1,5 +1,6 @@
 """`Cascade`: early exit."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,10 +10,10 @@ from .._callables import Layer, as_module
 from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, count_of, kind_of
-from . import streams
+from . import parts, streams
 from .idle import Idle
 from .ponder import Ponders
-from .stepwise import Arguments, Stepwise, call
+from .stepwise import Arguments, Stepwise, call_idly
 from .streams import cloned
 
 
@@ -74,7 +75,7 @@ class Cascade(Stepwise):
         if all_exits:
             outputs = []
             for number in range(len(self.stages)):
-                x, out = self._step(number, x, per_row | arguments.whole)
+                x, out = self._step(number, x, per_row | arguments.whole, exits.count)
                 outputs.append(streams.restore_row_dims(out, exits.row_shape))
             return outputs
 
@@ -84,7 +85,7 @@ class Cascade(Stepwise):
         x, per_row = cloned((x, per_row))
         for number in range(len(self.stages)):
             given = per_row | arguments.whole
-            x, out = self._step(number, x, given)
+            x, out = self._step(number, x, given, exits.count)
             idle_outputs += [streams.without_rows(out)] if keeps_going else []  # if no row takes it
             if number == len(self.stages) - 1:
                 done: Any = True
@@ -100,13 +101,14 @@ class Cascade(Stepwise):
             idle_outputs += self._run_idly(number, x, per_row, arguments, asks=recorded is None)
         return self._tied(exits.output(), idle_outputs, kwargs)
 
-    def _step(self, number: int, x: Any, kwargs: dict[str, Any], idle: bool = False) -> Any:
-        """A stage's output, and its head's."""
-        x = call(self.stages[number], f"stage {number}", x, kwargs, idle=idle)
+    def _step(self, number: int, x: Any, kwargs: dict[str, Any], n_rows: int | None) -> Any:
+        """A stage's output, and its head's. `n_rows` is None once all rows have left."""
+        call = call_idly if n_rows is None else functools.partial(parts.call, n_rows=n_rows)
+        x = call(self.stages[number], f"stage {number}", x, kwargs)
         # The head and the next stage both read it, and either may work in place.
         is_last = number == len(self.stages) - 1
         copy = x if is_last else cloned(x)
-        return x, call(self.heads[number], f"head {number}", copy, kwargs, idle=idle)
+        return x, call(self.heads[number], f"head {number}", copy, kwargs)
 
     def _run_idly(
         self, last: int, x: Any, per_row: Any, arguments: Arguments, asks: bool
@@ -115,7 +117,7 @@ class Cascade(Stepwise):
         (x, per_row), outputs = streams.without_rows((x, per_row)), []
         kwargs = per_row | arguments.whole
         for number in range(last + 1, len(self.stages)):
-            x, out = self._step(number, x, kwargs, idle=True)
+            x, out = self._step(number, x, kwargs, None)
             outputs.append(out)
             if asks and number < len(self.stages) - 1:
                 self._ask_idly(out, kwargs | arguments.unlisted, "`until`")
@@ -124,7 +126,7 @@ class Cascade(Stepwise):
     def _parts(self) -> list[nn.Module]:
         return [*self.stages, *self.heads]
 
-    def _condition(self) -> nn.Module:
+    def _chooser(self) -> nn.Module:
         return self.until
 
     def _n_exits(self) -> int:

@@ -37,7 +37,7 @@ class Routing:
         valid: Bool, shaped like `index`. False for a slot that does not exist: padding, or one
             that a row has no use for. It is not run either, but does not count as dropped.
         load: `[n_branches]`. A router leaves it out. A record over several ranks fills it in for
-            `losses`, with the slots that asked for each branch on all of them.
+            `losses`, with the slots that asked for each branch on all of them. A bias is left out.
 
     >>> from flowroute import Switch
     >>> both = Routing(torch.tensor([[0, 1]]), weight=torch.tensor([[0.75, 0.25]]))

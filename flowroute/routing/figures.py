@@ -78,6 +78,8 @@ def loss_terms(call: Call, path: str, load: Tensor | None = None) -> Iterator[Te
             f"The router of switch {path!r} gave its losses in the wrong form. Return "
             "{name: (value, coefficient)} from `losses`, each value a float tensor of shape ()."
         )
+    if hasattr(call.router, "_noting"):  # a subclass's own `losses` has not done so
+        call.router._noting(losses)
     real = real_rows(routing, call.row_shape)
     for name, (value, coefficient) in losses.items():
         by_sequence = real.ndim and name in getattr(call.router, "_losses_by_sequence", ())

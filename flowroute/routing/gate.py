@@ -4,21 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._callables import accepts, require_callable
+from .._callables import may_work_in_place, require_callable
 from .._frames import compiled_by_structure
 from .._torch import children_of
 from ..errors import FlowError, shape_or_kind
-from . import options, streams
+from . import keywords, options, parts, streams
+from .branch_order import HasBranches
 from .choice import Routing
 from .dispatch import narrow_to
 from .stacked import StackedBranches
-from .stepwise import call
-from .streams import cloned
+from .streams import cloned, cloned_among
 
 
-class Gate(nn.Module):
+class Gate(HasBranches):
     """Runs every branch on the whole stream, and mixes them by the router's weights [*rows, n].
 
     The router and each branch get the keywords that they accept.
@@ -41,17 +41,20 @@ class Gate(nn.Module):
                     "spelling, or add it to the signature of one of them."
                 )
         keys, branches = options.keys_of(self.branches), children_of(self.branches).values()
-        weights = _checked(call(self.router, "the router", cloned(stream), kwargs), len(keys))
+        (n_rows,), own = streams.apparent_rows(stream), (stream, kwargs)
         # Each gets a copy, since one that works in place would change what the others see.
+        if may_work_in_place(self.router):
+            own = cloned(stream), cloned_among(kwargs, kwargs)
+        weights = _checked(parts.call(self.router, "the router", *own, n_rows), len(keys))
         outputs = {
-            key: call(branch, f"branch {key!r}", cloned(stream), kwargs)
+            key: parts.call(branch, f"branch {key!r}", cloned(stream), kwargs, n_rows)
             for key, branch in zip(keys, branches, strict=True)
         }
         return mix(outputs, weights)
 
     def _accepts(self, keyword: str) -> bool:
-        parts = [self.router, *children_of(self.branches).values()]
-        return any(accepts(part, keyword) for part in parts)
+        takers = [self.router, *children_of(self.branches).values()]
+        return any(keywords.takes(part, keyword) for part in takers)
 
 
 def _checked(weights: Any, n_branches: int) -> Tensor:

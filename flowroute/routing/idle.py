@@ -55,11 +55,14 @@ def owed_to_router(router: Any, routing: Any, weight: Tensor | None) -> list[Any
     """What needs zeros if no gradient reaches a router through its weights, as in an argmax."""
     if not isinstance(router, nn.Module) or (weight is not None and weight.requires_grad):
         return []
+    if not is_distributed():
+        return []
     # Its losses may train it all the same, and a rank with no rows must join that backward pass.
     through = (
         [routing] if hasattr(unwrap(router), "losses") and runs_when_idle(router, "auto") else []
     )
-    return [*parameters_of(router), *through]
+    # A unit of FSDP has put its shards back by now, and no rank waits for a gradient of those.
+    return [*(x for x in parameters_of(router) if not is_dtensor(x)), *through]
 
 
 def stand_in(parameters: list[Tensor]) -> list[Tensor]:

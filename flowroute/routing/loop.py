@@ -9,11 +9,11 @@ from .._callables import Layer, as_module
 from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, require_size
-from . import calls, streams
+from . import calls, parts, streams
 from .exits import Exits
 from .idle import Idle
 from .ponder import Pondering, Ponders
-from .stepwise import Arguments, Stepwise, call
+from .stepwise import Arguments, Stepwise, call_idly
 from .streams import cloned
 
 
@@ -78,7 +78,9 @@ class Loop(Stepwise):
         states: list[Any] | None = [] if calls.wants_states(self) else None
         limit, is_conditional = self._limit(), self.times is None
         recorded = self._recorded(stream) if is_conditional else None
-        pondering = Pondering(self.until, exits, limit) if self._ponders() else None
+        pondering = None
+        if self._ponders():
+            pondering = Pondering(self._consult, unwrap(self.until).epsilon, exits, limit)
         if is_conditional:
             refuse_jit_trace("a loop")
             # Else a body that works in place would change the first rows to leave.
@@ -98,7 +100,8 @@ class Loop(Stepwise):
             if exits.is_over:
                 break
             step += 1
-            x = call(self.body, f"the body, at step {step}", x, per_row | arguments.whole)
+            role = f"the body, at step {step}"
+            x = parts.call(self.body, role, x, per_row | arguments.whole, exits.count)
 
         if pondering is None:
             self._report(exits, states)
@@ -127,7 +130,7 @@ class Loop(Stepwise):
         (x, per_row), outputs = streams.without_rows((x, per_row)), []
         kwargs = per_row | arguments.whole
         for step in range(taken + 1, self._limit() + 1):
-            x = call(self.body, f"the body, at step {step}", x, kwargs, idle=True)
+            x = call_idly(self.body, f"the body, at step {step}", x, kwargs)
             if asks and step < self._limit():
                 outputs += self._ask_idly(x, kwargs | arguments.unlisted, "the condition")
         return [*outputs, x]
@@ -135,13 +138,10 @@ class Loop(Stepwise):
     def _limit(self) -> int:
         return min(bound for bound in (self.times, self.max_steps) if bound is not None)
 
-    def _ponders(self) -> bool:
-        return isinstance(unwrap(self.until), Ponders)
-
     def _parts(self) -> list[nn.Module]:
         return [self.body]
 
-    def _condition(self) -> nn.Module | None:
+    def _chooser(self) -> nn.Module | None:
         return self.while_ if self.until is None else self.until
 
     def _n_exits(self) -> int:

@@ -1,19 +1,18 @@
 """Adaptive computation time: a loop whose result is the mean of its steps, by learned weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import unwrap
 from ..errors import FlowError, count_of, shape_or_kind
 from . import streams
 from .choice import Routing
 from .dispatch import scale
 from .exits import Exits, has_one_per_row
 from .outputs import difference, row_fault
-from .stepwise import call
 from .streams import cloned
 
 
@@ -26,8 +25,10 @@ class Ponders:
 class Pondering:
     """One call of a loop whose `until` gives each row a probability of halting."""
 
-    def __init__(self, halting: Any, exits: Exits, limit: int) -> None:
-        self._halting, self._exits, self._limit = halting, exits, limit
+    def __init__(
+        self, consult: Callable[..., Any], epsilon: float, exits: Exits, limit: int
+    ) -> None:
+        self._consult, self._epsilon, self._exits, self._limit = consult, epsilon, exits, limit
         # For the rows that are still in: the sum of their weights, and of their weighted steps
         self._spent: Tensor | None = None
         self._mean: Any = None
@@ -48,7 +49,7 @@ class Pondering:
             chance = self._chance(x, kwargs)
         spent = torch.zeros_like(chance) if self._spent is None else self._spent
         if done is None:
-            done = spent + chance >= 1 - unwrap(self._halting).epsilon
+            done = spent + chance >= 1 - self._epsilon
         # The last step gets what is left, so that the weights sum to 1.
         weight = torch.where(
             torch.as_tensor(done, device=spent.device), 1 - spent, chance.minimum(1 - spent)
@@ -79,7 +80,8 @@ class Pondering:
         return Routing(index, scores=scores)
 
     def _chance(self, x: Any, kwargs: dict[str, Any]) -> Tensor:
-        chance, count = call(self._halting, "`until`", cloned(x), kwargs), self._exits.count
+        count = self._exits.count
+        chance = self._consult(x, kwargs, count, "`until`")
         fits = isinstance(chance, Tensor) and has_one_per_row(chance, count)
         if not fits or not chance.is_floating_point():
             raise FlowError(

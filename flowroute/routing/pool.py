@@ -29,7 +29,7 @@ class Sums:
             own[path, "trains"] = torch.tensor([entry._has_gradients()], device="cpu")
             for number, call in enumerate(entry._main_calls()):
                 if hasattr(call.router, "losses"):
-                    own[path, "load", number] = entry._load([call])
+                    own[path, "load", number] = entry._load_for_losses(call)
         self._figures = sum_over_ranks(own, group)
 
         own = {}

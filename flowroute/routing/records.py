@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .._blocks import opened
 from .._paths import modules_by_path
-from ..errors import FlowError, MissingKeyError, kind_of, suggest
+from ..errors import FlowError, MissingKeyError, kind_of, require_number, suggest
 from . import calls, replays
+from .attach import attach
 from .choice import Key
 from .loop import Loop
 from .loop_record import LoopRecord
@@ -39,10 +40,28 @@ class Record(Mapping[str, Any]):
             has_gradients, mean_losses = sums.has_gradients, sums.mean_losses
         total = torch.zeros((), device="cpu")  # a CPU scalar adds to a tensor on any device
         switches = list(self._switches.values())
+        if torch.is_grad_enabled() and any(s._has_gradients() for s in switches):
+            for switch in switches:
+                switch._note_if_idle()
         for switch in [s for s in switches if has_gradients(s)] or switches:
             for term in mean_losses(switch, weighted=True).values():
                 total = (total if term.is_cpu else total.to(term.device)) + term
         return total
+
+    def attach_aux_loss(self, output: Any, *, scale: float) -> Any:
+        """A copy of `output` whose backward pass also applies `scale * aux_loss`.
+
+        It is for a stage of a pipeline, whose schedule runs the backward pass. `scale` is whatever
+        multiplies your own loss before that pass: 1 under `torch.distributed.pipelining`, times
+        `scaler.get_scale()` with a `GradScaler`.
+
+        >>> from flowroute import MoE
+        >>> layer = MoE(8, 16, n_experts=4, balance_coef=0.1)
+        >>> with record(layer) as rec:
+        ...     out = layer(torch.randn(16, 8))
+        >>> rec.attach_aux_loss(out, scale=1.0).square().mean().backward()
+        """
+        return attach(self.aux_loss * require_number(scale, "scale"), output)
 
     def __getitem__(self, path: str) -> Any:
         if path not in self._switches:
@@ -107,10 +126,12 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
     True
     """
     tapes: dict[nn.Module, replays.Tape] = {
-        switch: replays.Tape(entry._path, entry._log.calls())
+        switch: replays.Tape(
+            entry._path, entry._log.calls(), getattr(type(entry._log.switch), "run", None)
+        )
         for switch, entry in paired(model, rec)
     }
-    with opened(tapes, replays.OPEN):
+    with replays.playing(tapes):
         yield
 
 

@@ -1,15 +1,19 @@
 """How a switch takes its choices from a record, while a replay is open."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import in_backward, never_compiled, unwrap
+from .._blocks import opened
+from .._frames import never_a_start
+from .._torch import in_backward, in_function_forward, never_compiled, unwrap
 from ..errors import FlowError, count_of
 from .calls import Call, with_choice_of
 from .choice import Routing, real_rows
@@ -19,27 +23,80 @@ from .streams import describe_rows, row_shape, tensors_in
 class Tape:
     """One switch's recorded calls, and how far the replay has come."""
 
-    def __init__(self, path: str, calls: list[Call]) -> None:
+    def __init__(self, path: str, calls: list[Call], run: Any) -> None:
         self.path = path
+        self.run = run  # the recorded class's
         self.calls = calls
         self.marks: list[Tensor] = []  # of the calls replayed so far, to know each one again
         self.thread = threading.get_ident()
+        self.may_be_recomputed = False  # whether a checkpoint may yet repeat one of those
 
 
 # Not thread-local, since on an accelerator a checkpoint recomputes in autograd's own thread.
 OPEN: list[dict[nn.Module, Tape]] = []
+# The paths of the switches whose last pass with gradients was in a replay that has ended
+_ended: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
+    with opened(tapes, OPEN):
+        yield
+    _ended.update({switch: tape.path for switch, tape in tapes.items() if tape.may_be_recomputed})
+
+
+@never_a_start
+def refuse_late_recomputation(switch: nn.Module) -> None:
+    """It would follow the router, and give the gradients of another pass than was made."""
+    if torch.compiler.is_compiling() or not _ended or switch not in _ended:
+        return
+    if in_backward() and _tape_of(switch) is None:
+        raise FlowError(
+            f"A checkpoint's recomputation of switch {_ended.pop(switch)!r} came after its replay "
+            "had ended. Keep the backward pass inside the `replay` block."
+        )
+    if _may_be_checkpointed():
+        del _ended[switch]
+
+
+def _may_be_checkpointed() -> bool:
+    return not in_backward() and (torch.is_grad_enabled() or in_function_forward())
 
 
 @never_compiled
 def replayed(switch: Any, stream: Any, today: Any) -> Any:
     """The recorded choice for this call, with weights from `today`, which the router just gave."""
+    if (tape := _tape_of(switch)) is None:
+        return today
+    mark = _mark(stream, today)
+    call = _call_for(tape, mark)
+    tape.marks += [] if in_backward() else [mark]
+    return _as_recorded(tape, call, switch, stream, today)
+
+
+@never_compiled
+def around_own_run(switch: Any, stream: Any, today: Any, run: Callable[[Any], Any]) -> Any:
+    """`run(routing)` for a subclass's `run`, which takes the call off the tape if it calls ours."""
+    tape = _tape_of(switch)
+    if tape is None or not tape.calls:  # it has routings of its own kind, which no record holds
+        return run(today)
+    mark, n_replayed = _mark(stream, today), len(tape.marks)
+    call = _call_for(tape, mark)
+    if not call.is_fallback and tape.run is type(switch).run:  # it called ours last time
+        return run(today)
+    output = run(_as_recorded(tape, call, switch, stream, today))
+    tape.marks += [mark] if len(tape.marks) == n_replayed and not in_backward() else []
+    return output
+
+
+def _tape_of(switch: Any) -> Tape | None:
     recomputing, thread = in_backward(), threading.get_ident()
     tapes = [tapes[switch] for tapes in OPEN if switch in tapes]
     tapes = [tape for tape in tapes if tape.thread == thread] or (tapes if recomputing else [])
-    if not tapes or (recomputing and not tapes[-1].marks):
-        return today
-    tape, mark = tapes[-1], _mark(stream, today)
-    call = _recomputed_call(tape, mark) if recomputing else _next_call(tape, mark)
+    return None if not tapes or (recomputing and not tapes[-1].marks) else tapes[-1]
+
+
+def _as_recorded(tape: Tape, call: Call, switch: Any, stream: Any, today: Any) -> Any:
     if call.choice is not None:
         return call.choice
     rows = row_shape(stream, switch.row_dims, {})
@@ -52,8 +109,9 @@ def replayed(switch: Any, stream: Any, today: Any) -> Any:
     device = next(x.device for x in tensors_in(stream))
     if not isinstance(today, Routing):
         today = Routing(recorded.index.to(device))
+    # Copies, since autograd can't keep what was recorded under `inference_mode`.
     routing = with_choice_of(
-        recorded, dataclasses.replace(today, weight=None), lambda x: x.to(device)
+        recorded, dataclasses.replace(today, weight=None), lambda x: x.to(device, copy=True)
     )
     if today.valid is not None and not torch.equal(
         real_rows(today, rows), real_rows(routing, rows)
@@ -69,15 +127,17 @@ def replayed(switch: Any, stream: Any, today: Any) -> Any:
     )
 
 
-def _next_call(tape: Tape, mark: Tensor) -> Call:
+def _call_for(tape: Tape, mark: Tensor) -> Call:
+    tape.may_be_recomputed = _may_be_checkpointed()
+    if in_backward():
+        return _recomputed_call(tape, mark)
     if len(tape.marks) == len(tape.calls):
         raise FlowError(
             f"Switch {tape.path!r} is called more often than the "
             f"{count_of(len(tape.calls), 'time')} in the record. Make the same passes as were "
             "recorded, or open `replay` again for each."
         )
-    tape.marks.append(mark)
-    return tape.calls[len(tape.marks) - 1]
+    return tape.calls[len(tape.marks)]
 
 
 def _mark(stream: Any, today: Any) -> Tensor:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor, nn
 
-from .._callables import accepts
-from .._frames import call_compiled, compiles_parts
+from .._torch import unwrap
 from ..errors import FlowError, locate, require_one_of
-from . import calls, options, replays, streams
+from . import calls, keywords, options, parts, replays, streams, untrained
 from .exits import Exits, read_decision
 from .idle import Idle, runs_when_idle, skips_idle_branches, tie
-from .streams import cloned
+from .ponder import Ponders
+from .ranks import is_distributed
+from .streams import cloned, cloned_among
 
 
 class Arguments(NamedTuple):
@@ -41,26 +42,29 @@ class Stepwise(nn.Module):
         """The modules that compute, as opposed to the condition."""
         raise NotImplementedError
 
-    def _condition(self) -> nn.Module | None:
+    def _chooser(self) -> nn.Module | None:
         raise NotImplementedError
+
+    def _ponders(self) -> bool:
+        return isinstance(unwrap(self._chooser()), Ponders)
 
     def _n_exits(self) -> int:
         """How many different steps a row may leave at."""
         raise NotImplementedError
 
     def _takes(self, keyword: str) -> bool:
-        condition = self._condition()
-        if condition is not None and accepts(condition, keyword):
+        condition = self._chooser()
+        if condition is not None and keywords.takes(condition, keyword):
             return True
         listed = keyword in self.per_row or keyword in self.whole
-        return listed and any(accepts(part, keyword) for part in self._parts())
+        return listed and any(keywords.takes(part, keyword) for part in self._parts())
 
     def _begin(self, stream: Any, kwargs: dict[str, Any]) -> tuple[Exits, Any, Any, Arguments]:
         """Also gives the stream and the per-row keywords, each with one row dimension."""
         for name in kwargs:
             if not self._takes(name):
                 remedy = "Check its spelling, or add it to the signature of one of them."
-                if any(accepts(part, name) for part in self._parts()):
+                if any(keywords.takes(part, name) for part in self._parts()):
                     remedy = "List it in `per_row` or `whole`."
                 raise FlowError(
                     f"No part of {type(self).__name__} gets the keyword {name!r}. {remedy}"
@@ -70,6 +74,9 @@ class Stepwise(nn.Module):
         unlisted = {
             name: x for name, x in kwargs.items() if name not in per_row and name not in whole
         }
+        if unlisted:
+            noun = "a stage or a head" if self._step_noun == "exit" else "the body"
+            keywords.refuse_withheld(self, unlisted, self._parts(), "the condition", noun)
         if self.row_dims == 1 and not per_row:  # until rows part ways, any stream will do
             shape = streams.apparent_rows(stream)
         else:
@@ -79,10 +86,18 @@ class Stepwise(nn.Module):
 
     def _recorded(self, stream: Any) -> Any:
         """The steps at which the rows are to leave, if a replay is open."""
+        replays.refuse_late_recomputation(self)
         return replays.replayed(self, stream, None) if replays.OPEN else None
 
+    def _consult(self, stream: Any, kwargs: dict[str, Any], n_rows: int, role: str) -> Any:
+        """What the condition returns. It gets copies, since it may work in place."""
+        condition = self._chooser()
+        kwargs = {name: x for name, x in kwargs.items() if keywords.takes(condition, name)}
+        kwargs = cloned_among(kwargs, self.per_row + self.whole)
+        return parts.call(condition, role, cloned(stream), kwargs, n_rows)
+
     def _ask(self, stream: Any, kwargs: dict[str, Any], n_rows: int, role: str) -> bool | Tensor:
-        value = call(self._condition(), role, cloned(stream), kwargs)  # it may work in place
+        value = self._consult(stream, kwargs, n_rows, role)
         try:
             return read_decision(value, n_rows)
         except FlowError as error:
@@ -93,19 +108,22 @@ class Stepwise(nn.Module):
         """Whether other ranks wait for the parts, which must then run on when the rows are gone."""
         if skips_idle_branches(self.idle):
             return False
-        modules = [*self._parts(), self._condition()]
+        modules = [*self._parts(), self._chooser()]
         return any(x is not None and runs_when_idle(x, self.idle) for x in modules)
 
     def _ask_idly(self, stream: Any, kwargs: dict[str, Any], role: str) -> list[Any]:
-        condition = self._condition()
+        condition = self._chooser()
         waited_for = condition is not None and runs_when_idle(condition, "auto")
-        return [call(condition, role, stream, kwargs, idle=True)] if waited_for else []
+        return [call_idly(condition, role, stream, kwargs)] if waited_for else []
 
     def _tied(self, output: Any, idle_outputs: list[Any], kwargs: dict[str, Any]) -> Any:
         """Which parts get a gradient depends on the rows, so `idle` gives all of them zeros."""
         if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
             return output
-        modules = [x for x in (*self._parts(), self._condition()) if x is not None]
+        untrained.watch(self)
+        modules = self._parts()
+        if (condition := self._chooser()) is not None and (is_distributed() or self._ponders()):
+            modules = [*modules, condition]
         unwaited = [x for x in modules if not runs_when_idle(x, "auto")]
         return tie(output, [], [*idle_outputs, kwargs, *(list(x.parameters()) for x in unwaited)])
 
@@ -122,14 +140,6 @@ class Stepwise(nn.Module):
         )
 
 
-def call(part: Any, role: str, stream: Any, kwargs: dict[str, Any], *, idle: bool = False) -> Any:
-    """Call a part with the keywords that it accepts."""
-    try:
-        kwargs = {name: x for name, x in kwargs.items() if accepts(part, name)}
-        if compiles_parts() and not idle:
-            return call_compiled(part, stream, kwargs, streams.tensors_in(stream))
-        return part(stream, **kwargs)
-    except Exception as error:
-        why = ", which got no rows: all have left, and the `idle` setting runs it all the same"
-        locate(error, role, why if idle else "")
-        raise
+def call_idly(part: Any, role: str, stream: Any, kwargs: dict[str, Any]) -> Any:
+    why = ", which got no rows: all have left, and the `idle` setting runs it all the same"
+    return parts.call(part, role, stream, kwargs, 0, why_empty=why)

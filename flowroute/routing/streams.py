@@ -1,7 +1,7 @@
 """Streams: a tensor, or a container of tensors, whose leading dimensions count rows."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -131,6 +131,11 @@ def restore_row_dims(stream: Any, shape: Shape) -> Any:
 def cloned(stream: Any) -> Any:
     """A copy for something that may work in place."""
     return map_tensors(torch.clone, stream)
+
+
+def cloned_among(kwargs: dict[str, Any], shared: Container[str]) -> dict[str, Any]:
+    """The same for the keywords that are tensors, and that something else gets too."""
+    return {k: x.clone() if k in shared and isinstance(x, Tensor) else x for k, x in kwargs.items()}
 
 
 def contiguous_copy(stream: Any) -> Any:

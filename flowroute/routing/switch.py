@@ -6,9 +6,8 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from .._callables import accepts, keywords_of, require_callable
+from .._callables import keywords_of, may_work_in_place, require_callable
 from .._frames import (
-    call_compiled,
     compiled_by_structure,
     compiles_parts,
     refuse_jit_trace,
@@ -16,8 +15,9 @@ from .._frames import (
 )
 from .._torch import children_of, is_fsdp_managed, is_fsdp_unit
 from ..errors import FlowError, count_of, locate, require_one_of
-from . import calls, keywords, options, replays
-from .choice import Key, whole_batch_choice
+from . import calls, keywords, options, own_run, parts, replays, untrained
+from .branch_order import HasBranches
+from .choice import Key, Routing, whole_batch_choice
 from .groups import Groups, Inputs, apart, combined, group
 from .idle import (
     Idle,
@@ -30,10 +30,10 @@ from .idle import (
 )
 from .outputs import check_rows
 from .stacked import StackedBranches, run_stacked, slots_for
-from .streams import tensors_in, without_rows
+from .streams import cloned, cloned_among, tensors_in, without_rows
 
 
-class Switch(nn.Module):
+class Switch(HasBranches):
     """Sends a batch, or each of its rows, to the branches that a router picks, and runs only those.
 
     Args:
@@ -81,6 +81,11 @@ class Switch(nn.Module):
         self.idle = idle
         self.combine = combine
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.run is not Switch.run and not hasattr(cls.run, "is_recorded"):
+            cls.run = own_run.recorded(cls.run)  # type: ignore[method-assign]
+
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
         """`route`, and then `run`."""
@@ -89,21 +94,19 @@ class Switch(nn.Module):
                 "The keyword 'routing' is taken by Switch.run. Give yours another name, or call "
                 "switch.run(stream, routing) to bypass the router."
             )
-        routing, cls = self.route(stream, **kwargs), type(self)
-        plain = cls.route is Switch.route and cls.run is Switch.run
-        if plain and not self.per_row and not self.whole:  # `run` would only check them again
-            return self.run(stream, routing)
-        return self.run(stream, routing, **kwargs)
+        return self.run(stream, self.route(stream, **kwargs), **kwargs)
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
         """Ask the router, which sees the stream as it came and the keywords that it accepts."""
         router = self._child("router")
-        taken = {name: value for name, value in kwargs.items() if accepts(router, name)}
+        taken = {name: value for name, value in kwargs.items() if keywords.takes(router, name)}
         # An overriding `run` may take keywords out, so leave the check to ours if that makes one.
         if len(taken) < len(kwargs) and (self._is_open("route") or not self._is_open("run")):
             keywords.check(self, kwargs)
+        if may_work_in_place(router):
+            stream, taken = cloned(stream), cloned_among(taken, self.per_row + self.whole)
         try:
-            return router(stream, **taken)
+            return keywords.call(router, stream, taken)
         except Exception as error:
             locate(error, "the router")
             raise
@@ -118,9 +121,20 @@ class Switch(nn.Module):
                 keywords.check(self, kwargs)
             per_row = {name: kwargs[name] for name in self.per_row if name in kwargs}
             whole = {name: kwargs[name] for name in self.whole if name in kwargs}
+            if len(per_row) + len(whole) < len(kwargs):
+                self._refuse_withheld(kwargs, routing)
+        replays.refuse_late_recomputation(self)
         if replays.OPEN:
             routing = replays.replayed(self, stream, routing)
         return self._run(stream, routing, per_row, whole)
+
+    def _refuse_withheld(self, kwargs: dict[str, Any], routing: Any) -> None:
+        settled = self.per_row + self.whole
+        if isinstance(routing, Routing) and routing.valid is not None:
+            settled += ("valid",)  # no padding reaches a branch
+        unlisted = {name: x for name, x in kwargs.items() if name not in settled}
+        if unlisted and (branches := self._keys_and_branches()[1]):
+            keywords.refuse_withheld(self, unlisted, branches, "the router", "a branch")
 
     def _run(
         self, stream: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]
@@ -160,6 +174,7 @@ class Switch(nn.Module):
         output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
         if (owed or left_out or not skips) and torch.is_grad_enabled():
             if not skips:
+                untrained.watch(self)
                 owed += owed_to_router(self.router, routing, groups.weight)
                 owed += self._also_owed_zeros(groups, whole, len(outputs) < len(keys))
             output = tie(output, idle_outputs, owed + left_out)
@@ -171,6 +186,7 @@ class Switch(nn.Module):
         output = run_stacked(self._child("branches"), stream, slots)
         calls.report(self, routing, slots.row_shape, choice)
         if not skips_idle_branches(self.idle) and torch.is_grad_enabled():
+            untrained.watch(self)
             # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
             output = output.clone() if is_fsdp_unit(self) else output
             return tie(output, [], owed_to_router(self.router, routing, slots.weight))
@@ -187,6 +203,9 @@ class Switch(nn.Module):
         if any_idle or is_fsdp_managed(self):  # only an idle branch may be using an input
             owed += [*(groups.source if groups.no_rows is None else groups.no_rows), whole]
         return owed
+
+    def _chooser(self) -> Any:
+        return self._child("router")
 
     def _child(self, name: str) -> Any:
         """`self.<name>`, without the failed lookup that nn.Module's attributes each begin with."""
@@ -230,13 +249,11 @@ def _call(
 ) -> Any:
     """Call one branch with the keywords that it accepts. `n_rows` is None if it is idle."""
     stream, kwargs = inputs
-    if kwargs or whole:
-        kwargs = {name: x for name, x in (kwargs | whole).items() if accepts(branch, name)}
+    count, split = 0 if n_rows is None else n_rows, None
+    if compiles_parts() and (not is_split or count > 1):  # for one row, Dynamo would compile again
+        split = tensors_in(inputs) if is_split else []
     try:
-        # For no rows and for one, Dynamo would compile again.
-        if compiles_parts() and (not is_split or (n_rows or 0) > 1):
-            return call_compiled(branch, stream, kwargs, tensors_in(inputs) if is_split else [])
-        return branch(stream, **kwargs)
+        return parts.run(branch, stream, kwargs | whole if whole else kwargs, count, split)
     except Exception as error:
         detail = f", which got {count_of(n_rows or 0, 'row')}"
         if n_rows is None:

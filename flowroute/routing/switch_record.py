@@ -1,11 +1,13 @@
 """What a record tells of one switch."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from .._torch import unwrap
 from ..errors import FlowError
 from . import figures
 from .calls import Call, Log, detached
@@ -75,6 +77,19 @@ class SwitchRecord:
     def _load(self, calls: list[Call]) -> Tensor:
         """The slots that asked for each branch, which is what balancing evens out."""
         return self._own("asked", calls)[:-1]
+
+    def _load_for_losses(self, call: Call) -> Tensor:
+        """The same for a balance loss, which leaves a router's bias out."""
+        if hasattr(call.router, "_for_balance"):
+            call = call._replace(routing=call.router._for_balance(call.routing))
+        return self._load([call])
+
+    def _note_if_idle(self) -> None:
+        """Tell a router that had no rows, as in an idle branch, that it had no loss to apply."""
+        router = unwrap(self._log.switch._chooser())  # type: ignore[operator]
+        had_rows = any(math.prod(call.row_shape) for call in self._log.calls())
+        if hasattr(router, "_note_idle") and not had_rows:
+            router._note_idle()
 
     def _n_rows(self) -> int:
         return sum(int(real_rows(call.routing, call.row_shape).sum()) for call in self._log.calls())

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import pickle
-import warnings
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import register_parametrization
 
-from flowroute import FlowError, GroupedMLP, MoE, record, update_routers
+from flowroute import FlowError, GroupedMLP, MoE, record
 from flowroute.distributed import expert_parallel, expert_parameters
 
 from .ranks import own_device
@@ -160,13 +159,19 @@ def rest_frozen(model):
     return model
 
 
-def warnings_of(wrap):
-    model = wrap(net(4, bias_rate=0.1))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            model(ones()).sum().backward()
-    return [str(w.message) for w in caught if "averaged" in str(w.message)]
+def unchecked(model):
+    return expert_parallel(model, line(), check=False)
+
+
+def refusals_of(wrap):
+    model, refusals = wrap(net(4, bias_rate=0.1)), []
+    for _ in range(2):
+        out = model(ones())  # a forward pass alone is right
+        try:
+            out.sum().backward()
+        except FlowError as error:
+            refusals.append(str(error))
+    return refusals
 
 
 @pytest.mark.parametrize(
@@ -182,14 +187,15 @@ def warnings_of(wrap):
         ),
     ],
 )
-def test_gradients_that_nothing_averages_are_warned_of_once(four, wrap, message):
-    for (warning,) in four.run(warnings_of, wrap):
-        assert message in warning
+def test_a_backward_pass_whose_gradients_nothing_averages_is_refused(four, wrap, message):
+    for first, second in four.run(refusals_of, wrap):
+        assert message in first
+        assert second == first
 
 
-@pytest.mark.parametrize("wrap", [inside_a_unit, rest_frozen])
-def test_no_warning_where_all_are_averaged(four, wrap):
-    assert four.run(warnings_of, wrap) == [[]] * 4
+@pytest.mark.parametrize("wrap", [inside_a_unit, rest_frozen, unchecked])
+def test_no_refusal_where_all_are_averaged(four, wrap):
+    assert four.run(refusals_of, wrap) == [[]] * 4
 
 
 def bad_calls():
@@ -221,19 +227,6 @@ def bad_calls():
 
 def test_a_bad_call_on_one_rank_fails_on_all_and_they_stay_in_step(two):
     torch.testing.assert_close(*two.run(bad_calls))
-
-
-def update_without_a_group():
-    model = fsdp(net(4, bias_rate=0.1))
-    with record(model) as rec:
-        model(ones()).sum().backward()
-    with pytest.warns(UserWarning, match="another bias on every rank") as caught:
-        update_routers(model, rec)
-    assert caught[0].filename == __file__
-
-
-def test_biases_that_would_differ_under_fsdp_are_warned_of(two):
-    two.run(update_without_a_group)
 
 
 def one_waits():

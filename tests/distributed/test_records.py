@@ -75,7 +75,7 @@ def updated(group):
     nn.init.eye_(layer.router.weight)
     with record(layer) as rec:
         layer(torch.eye(4, device=own_device())[[dist.get_rank()] * (1 + dist.get_rank())])
-    update_routers(layer, rec, group=dist.group.WORLD if group else None)
+    update_routers(layer, rec, group=dist.group.WORLD if group else "local")
     return layer.router.balance_bias.tolist()
 
 

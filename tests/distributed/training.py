@@ -159,7 +159,9 @@ def train(case, wrap=None, *, n_ranks=None, idle="auto", micro_batches=1):
 
 
 def state_of(model):
-    return [whole(x, x) for x in model.state_dict().values() if x.is_floating_point()]
+    """Cutoffs describe a rank's own batches, as the statistics of a BatchNorm do."""
+    state = {key: x for key, x in model.state_dict().items() if ".cutoffs." not in key}
+    return [whole(x, x) for x in state.values() if x.is_floating_point()]
 
 
 def whole(parameter, tensor):

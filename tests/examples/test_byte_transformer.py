@@ -21,11 +21,12 @@ every_variant = pytest.mark.parametrize("variant", example.VARIANTS)
 def table():
     """The rows that a quick run prints, by variant."""
     printed = run_here("byte_transformer.py", "--quick")
-    rows = re.findall(r"^([a-z-]+) (\*?) +[\d,]+ +([\d,]+) +([\d.]+) +-$", printed, re.MULTILINE)
+    pattern = r"^([a-z-]+) +[\d,]+ +([\d,]+) +[\d,]+ +([\d.]+) +-$"
+    rows = re.findall(pattern, printed, re.MULTILINE)
     assert tuple(row[0] for row in rows) == example.VARIANTS
     return {
-        name: {"marked": bool(mark), "flops": int(flops.replace(",", "")), "bits": float(bits)}
-        for name, mark, flops, bits in rows
+        name: {"flops": int(flops.replace(",", "")), "bits": float(bits)}
+        for name, flops, bits in rows
     }
 
 
@@ -57,15 +58,13 @@ def test_a_quick_run_beats_every_model_that_ignores_the_context(variant, table, 
 
 @every_variant
 @torch.no_grad()
-def test_exactly_the_marked_variants_see_later_bytes(variant, table, ids):
-    model, half = example.Transformer(variant).eval(), example.CONTEXT // 2
-    changed = ids.clone()
-    changed[:, half:] = torch.randint_like(ids[:, half:], 256)
-    difference = (model(ids) - model(changed))[:, :half].abs().max()
-    if table[variant]["marked"]:
-        assert difference > 1e-2
-    else:
-        assert difference < 1e-5  # groups of another size may round differently
+def test_no_variant_sees_later_bytes_or_other_windows_in_evaluation(variant, ids):
+    model, half = example.Transformer(variant), example.CONTEXT // 2
+    model(ids)  # in training mode, for the routers that learn cutoffs
+    changed = torch.randint_like(ids, 256)
+    changed[0, :half] = ids[0, :half]
+    difference = (model.eval()(ids) - model(changed))[0, :half].abs().max()
+    assert difference < 1e-5  # groups of another size may round differently
 
 
 def test_no_long_line_is_on_both_sides_of_the_split(texts):

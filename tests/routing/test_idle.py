@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from flowroute import FlowError, Switch
-from flowroute.routers import ArgmaxRouter
+from flowroute import Cascade, FlowError, Loop, Switch
+from flowroute.routers import ArgmaxRouter, ThresholdHalting
 
 from ..helpers import linears, routed
 
@@ -61,11 +61,14 @@ def test_an_input_that_only_an_idle_branch_uses_gets_zeros():
     assert encoder.weight.grad.eq(0).all()
 
 
-@pytest.mark.parametrize(("idle", "zeros"), [("skip", False), ("zero", True)])
-def test_a_router_with_no_gradient_of_its_own_is_treated_as_idle(idle, zeros):
-    scorer = nn.Linear(4, 2)
-    Switch(ArgmaxRouter(scorer), linears(2), idle=idle)(torch.randn(9, 4)).sum().backward()
-    assert_close(scorer.bias.grad, torch.zeros(2) if zeros else None)
+@pytest.mark.parametrize("idle", ["auto", "skip", "zero", "run"])
+def test_a_router_or_condition_that_no_loss_trains_gets_no_gradient(idle):
+    scorer, x = nn.Linear(4, 2), torch.randn(9, 4)
+    Switch(ArgmaxRouter(scorer), linears(2), idle=idle)(x).sum().backward()
+    until = ThresholdHalting(0.6, nn.Sequential(scorer, nn.Linear(2, 1), nn.Flatten(0)))
+    Loop(nn.Linear(4, 4), until=until, max_steps=3, idle=idle)(x).sum().backward()
+    Cascade(linears(2), linears(2), until, idle=idle)(x).sum().backward()
+    assert scorer.bias.grad is None
 
 
 def test_an_output_that_hides_its_tensors_is_refused_rather_than_left_untied():

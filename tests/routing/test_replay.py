@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
-from flowroute import FlowError, MoE, Routing, Switch, record, replay, update_routers
-from flowroute.routers import ArgmaxRouter, InputRouter, TopKRouter
+from flowroute import FlowError, Loop, MoE, Routing, Switch, record, replay, update_routers
+from flowroute.routers import ArgmaxRouter, InputRouter, LearnedHalting, TopKRouter
 
 from ..helpers import gradients, linears
 
@@ -94,16 +94,25 @@ def test_checkpoints_recompute_each_call_of_a_shared_switch_with_its_own_choice(
     assert_close(*results)
 
 
-@pytest.mark.parametrize("weighted", [True, False])
-def test_a_recomputation_after_the_replay_has_ended_is_refused(weighted):
-    moe = MoE(4, 5, 6, router=None if weighted else ArgmaxRouter(nn.Linear(4, 6)))
-    x = torch.randn(9, 4)
-    rec = recorded(moe, -x)
-    with replay(moe, rec):
-        out = checkpoint(moe, x, use_reentrant=False)
-    # A replay weights twice, so there torch notices first that the passes differ.
-    with pytest.raises(CheckpointError if weighted else FlowError, match="recomputation"):
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["weighted", "argmax", "whole batch", "loop"])
+def test_a_recomputation_after_the_replay_has_ended_is_refused(kind, reentrant):
+    model = {
+        "weighted": MoE(4, 5, 6),
+        "argmax": MoE(4, 5, 6, router=ArgmaxRouter(nn.Linear(4, 6))),
+        "whole batch": Switch(lambda x: x.sum() > 0, linears(2)),
+        "loop": Loop(nn.Linear(4, 4), until=lambda x: x.sum() > 0, max_steps=3),
+    }[kind]
+    x = torch.randn(9, 4, requires_grad=True)
+    rec = recorded(model, -x)
+    with replay(model, rec):
+        out = checkpoint(model, x, use_reentrant=reentrant)
+    with pytest.raises(FlowError, match="recomputation .* after its replay had ended"):
         out.sum().backward()
+    with replay(model, rec):
+        out = model(x)
+    out.sum().backward()
+    checkpoint(model, x, use_reentrant=reentrant).sum().backward()
 
 
 def test_a_recomputation_that_could_be_of_two_calls_is_refused():
@@ -233,3 +242,18 @@ def test_a_bias_that_moves_before_the_recomputation_is_caught():
     update_routers(moe, rec)
     with pytest.raises(FlowError, match="call `update_routers` after it"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["moe", "switch", "loop"])
+def test_a_record_from_inference_mode_is_replayed_in_training(kind):
+    model = {
+        "moe": MoE(4, 6, 3),
+        "switch": Switch(TopKRouter(4, 3, k=2, capacity_factor=1), linears(3)),
+        "loop": Loop(nn.Linear(4, 4), until=LearnedHalting(4), max_steps=4),
+    }[kind]
+    x = torch.randn(12, 4)
+    with torch.inference_mode(), record(model) as rec:
+        model(x)
+    expected = gradients(model(x), list(model.parameters()))
+    with replay(model, rec):
+        assert_close(gradients(model(x), list(model.parameters())), expected)

@@ -1,18 +1,17 @@
 """Switches, loops and cascades in a fake pass. With no data to choose by, they try every way."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._callables import accepts
 from ..._paths import below
 from ..._torch import unwrap
 from ...errors import FlowError
+from ...experts.depths import MixtureOfDepths
 from ...routers import FixedRouter
-from ...routing import streams
+from ...routing import keywords, streams
 from ...routing.cascade import Cascade
 from ...routing.choice import Routing, read_slots, whole_batch_choice
 from ...routing.exits import read_decision
@@ -36,6 +35,8 @@ def dress(run: "FakePass", twin: nn.Module, path: str | None) -> None:
         wrap(twin, "route", probe.route)
         if type(twin)._run is Switch._run:  # a subclass with its own runs as it is
             wrap(twin, "_run", probe.switch)
+        elif isinstance(twin, MixtureOfDepths):
+            wrap(twin, "_run", probe.depths)
     elif isinstance(twin, (Loop, Cascade)):
         wrap(twin, "_run", probe.loop if isinstance(twin, Loop) else probe.cascade)
 
@@ -93,6 +94,14 @@ class _Probe:
         else:
             output = _if_alike(list(outputs.values()))
         return output if has_unknown(output) else streams.restore_row_dims(output, shape)
+
+    def depths(self, as_usual: Any, *args: Any) -> Any:
+        """Under the causal rule any number of tokens may run. On fake tensors all of them do."""
+        compares = getattr(unwrap(self._module.router), "_compares", lambda: False)()
+        with self._run.apart(fewest=int(compares)) as cost:
+            output = as_usual(*args)
+        self._run.cost.add(cost, fewest=int(compares))
+        return output
 
     def loop(self, _: Any, stream: Any, kwargs: dict[str, Any]) -> Any:
         loop, run = self._module, self._run
@@ -171,12 +180,12 @@ class _Probe:
         return isinstance(decision, Tensor) and self._run.is_by_row(decision)
 
     def _call(self, name: str, part: Any, stream: Any, kwargs: dict[str, Any]) -> Any:
-        kwargs = {keyword: x for keyword, x in kwargs.items() if accepts(part, keyword)}
+        kwargs = {keyword: x for keyword, x in kwargs.items() if keywords.takes(part, keyword)}
         if has_unknown(stream if isinstance(part, (Flow, Switch)) else (stream, kwargs)):
             self._run.cost.is_whole = False
             return UNKNOWN
         stream = streams.cloned(stream)
-        return self._run.attempt(self._below(name), functools.partial(part, stream, **kwargs))
+        return self._run.attempt(self._below(name), lambda: keywords.call(part, stream, kwargs))
 
     def _below(self, name: str) -> str | None:
         return None if self._path is None else below(self._path, name)

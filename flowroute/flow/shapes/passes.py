@@ -18,6 +18,7 @@ from ..._paths import below
 from ..._torch import TorchDispatchMode, children_of
 from ...experts.grouped import GroupedMLP
 from ...graph.wiring import Node, Port
+from ...routing import keywords
 from ..flow import Flow
 from ..interpreter import Interpreter, bind
 from ..members import module_at
@@ -79,6 +80,8 @@ class Pass(Twins):
         if isinstance(twin, GroupedMLP):
             wrap(twin, "forward", functools.partial(self.run_experts, twin))
         if path is not None and path in self._watched:
+            if isinstance(twin, nn.Sequential) and keywords.layers_of(twin):
+                wrap(twin, "forward", functools.partial(_passing_keywords, twin))
             wrap(twin, "forward", functools.partial(self._read, path))
 
     def run_experts(self, experts: GroupedMLP, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +140,13 @@ class Watcher(Interpreter):
     def see(self, port: Port, value: Any) -> None:
         if self.path is not None and below(self.path, port) not in self.run_of.ports:
             self.run_of.ports[below(self.path, port)] = spec_of(value)
+
+
+def _passing_keywords(sequential: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A switch would call the layers itself, and so pass the reading of the Sequential by."""
+    if not args or not kwargs:
+        return forward(*args, **kwargs)
+    return keywords.call_in_turn(keywords.layers_of(sequential), args[0], kwargs)
 
 
 def wrap(twin: nn.Module, method: str, around: Callable[..., Any]) -> None:

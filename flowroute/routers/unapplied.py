@@ -1,0 +1,167 @@
+"""Stopping a run that trains a router while nobody applies the loss or the bias it was given.
+
+A router can't see the optimizer. It sees its weight, after each backward pass: if that has moved
+since the last one, a step was taken. A hook on the weight also works under `torch.compile`, and is
+not called by `autograd.grad`, which is what gradient checks use.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import after_gradient, is_capturing
+from ..errors import FlowError, require_number
+from ..routing.branching import Change
+from .scoring import LinearScorer
+
+Losses = dict[str, tuple[Tensor, float]]
+
+_PATIENCE = 3  # optimizer steps
+_USUAL_COEFFICIENT = 0.01
+_COEFFICIENTS = ("balance_coef", "z_coef", "entropy_coef", "ponder_coef")
+_OPTIONS = (*_COEFFICIENTS, "bias_rate")
+
+
+class _Progress:
+    """What has happened to one router in this process. A copy of the router starts afresh."""
+
+    def __init__(self) -> None:
+        self.applied: frozenset[str] = frozenset()  # options
+        self.restart()
+
+    def restart(self) -> None:
+        self.steps = 0
+        self.weight: Tensor | None = None  # as it was before the next step
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Progress":
+        return _Progress()
+
+
+class WatchedScorer(LinearScorer):
+    """A scorer with options that act only if the training loop applies them."""
+
+    _learns_from_output = True  # through its weights, so no gradient of its is just a filler
+    _unasked: tuple[str, ...] = ()  # options whose value is the library's, and not the user's
+
+    def __init__(self, dim: int, n_branches: int, **place: Any) -> None:
+        super().__init__(dim, n_branches, **place)
+        self._progress = _Progress()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS:
+            self._unasked = tuple(option for option in self._unasked if option != name)
+        super().__setattr__(name, value)
+        if name in _OPTIONS or name == "weight":  # FSDP assigns the weight that it has gathered
+            self._watch()
+
+    def _set_coefficient(self, name: str, value: float | None) -> None:
+        if value is None:
+            self._set_unasked(name, _USUAL_COEFFICIENT)
+        else:
+            setattr(self, name, require_number(value, name))
+
+    def _set_unasked(self, name: str, value: float) -> None:
+        vars(self).update({name: value, "_unasked": (*self._unasked, name)})
+
+    def _waiting(self) -> list[str]:
+        """The options that the user has set, and that nobody has applied yet."""
+        settled = (*self._unasked, *self._progress.applied)
+        return [name for name in _OPTIONS if name not in settled and getattr(self, name, None)]
+
+    def _watch(self) -> None:
+        weight = getattr(self, "_parameters", {}).get("weight")
+        if type(weight) is nn.Parameter and hasattr(self, "_progress") and self._waiting():
+            after_gradient(weight, _StepCounter(weakref.ref(self)))
+
+    def _note_applied(self, *options: str) -> None:
+        self._progress.applied = self._progress.applied | frozenset(options)
+
+    def _note_idle(self) -> None:
+        """It had no rows, and so no loss to apply, while other ranks may have trained it."""
+        self._progress.restart()
+
+    def _noting(self, losses: Losses) -> Losses:
+        """A loss counts as applied once a backward pass has gone through it."""
+        for name, (value, _) in losses.items():
+            # A subclass's own loss may use any of the coefficients.
+            options = [f"{name}_coef"] if f"{name}_coef" in _COEFFICIENTS else list(_COEFFICIENTS)
+            if torch.compiler.is_compiling():  # a graph can't hold such a hook
+                self._note_applied(*options if value.requires_grad else ())
+            elif value.requires_grad and not self._progress.applied.issuperset(options):
+                value.register_hook(lambda _, options=options: self._note_applied(*options))
+        return losses
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._progress.restart()
+
+    def _for_branches(self, change: Change) -> Self:
+        router = super()._for_branches(change)
+        router._progress = _Progress()
+        router._watch()
+        return router
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._progress.restart()
+        self._watch()  # `to_empty` makes another parameter
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._progress.restart()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name != "_progress"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Formats 1 and 2 don't say who chose a coefficient.
+        usual = tuple(
+            x for x in ("balance_coef", "ponder_coef") if state.get(x) == _USUAL_COEFFICIENT
+        )
+        super().__setstate__({"_unasked": usual} | state | {"_progress": _Progress()})
+        self._watch()
+
+
+@dataclass(frozen=True)
+class _StepCounter:
+    router: "weakref.ref[WatchedScorer]"
+
+    @torch.no_grad()
+    def __call__(self, weight: Tensor) -> None:
+        router = None if torch.compiler.is_compiling() else self.router()
+        if router is None or weight.is_meta or is_capturing(weight):
+            return
+        progress, waiting = router._progress, router._waiting()
+        if not waiting:
+            progress.restart()
+        elif progress.weight is None or _has_moved(progress.weight, weight):
+            progress.steps += progress.weight is not None
+            progress.weight = weight.detach().clone()
+        if progress.steps >= _PATIENCE:
+            raise _refusal(router, waiting)
+
+
+def _has_moved(before: Tensor, now: Tensor) -> bool:
+    """By more than the rounding that is left when a gradient check has put a weight back."""
+    if before.shape != now.shape or before.device != now.device:
+        return True
+    rounding = 4 * torch.finfo(torch.promote_types(now.dtype, torch.float32)).eps
+    return bool((now - before).abs().max() > rounding * before.abs().max())
+
+
+def _refusal(router: WatchedScorer, waiting: list[str]) -> FlowError:
+    given = " and ".join(f"{name}={getattr(router, name):g}" for name in waiting)
+    zeros = " and ".join(f"{name}=0" for name in waiting)
+    return FlowError(
+        f"A {type(router).__name__} with {given} has been trained for {_PATIENCE} steps, in which "
+        "that had no effect. To apply it, run the model in `with record(model) as rec:`. Then a "
+        "loss needs `rec.aux_loss` added to your own (in a pipeline, `rec.attach_aux_loss`), and a "
+        "bias needs `update_routers(model, rec)` after each optimizer step. To train without it, "
+        f"set {zeros}."
+    )

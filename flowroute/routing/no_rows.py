@@ -1,0 +1,106 @@
+"""Calling a part that may have no rows, so that it gets zero gradients whatever it computes.
+
+A mean over no rows is NaN. The gradient that reaches it is zero, but zero times NaN is NaN again,
+and that is what the weights behind it would get. So such a NaN is replaced by zero. Any other
+gradient stays, since a part with collectives gets real ones from the rows of other ranks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._torch import (
+    is_exporting,
+    is_fake,
+    is_func_transformed,
+    is_lazy,
+    modules_in,
+    next_node_number,
+    nodes_since,
+)
+from .streams import map_tensors, tensors_in
+
+Run = Callable[[dict[str, Any]], Any]  # calls the part, with these keywords
+
+
+def call(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
+    """For `n_rows` that is 0, or in a compiled graph may be."""
+    if torch.compiler.is_compiling():
+        return _call_in_graph(run, kwargs, n_rows)
+    statistics, first_node = _statistics_of(part), next_node_number()
+    output = run(kwargs)
+    for node in nodes_since(first_node, tensors_in(output)):
+        node.register_hook(_without_nan)
+    for module, name, before in statistics:
+        if (now := getattr(module, name)).isnan().any() and now.shape == before.shape:
+            now.detach().copy_(before)
+    return output
+
+
+def _statistics_of(part: Any) -> list[tuple[nn.Module, str, Tensor]]:
+    """A copy of each buffer that might be a running mean over rows."""
+    if not isinstance(part, nn.Module) or is_func_transformed():
+        return []
+    return [
+        (module, name, x.detach().clone())
+        for module in modules_in(part)
+        if module.training
+        for name, x in module.named_buffers(recurse=False)
+        if not (is_lazy(x) or is_fake(x) or x.is_meta or x.is_sparse) and x.is_floating_point()
+    ]
+
+
+def _without_nan(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(
+        x if x is None or x.layout != torch.strided else x.masked_fill(x != x, 0) for x in grads
+    )
+
+
+def _call_in_graph(run: Run, kwargs: dict[str, Any], n_rows: int) -> Any:
+    """A graph can't be walked, so guard the ways out of the part: weights and keywords."""
+    if not torch.is_grad_enabled() or is_exporting() or is_func_transformed():
+        return run(kwargs)
+    is_idle = torch.full((), n_rows, device="cpu") == 0
+    kwargs = {
+        name: map_tensors(lambda x: _guarded(x, is_idle), value)
+        if any(x.requires_grad for x in tensors_in(value))
+        else value
+        for name, value in kwargs.items()
+    }
+    with _GuardingWeights(is_idle):
+        return run(kwargs)
+
+
+def _guarded(x: Tensor, is_idle: Tensor) -> Any:
+    return _Guard.apply(x, is_idle) if x.requires_grad and torch.is_grad_enabled() else x
+
+
+class _GuardingWeights(TorchFunctionMode):
+    """Finds the weights as they are used, so also those that a closure or a method brings."""
+
+    def __init__(self, is_idle: Tensor) -> None:
+        super().__init__()
+        self.is_idle = is_idle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self._guard(args), **{k: self._guard(x) for k, x in (kwargs or {}).items()})
+
+    def _guard(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)([self._guard(x) for x in value])
+        return _guarded(value, self.is_idle) if isinstance(value, nn.Parameter) else value
+
+
+class _Guard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, is_idle: Tensor) -> Tensor:
+        ctx.save_for_backward(is_idle)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (is_idle,) = ctx.saved_tensors
+        return grad.masked_fill(is_idle & (grad != grad), 0), None

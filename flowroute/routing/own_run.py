@@ -1,0 +1,59 @@
+"""Keeping a subclass whose `run` does not call ours in records and replays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .._frames import never_a_start
+from ..errors import FlowError
+from . import calls, replays, streams
+from .choice import read_slots, whole_batch_choice
+from .options import keys_of
+
+
+def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The routing that `run` was given is recorded, unless `Switch.run` reports what it ran."""
+
+    @functools.wraps(run)
+    @never_a_start
+    def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        replays.refuse_late_recomputation(self)
+        is_outermost = type(self).run is entry  # and not a `super().run` of a further subclass
+        if not is_outermost or not (replays.OPEN or calls.books_for(self)):
+            return run(self, *args, **kwargs)
+        parameters = run.__code__.co_varnames[1:3] if len(args) < 2 else ()
+        for name in parameters[len(args) :]:
+            args += (kwargs.pop(name),) if name in kwargs else ()
+        if len(args) < 2:
+            return run(self, *args, **kwargs)
+        stream, routing, *rest = args
+
+        def run_and_report(routing: Any) -> Any:
+            calls.report_start(self)
+            read = _read(self, stream, routing)
+            output = run(self, stream, routing, *rest, **kwargs)
+            if read is not None:
+                calls.report(self, routing, *read, is_fallback=True)
+            return output
+
+        if not replays.OPEN:
+            return run_and_report(routing)
+        return replays.around_own_run(self, stream, routing, run_and_report)
+
+    vars(entry)["is_recorded"] = True
+    return entry
+
+
+def _read(switch: Any, stream: Any, routing: Any) -> tuple[streams.Shape, int | None] | None:
+    """The rows and the whole batch's branch. None for what only the subclass can make sense of."""
+    keys = keys_of(switch.branches)
+    try:
+        choice = whole_batch_choice(routing, keys)
+        if choice is not None and switch.row_dims == 1:
+            return streams.apparent_rows(stream), choice
+        rows = streams.row_shape(stream, switch.row_dims, {})
+        if choice is None:
+            read_slots(routing, rows, len(keys))
+    except FlowError:
+        return None
+    return rows, choice

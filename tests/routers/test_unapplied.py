@@ -1,0 +1,165 @@
+"""A coefficient or a bias rate that nobody applies stops the run, and nothing else does."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from flowroute import FlowError, Loop, MoE, Switch, record, update_routers
+from flowroute.routers import (
+    GumbelRouter,
+    LearnedHalting,
+    SinkhornRouter,
+    ThresholdRouter,
+    TopKRouter,
+)
+
+from ..helpers import linears
+
+STEPS = 6
+GIVEN = {
+    "balance_coef=100": lambda: MoE(4, 6, 3, balance_coef=100),
+    "balance_coef=0.01": lambda: MoE(4, 6, 3, balance_coef=0.01),
+    "z_coef=0.1": lambda: MoE(4, 6, 3, z_coef=0.1),
+    "bias_rate=0.1": lambda: MoE(4, 6, 3, bias_rate=0.1),
+    "balance_coef=2": lambda: Switch(GumbelRouter(4, 3, balance_coef=2), linears(3)),
+    "balance_coef=3": lambda: Switch(SinkhornRouter(4, 3, balance_coef=3), linears(3)),
+    "entropy_coef=1": lambda: Switch(ThresholdRouter(4, 3, entropy_coef=1), linears(3)),
+    "ponder_coef=1": lambda: Loop(
+        nn.Linear(4, 4), until=LearnedHalting(4, ponder_coef=1), max_steps=3
+    ),
+}
+
+
+def train(model, *, loss=False, bias=False, optimizer=None, micro_batches=1, call=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05)
+    device = next(model.parameters()).device
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        for _ in range(micro_batches):
+            with record(model) as rec:
+                out = (model if call is None else call)(torch.randn(16, 4, device=device))
+            aux_loss = rec.aux_loss  # to read it, as for a log, is not to apply it
+            (out.square().mean() + (aux_loss if loss else 0)).backward()
+        optimizer.step()
+        if bias:
+            update_routers(model, rec)
+
+
+@pytest.mark.parametrize("option", GIVEN)
+def test_a_run_stops_unless_it_applies_what_was_given(option, device):
+    with pytest.raises(FlowError, match=rf"{option} .*aux_loss.*update_routers.*set \w+=0"):
+        train(GIVEN[option]().to(device))
+    train(GIVEN[option]().to(device), loss=True, bias=True)
+
+
+def test_the_loss_does_not_stand_in_for_the_bias_nor_the_bias_for_the_loss():
+    with pytest.raises(FlowError, match="with bias_rate=0.1 has"):
+        train(MoE(4, 6, 3, bias_rate=0.1, z_coef=1), loss=True)
+    with pytest.raises(FlowError, match="with z_coef=1 has"):
+        train(MoE(4, 6, 3, bias_rate=0.1, z_coef=1), bias=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"balance_coef": 0, "bias_rate": 0}])
+def test_a_plain_loop_trains_a_layer_with_no_such_option_and_gets_no_hidden_gradient(options):
+    model = MoE(4, 6, 3, **options)
+    twin = MoE(4, 6, 3, balance_coef=0)
+    twin.load_state_dict(model.state_dict(), strict=False)
+    for layer in (model, twin):
+        torch.manual_seed(1)
+        train(layer)
+    assert torch.equal(model.router.weight, twin.router.weight)
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def from_meta(model):
+    model.to("meta").to_empty(device="cpu")
+    for module in (model.router, model.branches):
+        module.reset_parameters()
+    return model
+
+
+@pytest.mark.parametrize("remade", [copy.deepcopy, reloaded, from_meta])
+def test_a_copy_is_watched_as_its_original_was(remade):
+    model = MoE(4, 6, 3, balance_coef=1)
+    train(model, loss=True) if remade is not from_meta else None
+    with pytest.raises(FlowError, match="balance_coef=1"):
+        train(remade(model))
+    train(remade(MoE(4, 6, 3)))
+
+
+def test_a_coefficient_that_is_assigned_counts_as_given():
+    model = MoE(4, 6, 3)
+    model.router.balance_coef = 0.5
+    with pytest.raises(FlowError, match="balance_coef=0.5"):
+        train(model)
+    model.router.balance_coef = 0
+    train(model)
+
+
+WAYS = {
+    "fused": lambda model: {"optimizer": torch.optim.AdamW(model.parameters(), fused=True)},
+    "accumulated": lambda model: {"micro_batches": 8},
+    "checkpointed": lambda model: {"call": lambda x: checkpoint(model, x, use_reentrant=False)},
+    "compiled": lambda model: {"call": torch.compile(model, fullgraph=True, backend="aot_eager")},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_holds_in_other_kinds_of_loop(way):
+    idle, applied = (MoE(4, 6, 3, balance_coef=1, bias_rate=0.1) for _ in range(2))
+    train(applied, loss=True, bias=True, **WAYS[way](applied))
+    with pytest.raises(FlowError, match="balance_coef=1 and bias_rate=0.1"):
+        train(idle, **WAYS[way](idle))
+
+
+def test_a_grad_scaler_may_skip_steps():
+    model, scaler = MoE(4, 6, 3, bias_rate=0.1), torch.amp.GradScaler("cpu")
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.router.weight.clone()
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.randn(8, 4)).sum() * torch.inf).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert torch.equal(model.router.weight, before)
+
+
+def test_backward_passes_gradient_checks_and_frozen_routers_go_on():
+    model, x = MoE(4, 3, 3, balance_coef=1, bias_rate=0.1).double(), torch.randn(5, 4).double()
+    for _ in range(STEPS):
+        model(x).sum().backward()
+    assert torch.autograd.gradcheck(lambda _: model(x), model.router.weight)
+    for _ in range(STEPS):
+        weight = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+        functional_call(model, {"router.weight": weight}, x).sum().backward()
+    model.router.requires_grad_(False)
+    train(model.float())
+
+
+def test_an_attached_loss_gives_the_gradients_of_an_added_one():
+    model, x, gradients = MoE(4, 6, 3, balance_coef=2, z_coef=1), torch.randn(9, 4), []
+    for attaches in (False, True):
+        with record(model) as rec:
+            out = {"a": model(x), "n": 3, "b": model(-x)}
+        if attaches:
+            out = rec.attach_aux_loss(out, scale=0.25)
+        loss = 0.25 * ((out["a"] * out["b"]).sum() + (0 if attaches else rec.aux_loss))
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert_close(*gradients)
+
+
+def test_a_loss_is_not_attached_to_what_has_no_backward_pass():
+    switch = Switch(TopKRouter(4, 2), linears(2))
+    with record(switch) as rec:
+        out = switch(torch.randn(5, 4))
+    with pytest.raises(FlowError, match="no tensor that requires gradients"):
+        rec.attach_aux_loss(out.detach(), scale=1)
