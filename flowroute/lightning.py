@@ -58,6 +58,7 @@ class RoutingMonitor(_Recording):
 
     Keys read "routing/<module path>/<train, val or test>/<figure>". In training they are logged
     every `log_every_n_steps`, and describe that optimizer step. Else they describe the epoch.
+    Before a validation and at an epoch's end, other callbacks get the last training batch's too.
 
     Args:
         dead_after: Warn, once, of a branch that has had no row for this many optimizer steps.
@@ -70,6 +71,7 @@ class RoutingMonitor(_Recording):
         self._dead = DeadBranches(patience)
         self._training, self._evaluations = Window(), list[Window]()
         self._n_steps = 0  # since the last log
+        self._unlogged: list[Record] | None = None  # the last batch's, unless that was logged
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training, self._n_steps = Window(), 0
@@ -78,24 +80,39 @@ class RoutingMonitor(_Recording):
         self._begin(pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        will_log = _will_log(trainer)
-        if (rec := self._end()) is not None:
+        will_log, rec = _will_log(trainer), self._end()
+        self._unlogged = [] if rec is None else [rec]
+        if rec is not None:
             self._training.add(rec, in_full=will_log)
         if pl_module.automatic_optimization and trainer.fit_loop._should_accumulate():
             return
         self._n_steps += 1
         if will_log:
             totals = self._training.read(_all_ranks(trainer))
-            _log(trainer, totals.metrics("train"))
+            _log(trainer, totals.metrics("train"), trainer.loggers)
             for message in self._dead.news(totals, self._n_steps):
                 rank_zero_warn(message)
-            self._training, self._n_steps = Window(), 0
+            self._training, self._n_steps, self._unlogged = Window(), 0, None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        self._catch_up(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        super().on_exception(trainer, pl_module)
+        self._unlogged = None
+
+    def _catch_up(self, trainer: Trainer) -> None:
+        """Early stopping and checkpoints are about to look, however seldom the loggers do."""
+        records, self._unlogged, window = self._unlogged, None, Window()
+        if records is not None:
+            for rec in records:
+                window.add(rec, in_full=True)
+            _log(trainer, window.read(_all_ranks(trainer)).metrics("train"), [])
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-        self._evaluations = [
-            Window() for _ in range(len(batches) if isinstance(batches, list) else 1)
-        ]
+        self._catch_up(trainer)
+        self._evaluations = [Window() for _ in range(_n_separate_loaders(trainer))]
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
@@ -123,7 +140,8 @@ class RoutingMonitor(_Recording):
         for number, window in enumerate(windows):
             stage = ("test" if trainer.testing else "val") + (f"_{number}" * (len(windows) > 1))
             metrics |= window.read(_all_ranks(trainer)).metrics(stage)
-        _log(trainer, metrics)
+        # `validate` and `test` return only what is logged like this. Without a sync, it warns.
+        pl_module.log_dict(metrics, sync_dist=True, reduce_fx="max")
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
@@ -154,7 +172,8 @@ class UpdateRouters(_Recording):
         if (rec := self._end()) is not None:
             self._loads.add(paired(pl_module, rec))
         if trainer.global_step != self._step:
-            self._loads.update(_all_ranks(trainer))
+            ranks = _all_ranks(trainer)
+            self._loads.update(lambda *_: [] if ranks is None else [ranks])
             self._loads, self._step = Loads(), trainer.global_step
 
 
@@ -166,11 +185,17 @@ def _will_log(trainer: Trainer) -> bool:
     return trainer._logger_connector.should_update_logs
 
 
-def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
+def _n_separate_loaders(trainer: Trainer) -> int:
+    """A `CombinedLoader` that is not sequential gives one batch of all its loaders."""
+    loop: Any = trainer._active_loop
+    return len(loop.max_batches) if loop._is_sequential else 1
+
+
+def _log(trainer: Trainer, metrics: dict[str, float], loggers: list[Any]) -> None:
     """Not by `LightningModule.log`, which would revisit every key at every later step."""
     tensors = dict(zip(metrics, torch.tensor(list(metrics.values()), device="cpu"), strict=True))
     trainer.callback_metrics.update(tensors)
     trainer.logged_metrics.update(tensors)
     if metrics:
-        for logger in trainer.loggers:
+        for logger in loggers:
             logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

@@ -47,7 +47,7 @@ class Notebook(Logger):
         self.entries = []
 
     def log_metrics(self, metrics, step=None):
-        self.entries.append((step, dict(metrics)))
+        self.entries.append((step, {key: x for key, x in metrics.items() if key != "epoch"}))
 
     def log_hyperparams(self, *args, **kwargs):
         pass

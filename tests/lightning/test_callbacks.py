@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -73,6 +74,40 @@ def test_each_loader_and_the_test_stage_have_their_own_keys():
     assert {k: x for k, x in val.items() if "val_0" in k} == figures(records[:2], "val_0")
     assert {k: x for k, x in val.items() if "val_0" not in k} == figures(records[2:3], "val_1")
     assert test == figures(records[3:], "test")
+
+
+def test_validate_and_test_return_the_figures():
+    model, fit = Regressor(), trainer(RoutingMonitor(), logger=False)
+    assert fit.validate(model, loader(16), verbose=False) == [figures(model.records["val"], "val")]
+    assert fit.test(model, loader(8), verbose=False) == [figures(model.records["val"][2:], "test")]
+
+
+class OnTwoLoaders(Regressor):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        for part in batch.values() if isinstance(batch, dict) else [batch]:
+            self.loss(part, "val")
+
+
+def test_a_combined_loader_is_one_stage_unless_it_is_sequential():
+    loaders = {"a": loader(16), "b": loader(24)}
+    model, fit = OnTwoLoaders(), trainer(RoutingMonitor())
+    (found,) = fit.validate(model, CombinedLoader(loaders, "min_size"), verbose=False)
+    assert found == figures(model.records["val"], "val")
+    found, _ = fit.validate(model, CombinedLoader(loaders, "sequential"), verbose=False)
+    assert {key.split("/")[2] for key in found} == {"val_0", "val_1"}
+
+
+@pytest.mark.parametrize(
+    ("options", "validates"),
+    [({}, False), ({"max_steps": 3}, False), ({}, True), ({"val_check_interval": 5}, True)],
+)
+def test_early_stopping_finds_a_fresh_figure_between_two_logs(options, validates):
+    key, model = "routing/flow.moe/train/entropy", Regressor()
+    stop = EarlyStopping(key)
+    fit = trainer(stop, RoutingMonitor(), log_every_n_steps=50, **options)
+    fit.fit(model, loader(), loader(8) if validates else None)
+    rec = model.records["train"][options.get("val_check_interval", 0) - 1]
+    assert stop.best_score.item() == pytest.approx(rec["flow.moe"].entropy)
 
 
 def test_a_real_logger_and_other_callbacks_get_them(tmp_path):
