@@ -15,6 +15,7 @@ from ..routing.loop import Loop
 from ..routing.options import Branches
 from ..routing.switch import Switch
 from . import inputs, names
+from .constants import owned
 from .draft import Draft
 from .flow import Flow
 from .merge import Merge
@@ -66,7 +67,7 @@ class FlowBuilder:
         with self._draft.atomic():
             self._draft.add_input(declared)
             if declared.default_buffer is not None:
-                self._draft.add_member(declared.default_buffer, inputs.owned(default))
+                self._draft.add_member(declared.default_buffer, owned(default, name))
         return self
 
     def parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> Self:
@@ -74,8 +75,8 @@ class FlowBuilder:
         return self._value(name, inputs.as_parameter(name, tensor, trainable))
 
     def constant(self, name: str, value: Any) -> Self:
-        """Add a fixed value that the flow owns. A tensor is copied into a buffer."""
-        return self._value(name, inputs.owned(value))
+        """Add a fixed value that the flow owns. Each tensor in it is copied into a buffer."""
+        return self._value(name, owned(value, name))
 
     def through(
         self, module: Layer, *, name: str | None = None, outputs: Sequence[str] | None = None

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from ..errors import FlowError, kind_of
 from ..graph.wiring import Node, Port, Wiring
 from ..routing.streams import cloned
+from .constants import value_of
 from .inputs import check_input, is_constrained, require
 
 _serial = itertools.count(1)
@@ -202,7 +203,7 @@ class _Writer:
     def _attribute(self, path: str) -> str:
         scope, _, name = path.rpartition(".")
         holder = f"self._modules{_lookup(scope)}" if scope else "self"
-        return f"{self._helper('getattr', getattr)}({holder}, {name!r})"
+        return f"{self._helper('value_of', value_of)}({holder}, {name!r})"
 
     def _helper(self, name: str, value: Any) -> str:
         _HELPERS[self._own(name)] = value

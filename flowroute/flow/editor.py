@@ -14,6 +14,7 @@ from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
 from ..graph.wiring import Node
 from ..routing.branching import with_branch, without_branch
 from . import inputs, names, nesting, signatures
+from .constants import owned
 from .members import MISSING, Staging, member_at, prefixes_of
 
 if TYPE_CHECKING:
@@ -186,7 +187,7 @@ class Editor:
         self._graph.require_free(declared.name)
         if declared.default_buffer is not None:
             self._require_attribute_free(declared.default_buffer)
-            self._staging.put(declared.default_buffer, inputs.owned(default))
+            self._staging.put(declared.default_buffer, owned(default, name))
         self._graph.inputs[declared.name] = declared
 
     @_while_open
@@ -207,7 +208,7 @@ class Editor:
     @_while_open
     def add_constant(self, name: str, value: Any) -> None:
         """As `FlowBuilder.constant`."""
-        self._add_value(name, inputs.owned(value))
+        self._add_value(name, owned(value, name))
 
     @_while_open
     def add_output(self, name: str, port: str) -> None:

@@ -18,6 +18,7 @@ from ..graph.queries import arguments_of
 from ..graph.wiring import Input, Wiring
 from . import in_place, names, nesting, taps
 from .codegen import generate
+from .constants import Container, reassigned
 from .draft import Draft
 from .editor import Editor
 from .forward_method import with_the_flows_signature
@@ -158,6 +159,8 @@ class Flow(nn.Module):
             raise FlowError(f"A flow's {name!r} is read-only. Choose another name.")
         if "_program" in vars(self) and name in self._graph.nodes:
             self.add_module(name, value)
+        elif isinstance(vars(self).get("_modules", {}).get(name), Container):
+            super().__setattr__(name, reassigned(value, name))
         else:
             super().__setattr__(name, value)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._torch import autocast_dtype
 from ..errors import FlowError, kind_of
 from ..graph.wiring import Input
+from .constants import has_tensors, owned
 
 
 def declare(
@@ -27,18 +28,13 @@ def declare(
             "with .parameter(), or pass a plain tensor."
         )
     sizes = None if shape is None else tuple(shape)
-    if isinstance(default, Tensor):
+    if has_tensors(default, name):
         declared = Input(name, sizes, dtype, default_buffer=f"_default_{name}")
     else:
         declared = Input(name, sizes, dtype, default)
     if default is not ... and is_constrained(declared):
         check_input(default, declared)
     return declared
-
-
-def owned(value: Any) -> Any:
-    """A constant or a default as the flow keeps it, out of the caller's reach if it is a tensor."""
-    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 def as_parameter(name: str, tensor: Tensor, trainable: bool) -> nn.Parameter:
@@ -58,7 +54,7 @@ def as_parameter(name: str, tensor: Tensor, trainable: bool) -> nn.Parameter:
             f"Parameter {name!r} is {tensor.dtype}, which can't be trained. Pass floats, or "
             "trainable=False."
         )
-    return nn.Parameter(owned(tensor), requires_grad=trainable)
+    return nn.Parameter(owned(tensor, name), requires_grad=trainable)
 
 
 def _is_size(size: object) -> bool:

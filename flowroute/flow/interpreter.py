@@ -12,8 +12,9 @@ from ..errors import locate
 from ..graph.wiring import Input, Node, Port, Wiring
 from ..routing.streams import cloned
 from .codegen import refuse_call, unpack
+from .constants import value_of
 from .inputs import check_input, is_constrained, require
-from .members import member_at, module_at
+from .members import holder_of, module_at
 
 
 def bind(flow: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def bind(flow: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, An
     for name, declared in flow._graph.inputs.items():
         value = given.get(name, declared.default)
         if value is ... and declared.default_buffer is not None:
-            value = getattr(flow, declared.default_buffer)
+            value = value_of(flow, declared.default_buffer)
         require(value, name)
         bound[name] = value
     return bound
@@ -45,7 +46,8 @@ class Interpreter:
             if is_constrained(declared):
                 self.check(inputs[name], declared)
             values[Port(name)] = inputs[name]
-        values |= {Port(name): member_at(self.flow, path) for name, path in wiring.values.items()}
+        for name, path in wiring.values.items():
+            values[Port(name)] = value_of(*holder_of(self.flow, path))
         for port, value in values.items():
             self.see(port, value)
         unread = Counter([*(port for node in wiring.order for port in node.reads), *wiring.results])

@@ -30,7 +30,7 @@ class Input:
     shape: tuple[int | None, ...] | None = None
     dtype: torch.dtype | None = None
     default: Any = ...  # Ellipsis: none, or none but `default_buffer`
-    default_buffer: str | None = None  # holds a default that is a tensor, so that `.to` moves it
+    default_buffer: str | None = None  # holds a default that has tensors, so that `.to` moves it
 
     @property
     def is_required(self) -> bool:
