@@ -12,7 +12,9 @@ def below(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def modules_by_path(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def modules_by_path(
+    model: nn.Module, *, with_repeats: bool = False
+) -> Iterator[tuple[str, nn.Module]]:
     """As `named_modules`, but for the wrappers of DDP, `torch.compile` and checkpointing."""
     if not isinstance(model, nn.Module):
         raise FlowError(f"The model is {kind_of(model)}. Pass the module that holds the switches.")
@@ -21,7 +23,7 @@ def modules_by_path(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     while stack:
         path, module = stack.pop()
         module = unwrap(module)
-        if module is None or id(module) in seen:
+        if module is None or (id(module) in seen and not with_repeats):
             continue
         seen.add(id(module))
         yield path, module

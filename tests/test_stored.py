@@ -140,8 +140,20 @@ def adapted():
     return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
 
 
-FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2}
+def scaled(x, pair, named):
+    return x * pair[0] + pair[1] + named["shift"]
+
+
+def contained():
+    builder = FlowBuilder(nn.Linear(3, 3)).input("named", default={"shift": torch.ones(3)})
+    builder.constant("pair", (torch.arange(3.0), 2)).through(scaled).using("pair", "named")
+    builder.switch(TopKRouter(3, 2), {"skip": nn.Identity(), "layer": nn.Linear(3, 3)}, row_dims=2)
+    return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
+
+
+FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2, "contained": 2}
 MODELS = {
+    "contained": (contained, lambda: (torch.randn(2, 4, 3),)),
     "adapted": (adapted, lambda: (torch.randn(2, 4, 3),)),
     "edited": (edited, lambda: (torch.randn(6, 3),)),
     "flow": (one_of_everything, lambda: (torch.randn(4, 3), torch.tensor([0, 1, 1, 0]))),
@@ -171,24 +183,42 @@ def write(name):
     ]
 )
 def stored(request):
-    return torch.load(FOLDER / request.param, weights_only=False)
+    found = torch.load(FOLDER / request.param, weights_only=False)
+    return found | {"format": int(Path(request.param).stem[-1])}
+
+
+def assert_as_stored(flow, stored):
+    if stored["name"] == "mixtures" and stored["format"] < 3:
+        # Its bias is zero. Without one, the balance loss counts the choice within groups, as then.
+        assert not flow.moe.router.balance_bias.any()
+        flow.moe.router.balance_bias = None
+    assert_close(observe(flow, stored["inputs"]), stored["observed"])
+
+
+def comparing(flow):
+    return [module for module in flow.modules() if hasattr(module, "cutoffs")]
 
 
 def test_a_stored_flow_gives_its_stored_results(stored):
-    assert_close(observe(stored["flow"], stored["inputs"]), stored["observed"])
+    assert_as_stored(stored["flow"], stored)
 
 
 def test_a_stored_state_dict_loads_into_the_same_verbs(stored):
     flow = MODELS[stored["name"]][0]()
     flow.load_state_dict(stored["state"])
-    assert_close(observe(flow, stored["inputs"]), stored["observed"])
+    if stored["format"] < 3 and comparing(flow):
+        with pytest.raises(FlowError, match="saved without the cutoffs.*causal=False"):
+            flow(*stored["inputs"])
+        for router in comparing(flow):
+            router.causal = False
+    assert_as_stored(flow, stored)
 
 
 def test_a_stored_flow_can_be_edited(stored):
     flow = stored["flow"]
     with flow.edit() as g:
         g.insert("nothing", nn.Identity(), after="x")
-    assert_close(observe(flow, stored["inputs"]), stored["observed"])
+    assert_as_stored(flow, stored)
 
 
 def test_every_class_of_module_is_in_a_stored_flow():
@@ -238,6 +268,22 @@ def test_a_stored_distributed_checkpoint_takes_the_same_next_step():
     model, optimizer = small_moe()
     load_checkpoint(FOLDER / "sharded_1", model, optimizer)
     assert_close(trained(model, optimizer), torch.load(FOLDER / "sharded_1" / "next_step.pt"))
+
+
+def write_contained(folder):
+    """`stored/contained_N/`, in one process. Pass a relative path, since the index keeps it."""
+    save_checkpoint(folder, torch.load(FOLDER / f"{folder.name}.pt", weights_only=False)["flow"])
+
+
+@pytest.mark.parametrize("number", range(2, storage.FORMAT + 1))
+def test_a_stored_distributed_checkpoint_gives_its_stored_results(number):
+    flow, stored = contained(), torch.load(FOLDER / f"contained_{number}.pt", weights_only=False)
+    load_checkpoint(FOLDER / f"contained_{number}", flow)
+    if number < 3:
+        with pytest.raises(FlowError, match="saved without the cutoffs"):
+            flow(*stored["inputs"])
+        flow.mixture_of_depths.causal = False
+    assert_close(observe(flow, stored["inputs"]), stored["observed"])
 
 
 def write_lightning(path):
