@@ -5,10 +5,12 @@
 
 import importlib
 import pkgutil
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
@@ -284,6 +286,16 @@ def test_a_stored_distributed_checkpoint_gives_its_stored_results(number):
             flow(*stored["inputs"])
         flow.mixture_of_depths.causal = False
     assert_close(observe(flow, stored["inputs"]), stored["observed"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_folder_that_is_loaded_and_saved_again_has_the_keys_that_torch_asks_for(tmp_path):
+    folder, flow = shutil.copytree(FOLDER / "contained_2", tmp_path / "copy"), contained()
+    load_checkpoint(folder, flow)
+    save_checkpoint(folder, flow)
+    state = contained().state_dict()
+    dcp.load({"state_dict": state}, checkpoint_id=folder)
+    assert_close(state, flow.state_dict())
 
 
 def write_lightning(path):

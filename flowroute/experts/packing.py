@@ -15,7 +15,7 @@ from .._torch import assert_on_device, check, class_of, is_fake
 from ..errors import FlowError, locate, shape_or_kind
 from ..routing import dispatch, keywords, parts, streams
 from ..routing.choice import Slots, refuse_first_bad_index
-from ..routing.idle import runs_when_idle
+from ..routing.idle import parameters_of, runs_when_idle, tie
 from .mlps import GatedMLP
 
 _TORCHS_MASK = "src_key_padding_mask"  # true for padding
@@ -101,9 +101,10 @@ def run_block(
     if in_graph or is_fake(x):
         *place, after = run(everyone, tokens.width())
     elif not (lengths := tokens.lengths())[-1]:
-        if not (torch.is_grad_enabled() or is_waited_for):
-            return x.clone()
-        *place, after = run(everyone, min(x.shape[1], 1), is_idle=True)  # for zero gradients
+        if not is_waited_for:
+            unused = [tokens.weight, per_row, whole, *parameters_of(block)]
+            return tie(x.clone(), [], unused if torch.is_grad_enabled() else [])  # type: ignore[no-any-return]
+        *place, after = run(everyone, min(x.shape[1], 1), is_idle=True)
     elif len(lengths) == 1 or _ignores_fillers(block):
         *place, after = run(everyone, lengths[-1])
     else:

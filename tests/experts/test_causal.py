@@ -82,6 +82,28 @@ def test_an_encoder_compares_in_evaluation_as_in_training(kind):
     assert_close(layer(x), layer.train()(x))
 
 
+class Cached(Attention):
+    """Takes one sequence in any number of calls."""
+
+    def __init__(self):
+        super().__init__(is_causal=True)
+        self.past = torch.empty(1, 0, 8)
+
+    def forward(self, x):
+        self.past = torch.cat([self.past, x], 1)
+        return super().forward(self.past)[:, -x.shape[1] :]
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_decoding_with_a_cache_equals_the_whole_sequence(has_gradients):
+    whole, x = trained(LAYERS["attention"](), 2), tokens(1)
+    stepping = MixtureOfDepths(8, Cached(), 0.25).eval()
+    stepping.load_state_dict(whole.state_dict())
+    with torch.set_grad_enabled(has_gradients):
+        assert_close(torch.cat([stepping(token) for token in x.split(1, 1)], 1), whole(x))
+    assert 0 < stepping.branches["block"].past.shape[1] < 32
+
+
 def test_another_share_needs_no_new_training():
     layer = trained(LAYERS["depths"]())
     for share in (0.05, 0.6, 1):
