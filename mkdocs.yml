@@ -79,4 +79,5 @@ nav:
       - docs/performance.md
   - Reference:
       - docs/api.md
+      - CHANGELOG.md
       - docs/architecture.md
