@@ -71,8 +71,11 @@ class Tokens:
             fits = self.counts <= self._most if self.is_ragged else self.counts == self._most
             assert_on_device(fits.all(), _NOT_OURS)
             return self._most
-        longest: Any = torch.cat([self.counts, self.counts.new_ones(1)]).max().item()
-        check(longest >= 1)
+        if self.x.shape[1] < 2:
+            return self.x.shape[1]
+        # At least 2, since many operators ask whether a size is 1, which a graph could not tell.
+        longest: Any = torch.cat([self.counts, self.counts.new_full((1,), 2)]).max().item()
+        check(longest >= 2)
         check(longest <= self.x.shape[1])
         return longest  # type: ignore[no-any-return]
 
@@ -120,7 +123,10 @@ def run_block(
 
 def _ignores_fillers(block: nn.Module) -> bool:
     if layers := keywords.layers_of(block):
-        return all(map(_ignores_fillers, layers))
+        are_passed = keywords.gets_through(block, "valid") and keywords.gets_through(
+            block, _TORCHS_MASK
+        )
+        return are_passed and all(map(_ignores_fillers, layers))
     if keywords.names(block, "valid") or keywords.names(block, _TORCHS_MASK):
         return True
     callee = callee_of(block)
@@ -140,7 +146,7 @@ def _masks(block: nn.Module, runs: Tensor, own: Any, has_padding: bool) -> dict[
     if keywords.names(block, _TORCHS_MASK) and runs.shape[0] != 0:  # torch fails on an empty one
         hidden = True if own is None or own.dtype == torch.bool else -torch.inf
         masks[_TORCHS_MASK] = ~runs if own is None else own.masked_fill(~runs, hidden)
-    return masks
+    return {name: mask for name, mask in masks.items() if keywords.gets_through(block, name)}
 
 
 def _call(block: nn.Module, tokens: Tensor, kwargs: dict[str, Any], is_idle: bool) -> Tensor:

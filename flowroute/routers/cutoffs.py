@@ -20,12 +20,14 @@ from .scoring import Float32Buffers, LinearScorer, resized
 # too. Both numbers are part of the stored format.
 _N_QUANTILES, _MOST_LOG_ODDS = 65, 8
 _MOMENTUM = 0.25  # with less, the cutoffs lag behind weights that are still moving
+_MARGIN = 1e-4
 _NEVER_LEARNED = -1  # `n_batches`, beside a weight that was trained without cutoffs
 
 _NO_RULE = (
-    "This router's weights were saved without the cutoffs that causal evaluation needs. To learn "
-    "them, run about 20 batches in training mode; torch.no_grad() will do. Or pass causal=False to "
-    "compare each token with all others, later ones too, as when the weights were saved."
+    "This router's weights were saved without the cutoffs that causal evaluation needs, or trained "
+    "under torch.func, which keeps none. To learn them, run about 20 batches in training mode; "
+    "torch.no_grad() will do. Or pass causal=False to compare each token with all others, later "
+    "ones too."
 )
 
 
@@ -46,6 +48,9 @@ class Cutoffs(Float32Buffers):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        self._reset_buffers()
+
+    def _reset_buffers(self) -> None:
         """What a new router's scores are on inputs of unit variance: normal, of variance 1 / 3."""
         self.quantiles.copy_(self._usual_score - torch.special.ndtri(_shares("cpu")) / math.sqrt(3))
         self.n_batches.zero_()
@@ -54,6 +59,8 @@ class Cutoffs(Float32Buffers):
     def learn(self, scores: Tensor, valid: Tensor | None) -> None:
         """Move the quantiles toward those of `scores` [*rows, n_scores]."""
         is_repeat = not torch.compiler.is_compiling() and in_backward()  # by a checkpoint
+        if is_func_transformed():  # which may change no buffer
+            self._is_in_doubt = True
         if is_repeat or is_func_transformed():
             return
         scores = scores.detach().float().reshape(-1, self.quantiles.shape[0])
@@ -75,10 +82,12 @@ class Cutoffs(Float32Buffers):
         place = (log_odds / _MOST_LOG_ODDS + 1) / 2 * (_N_QUANTILES - 1)
         below = min(int(place), _N_QUANTILES - 2)
         cutoff = self.quantiles[:, below].lerp(self.quantiles[:, below + 1], place - below)
+        # A frequent token's score may be the cutoff itself, and rounding must not decide for it.
+        cutoff = cutoff - _MARGIN * self.quantiles.abs().amax(1)
         return ~(scores < cutoff)  # NaN runs, so that it shows in the output
 
     def _require_learned(self) -> None:
-        is_learned = self.n_batches != _NEVER_LEARNED
+        is_learned = self.n_batches > 0
         if torch.compiler.is_compiling():
             assert_on_device(is_learned, _NO_RULE)
         elif not is_fake(is_learned) and not is_learned.is_meta and not is_learned:

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._initial import like_linear_
-from .._torch import is_dtensor, require_on_device, shallow_copy, without_autocast
+from .._torch import (
+    is_dtensor,
+    is_func_transformed,
+    require_on_device,
+    shallow_copy,
+    without_autocast,
+)
 from ..errors import FlowError, kind_of, require_size
 from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
@@ -24,6 +30,10 @@ class Float32Buffers(nn.Module):
 
     _in_float32: tuple[str, ...]
 
+    def _reset_buffers(self) -> None:
+        for buffer in self._float_buffers().values():
+            buffer.zero_()
+
     def _float_buffers(self) -> dict[str, Tensor]:
         return {name: x for name in self._in_float32 if (x := getattr(self, name)) is not None}
 
@@ -32,7 +42,10 @@ class Float32Buffers(nn.Module):
         super()._apply(fn, recurse)
         for name, after in self._float_buffers().items():
             if after.dtype != torch.float32:
-                setattr(self, name, before[name].to(after.device, torch.float32))
+                kept = after if before[name].is_meta else before[name]
+                setattr(self, name, kept.to(after.device, torch.float32))
+        if any(x.is_meta and not getattr(self, name).is_meta for name, x in before.items()):
+            self._reset_buffers()  # a user's own initialiser knows only of the parameters
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -144,7 +157,7 @@ def checked_mask(
         raise FlowError(
             f"`valid` is {found}. Pass a bool or integer mask of shape {rows}, true for real rows."
         )
-    if valid.dtype != torch.bool:
+    if valid.dtype != torch.bool and not is_func_transformed():  # vmap can neither read nor assert
         require_on_device(((valid == 0) | (valid == 1)).all(), _NOT_A_MASK)
     return valid.to(device, torch.bool)
 

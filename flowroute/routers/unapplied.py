@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._torch import after_gradient, is_capturing
 from ..errors import FlowError, require_number
@@ -74,8 +75,16 @@ class WatchedScorer(LinearScorer):
 
     def _watch(self) -> None:
         weight = getattr(self, "_parameters", {}).get("weight")
+        if weight is None and parametrize.is_parametrized(self, "weight"):
+            trained = [x for x in self.parameters() if x.requires_grad]
+            weight = trained[-1] if trained else None
         if type(weight) is nn.Parameter and hasattr(self, "_progress") and self._waiting():
             after_gradient(weight, _StepCounter(weakref.ref(self)))
+
+    def _logits(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and "weight" not in self._parameters:
+            self._watch()  # nothing tells a module that it has been parametrized
+        return super()._logits(*args, **kwargs)
 
     def _note_applied(self, *options: str) -> None:
         self._progress.applied = self._progress.applied | frozenset(options)
@@ -107,7 +116,6 @@ class WatchedScorer(LinearScorer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._progress.restart()
         self._watch()  # `to_empty` makes another parameter
         return self
 
@@ -140,17 +148,20 @@ class _StepCounter:
         progress, waiting = router._progress, router._waiting()
         if not waiting:
             progress.restart()
-        elif progress.weight is None or _has_moved(progress.weight, weight):
-            progress.steps += progress.weight is not None
+        elif progress.weight is None or _kind(progress.weight) != _kind(weight):
             progress.weight = weight.detach().clone()
+        elif _has_moved(progress.weight, weight):
+            progress.steps, progress.weight = progress.steps + 1, weight.detach().clone()
         if progress.steps >= _PATIENCE:
             raise _refusal(router, waiting)
 
 
+def _kind(weight: Tensor) -> tuple[Any, ...]:
+    return weight.shape, weight.dtype, weight.device
+
+
 def _has_moved(before: Tensor, now: Tensor) -> bool:
     """By more than the rounding that is left when a gradient check has put a weight back."""
-    if before.shape != now.shape or before.device != now.device:
-        return True
     rounding = 4 * torch.finfo(torch.promote_types(now.dtype, torch.float32)).eps
     return bool((now - before).abs().max() > rounding * before.abs().max())
 
@@ -163,5 +174,6 @@ def _refusal(router: WatchedScorer, waiting: list[str]) -> FlowError:
         "that had no effect. To apply it, run the model in `with record(model) as rec:`. Then a "
         "loss needs `rec.aux_loss` added to your own (in a pipeline, `rec.attach_aux_loss`), and a "
         "bias needs `update_routers(model, rec)` after each optimizer step. To train without it, "
-        f"set {zeros}."
+        f"set {zeros}. If your loop does all that, the switch hides this router: a module around "
+        "it must pass on `losses` and `update_from_load`, and a `run` must keep its `scores`."
     )

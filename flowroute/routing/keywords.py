@@ -45,6 +45,17 @@ def layers_of(part: Any) -> list[nn.Module]:
     return []
 
 
+def gets_through(part: Any, keyword: str) -> bool:
+    """Whether `call` would not refuse the keyword."""
+    layers = [layer for layer in layers_of(part) if takes(layer, keyword)]
+    return not layers or (not _is_sealed(part) and all(gets_through(x, keyword) for x in layers))
+
+
+def _is_sealed(sequential: Any) -> bool:
+    """Whether calling its layers one by one would leave something out."""
+    return callee_of(sequential) is not sequential or has_call_hooks(sequential)
+
+
 def call(
     part: Any, stream: Any, kwargs: Mapping[str, Any], invoke: Callable[..., Any] | None = None
 ) -> Any:
@@ -52,7 +63,7 @@ def call(
     taken = {name: x for name, x in kwargs.items() if takes(part, name)} if kwargs else {}
     if not taken or not (layers := layers_of(part)):
         return part(stream, **taken) if invoke is None else invoke(part, stream, taken)
-    if callee_of(part) is not part or has_call_hooks(part):
+    if _is_sealed(part):
         raise FlowError(
             f"A layer in this nn.Sequential takes the keyword {next(iter(taken))!r}, but the "
             "Sequential has hooks or a wrapper, and can't pass it on. Use a flow, or a module "

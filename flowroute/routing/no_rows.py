@@ -5,11 +5,13 @@ and that is what the weights behind it would get. So such a NaN is replaced by z
 gradient stays, since a part with collectives gets real ones from the rows of other ranks.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from .._torch import (
@@ -34,6 +36,8 @@ def call(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
     output = run(kwargs)
     for node in nodes_since(first_node, tensors_in(output)):
         node.register_hook(_without_nan)
+        if isinstance(node, BackwardCFunction) and isinstance(part, nn.Module):
+            _guard_during(node, part)
     for module, name, before in statistics:
         if (now := getattr(module, name)).isnan().any() and now.shape == before.shape:
             now.detach().copy_(before)
@@ -54,9 +58,24 @@ def _statistics_of(part: Any) -> list[tuple[nn.Module, str, Tensor]]:
 
 
 def _without_nan(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-    return tuple(
-        x if x is None or x.layout != torch.strided else x.masked_fill(x != x, 0) for x in grads
-    )
+    return tuple(map(_zero_for_nan, grads))
+
+
+def _zero_for_nan(x: Any) -> Any:
+    return x if x is None or x.layout != torch.strided else x.masked_fill(x != x, 0)
+
+
+def _guard_during(node: Any, part: nn.Module) -> None:
+    """A node that runs a backward pass of its own, as a reentrant checkpoint does."""
+    hooks = contextlib.ExitStack()
+
+    def before(_: Any) -> None:
+        for parameter in part.parameters():
+            if parameter.requires_grad and not is_lazy(parameter):
+                hooks.enter_context(parameter.register_hook(_zero_for_nan))
+
+    node.register_prehook(before)
+    node.register_hook(lambda *_: hooks.close())
 
 
 def _call_in_graph(run: Run, kwargs: dict[str, Any], n_rows: int) -> Any:

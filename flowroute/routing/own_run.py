@@ -1,6 +1,7 @@
 """Keeping a subclass whose `run` does not call ours in records and replays."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from .options import keys_of
 
 def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
     """The routing that `run` was given is recorded, unless `Switch.run` reports what it ran."""
+    parameters = tuple(inspect.signature(run).parameters)[1:3]  # the stream and the routing
 
     @functools.wraps(run)
     @never_a_start
@@ -21,7 +23,6 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
         is_outermost = type(self).run is entry  # and not a `super().run` of a further subclass
         if not is_outermost or not (replays.OPEN or calls.books_for(self)):
             return run(self, *args, **kwargs)
-        parameters = run.__code__.co_varnames[1:3] if len(args) < 2 else ()
         for name in parameters[len(args) :]:
             args += (kwargs.pop(name),) if name in kwargs else ()
         if len(args) < 2:

@@ -134,8 +134,8 @@ def cloned(stream: Any) -> Any:
 
 
 def cloned_among(kwargs: dict[str, Any], shared: Container[str]) -> dict[str, Any]:
-    """The same for the keywords that are tensors, and that something else gets too."""
-    return {k: x.clone() if k in shared and isinstance(x, Tensor) else x for k, x in kwargs.items()}
+    """The same for the keywords that have tensors, and that something else gets too."""
+    return {k: cloned(x) if k in shared and tensors_in(x) else x for k, x in kwargs.items()}
 
 
 def contiguous_copy(stream: Any) -> Any:
