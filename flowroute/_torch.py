@@ -323,7 +323,12 @@ def cpu_has_matmul_for(dtype: torch.dtype) -> bool:
 
 def in_backward() -> bool:
     """Whether a backward pass is running, as it is when a checkpoint recomputes."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
+
+
+def backward_number() -> int:
+    """Which backward pass is running, or -1."""
+    return torch._C._current_graph_task_id()
 
 
 def after_gradient(parameter: nn.Parameter, hook: Callable[[torch.Tensor], None]) -> None:

@@ -52,6 +52,7 @@ from flowroute.routers import (
 
 from .distributed.training import one_mesh, state_of
 from .lightning.test_callbacks import dead_branches
+from .test_docs import ROOT, python_blocks
 
 FOLDER = Path(__file__).parent / "stored"
 
@@ -289,13 +290,17 @@ def test_a_stored_distributed_checkpoint_gives_its_stored_results(number):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_folder_that_is_loaded_and_saved_again_has_the_keys_that_torch_asks_for(tmp_path):
-    folder, flow = shutil.copytree(FOLDER / "contained_2", tmp_path / "copy"), contained()
-    load_checkpoint(folder, flow)
-    save_checkpoint(folder, flow)
-    state = contained().state_dict()
-    dcp.load({"state_dict": state}, checkpoint_id=folder)
-    assert_close(state, flow.state_dict())
+def test_the_changelogs_migration_gives_a_folder_the_keys_that_torch_asks_for(tmp_path):
+    names, flow = {}, contained()
+    exec(python_blocks(ROOT / "CHANGELOG.md")[0], names)
+    old = shutil.copytree(FOLDER / "contained_2", tmp_path / "old")
+    (old / "meta.pt").write_text("Lightning's own")
+    names["upgrade"](old, tmp_path / "new", contained(), [torch.randn(2, 4, 3)])
+    dcp.load({"state_dict": flow.state_dict()}, checkpoint_id=tmp_path / "new")
+    stored = torch.load(FOLDER / "contained_2.pt", weights_only=False)
+    assert_close({key: flow.state_dict()[key] for key in stored["state"]}, stored["state"])
+    assert flow.mixture_of_depths.router.cutoffs.n_batches == 1
+    assert (tmp_path / "new" / "meta.pt").read_text() == "Lightning's own"
 
 
 def write_lightning(path):

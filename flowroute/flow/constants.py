@@ -2,9 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -15,17 +15,18 @@ from ..errors import FlowError, kind_of
 class Container(nn.Module):
     """Stands for a tuple, list or dict with tensors. Its buffers are named after their places."""
 
-    _may_be_unsaved = True
+    _is_blank = False  # its tensors have been on the meta device, and were not loaded since
 
     def __init__(self, value: Any) -> None:
         super().__init__()
         places, structure = pytree.tree_flatten_with_path(value)
         leaves = [leaf for _, leaf in places]
         self._names: dict[int, str] = {}  # by leaf
-        for number, (path, leaf) in enumerate(places):
+        # Sorted, so that the order of a dict does not decide between two names that are alike.
+        for number, (path, leaf) in sorted(enumerate(places), key=lambda x: pytree.keystr(x[1][0])):
             if isinstance(leaf, Tensor):
                 name = "_".join(["item", *re.findall(r"\w+", pytree.keystr(path))])
-                while hasattr(self, name):
+                while name in self._buffers:
                     name += "_"
                 self.register_buffer(name, owned(leaf, name))
                 self._names[number], leaves[number] = name, None
@@ -37,6 +38,12 @@ class Container(nn.Module):
             leaves[number] = getattr(self, name)
         return pytree.tree_unflatten(leaves, structure)
 
+    def __getattr__(self, name: str) -> Any:
+        fields = getattr(self.__dict__.get("_shell"), "_fields", ())
+        if name in fields or name in ("get", "items", "keys", "values"):
+            return getattr(self.value(), name)
+        return super().__getattr__(name)
+
     def __getitem__(self, key: Any) -> Any:
         return self.value()[key]
 
@@ -46,10 +53,26 @@ class Container(nn.Module):
     def __len__(self) -> int:
         return len(self._shell)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` keeps the values too, since no `reset_parameters` could bring them back."""
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)
+        for name, after in self.named_buffers():
+            self._is_blank |= before[name].is_meta
+            if after is not before[name] and not before[name].is_meta:
+                after.copy_(before[name])
+        return self
+
+    @property
+    def _may_be_unsaved(self) -> bool:
+        """Formats 1 and 2 left these tensors to the program that builds the flow."""
+        return not self._is_blank
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Formats 1 and 2 left these tensors to the program that builds the flow.
-        if any(prefix + name in state for name in self._names.values()):
+        is_saved = any(prefix + name in state for name in self._names.values())
+        if is_saved or not self._may_be_unsaved:
             super()._load_from_state_dict(state, prefix, *args)
+        self._is_blank &= not is_saved
 
 
 def owned(value: Any, name: str) -> Any:

@@ -62,5 +62,6 @@ def require_order(module: HasBranches, path: str, saved: list[str], keys: list[s
     if matters or not isinstance(module.branches, nn.ModuleDict):
         raise FlowError(
             f"The weights at {path!r} were saved with the branches in the order {saved}, but the "
-            f"model has {own}, so rows would go to the wrong ones. Build it in the saved order."
+            f"model has {own}, so rows would go to the wrong ones. Build it in the saved order, "
+            "and load again."
         )

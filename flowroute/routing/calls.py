@@ -9,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._frames import untraced
-from .._torch import forward_ad_is_off, in_backward, is_exporting, running_ddp, unwrap
+from .._torch import (
+    backward_number,
+    forward_ad_is_off,
+    in_backward,
+    is_exporting,
+    running_ddp,
+    unwrap,
+)
 from .choice import Routing
 from .streams import Shape
 
@@ -41,6 +48,7 @@ class Book:
         # (switch, call, the chain before). Compiled code would guard on a list's length.
         # In place of a call, None marks the start of a subclass's `run`.
         self.chain: tuple[nn.Module, Call | None, Any] | None = None
+        self.opened_in = backward_number()
         self.ddp_group: Any = None  # of a DDP wrapper around the calls
         self._unreported: set[nn.Module] = set()  # the switches with no call since such a start
 
@@ -107,9 +115,11 @@ def books_for(switch: nn.Module) -> list[Book]:
     """Of the records that want to hear of this call."""
     if torch.compiler.is_compiling():
         return [] if is_exporting() else _NOW.books
-    if not OPEN.records or in_backward():  # there, a checkpoint repeats a call that we have
+    if not OPEN.records:
         return []
-    return _noting_ddp([book for book in OPEN.records if switch in book.calls])
+    # In a backward pass, a checkpoint repeats a call. Only a record that it opens again lacks it.
+    books = [book for book in OPEN.records if book.opened_in == backward_number()]
+    return _noting_ddp([book for book in books if switch in book.calls])
 
 
 def report(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._torch import (
@@ -25,6 +26,7 @@ from .._torch import (
 )
 from .streams import map_tensors, tensors_in
 
+_LAYERS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 Run = Callable[[dict[str, Any]], Any]  # calls the part, with these keywords
 
 
@@ -105,6 +107,12 @@ class _GuardingWeights(TorchFunctionMode):
         self.is_idle = is_idle
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LAYERS:  # the weight may be made where we don't see it, as by weight_norm
+            args = (
+                args[0],
+                *map_tensors(lambda x: _guarded(x, self.is_idle), args[1:2]),
+                *args[2:],
+            )
         return func(*self._guard(args), **{k: self._guard(x) for k, x in (kwargs or {}).items()})
 
     def _guard(self, value: Any) -> Any:

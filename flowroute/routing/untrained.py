@@ -1,8 +1,8 @@
 """Routers and conditions that no loss trains, on many processes.
 
 DDP and FSDP2 need a gradient for each of their parameters, so these get zeros (`idle.py`). In one
-process they get none, and weight decay leaves them alone. To match that, a gradient that is still
-all zeros once the ranks have averaged it is taken away again.
+process they get none, and weight decay leaves them alone. To match that, their gradients are
+taken away again if all of them are still zeros once the ranks have averaged them.
 """
 
 import itertools
@@ -41,7 +41,7 @@ def watch(routed: nn.Module) -> None:
         return
     if torch.compiler.is_compiling():
         _ = _NOW.watches_ddp
-    else:
+    elif running_ddp() is not None or is_fsdp_managed(routed):  # else nothing may average them
         _watch_all_in(routed)
 
 
@@ -85,11 +85,11 @@ def _drop_zero_gradients() -> None:
     due = sorted(_due, key=_numbers.__getitem__)
     _due.clear()
     for chooser in due:
-        for parameter in chooser.parameters():
-            # FSDP has not averaged the gradient of a parameter that it has not sharded again.
-            is_final = is_dtensor(parameter) or not is_fsdp_managed(chooser)
-            if is_final and parameter.grad is not None and _is_zero(parameter.grad):
-                parameter.grad = None
+        # FSDP has not averaged the gradient of a parameter that it has not sharded again.
+        is_final = not is_fsdp_managed(chooser) or all(map(is_dtensor, chooser.parameters()))
+        grads = [x.grad for x in chooser.parameters() if x.grad is not None]
+        if is_final and all(map(_is_zero, grads)):
+            chooser.zero_grad()
 
 
 def _is_zero(grad: Any) -> bool:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
-from flowroute import Cascade, FlowError, Loop, MoE, Switch, record, update_routers
+from flowroute import Cascade, FlowError, Loop, MoE, Routing, Switch, record, update_routers
 from flowroute.routers import ArgmaxRouter, InputRouter, ThresholdHalting
 
 from ..routing.test_no_rows import Pooled
@@ -140,6 +140,30 @@ def test_weight_decay_leaves_a_scorer_that_no_loss_trains(two, kind, wrap):
 
 def test_a_scorer_that_a_loss_trains_on_one_rank_moves_on_all(two):
     assert two.run(scorer_has_moved, "switch", ddp, has_loss=True) == [True, True]
+
+
+class StartsAtZero(nn.Sequential):
+    """At the first step, its first layer's real gradient is zero."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 2))
+        nn.init.zeros_(self[1].weight)
+
+    def forward(self, x):
+        weight, index = super().forward(x).softmax(-1).max(-1)
+        return Routing(index, weight)
+
+
+def has_all_gradients(wrap, scale):
+    switch = Switch(StartsAtZero(), [nn.Linear(4, 4), nn.Linear(4, 4)]).to(own_device())
+    model = switch if wrap is None else wrap(switch)
+    (scale * model(rows_of(dist.get_rank())).sum()).backward()
+    return all(parameter.grad is not None for parameter in switch.parameters())
+
+
+@pytest.mark.parametrize(("wrap", "scale"), [(ddp, 1), (fsdp, 1), (None, 0)])
+def test_a_router_that_is_trained_keeps_gradients_that_happen_to_be_zero(two, wrap, scale):
+    assert two.run(has_all_gradients, wrap, scale) == [True, True]
 
 
 def gradient_of_a_mean(n_busy_ranks):

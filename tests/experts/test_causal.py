@@ -1,10 +1,12 @@
 """In evaluation, a token's result depends on no later token and on no other sequence."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -169,6 +171,7 @@ BLOCKS = {
     "valid": MaskedAttention,
     "torch's": encoder_layer,
     "in a Sequential": lambda: nn.Sequential(nn.LayerNorm(8), MaskedAttention()),
+    "in a wrapper": lambda: checkpoint_wrapper(nn.Sequential(encoder_layer(), MaskedAttention())),
     "half masked": lambda: nn.Sequential(Attention(False), MaskedAttention()),
 }
 
@@ -222,3 +225,30 @@ def test_a_summary_counts_the_tokens_that_ran():
     report = summary(chain(layer).eval(), x)
     assert (report.cheapest_flops, report.costliest_flops) == (router, router + 128 * 2 * 64)
     assert n_run * 2 * 64 <= report.observed_flops - router < 128 * 64
+
+
+@pytest.mark.parametrize("kind", ["depths", "expert choice"])
+def test_rounding_does_not_decide_for_a_token_whose_score_is_the_cutoff(kind):
+    layer, x = LAYERS[kind](), torch.randn(2, 8)[torch.arange(32) % 2][None]
+    layer(x)
+    shares = [share_that_runs(layer.eval(), x * factor) for factor in (1 - 1e-6, 1, 1 + 1e-6)]
+    assert_close(shares, [shares[1]] * 3)
+
+
+def test_buffers_from_the_meta_device_need_no_reset():
+    routers = [ExpertChoiceRouter(8, 4), MoE(8, 8, 4, bias_rate=0.1).router]
+    for router in routers:
+        expected = copy.deepcopy(dict(router.named_buffers()))
+        with mock.patch("torch.empty_like", lambda x, device: torch.full(x.shape, 9).to(x.dtype)):
+            router.to("meta").to_empty(device="cpu")
+        assert router.weight.eq(9).all()
+        assert_close(dict(router.named_buffers()), expected)
+
+
+def test_a_router_that_only_torch_func_has_trained_has_no_causal_rule():
+    layer, x = LAYERS["depths"](), tokens(2)
+    torch.func.grad(lambda x: layer(x).sum())(x)
+    with pytest.raises(FlowError, match="trained under torch.func"):
+        layer.eval()(x)
+    layer.train()(x)
+    assert share_that_runs(layer.eval(), x).item() == pytest.approx(0.25, abs=0.03)

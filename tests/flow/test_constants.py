@@ -102,3 +102,18 @@ def test_tensors_that_would_be_lost_are_refused(build, value, message):
     with pytest.raises(FlowError, match=message):
         build(value)
     assert not build(Tables(3)).state_dict()
+
+
+def test_keys_that_give_one_name_load_by_key_too():
+    saved = as_constant({-1: torch.ones(4), 1: torch.zeros(4)})
+    loaded = as_constant({1: torch.randn(4), -1: torch.randn(4)})
+    loaded.load_state_dict(saved.state_dict())
+    assert {key: x[0].item() for key, x in loaded.c.items()} == {-1: 1, 1: 0}
+
+
+def test_to_empty_keeps_their_values_and_those_that_had_none_must_be_loaded():
+    flow = as_constant(Pair(torch.full((4,), 7.0), 0)).to_empty(device="cpu")
+    flow.load_state_dict({})
+    assert flow.c.a.tolist() == [7] * 4
+    with pytest.raises(RuntimeError, match="Missing key.*c.item_a"):
+        flow.to("meta").to_empty(device="cpu").load_state_dict({})

@@ -93,3 +93,9 @@ def test_an_integer_mask_with_other_numbers_than_0_and_1_is_refused(router, hidd
     assert router(x, valid=torch.tensor([1, 1, 0])).valid.flatten().tolist() == [True, True, False]
     with pytest.raises(FlowError, match="additive mask"):
         router(x, valid=torch.tensor([0, 0, hidden]))
+
+
+def test_an_integer_mask_works_under_vmap():
+    router, x, valid = TopKRouter(4, 3), torch.randn(2, 5, 4), torch.randint(2, (2, 5))
+    mapped = torch.vmap(lambda x, valid: router(x, valid).weight)(x, valid)
+    assert_close(mapped, router(x, valid).weight)

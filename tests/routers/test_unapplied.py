@@ -163,3 +163,26 @@ def test_a_loss_is_not_attached_to_what_has_no_backward_pass():
         out = switch(torch.randn(5, 4))
     with pytest.raises(FlowError, match="no tensor that requires gradients"):
         rec.attach_aux_loss(out.detach(), scale=1)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_loss_that_is_attached_inside_a_checkpoint_is_applied(reentrant):
+    model, x = MoE(4, 6, 3, balance_coef=2), torch.randn(9, 4, requires_grad=True)
+
+    def stage(x):
+        with record(model) as rec:
+            out = model(x)
+        return rec.attach_aux_loss(out, scale=1)
+
+    (expected,) = torch.autograd.grad(stage(x).sum(), model.router.weight)
+    checkpoint(stage, x, use_reentrant=reentrant).sum().backward()
+    assert_close(model.router.weight.grad, expected)
+
+
+def test_a_parametrized_router_and_one_that_is_moved_at_each_step_are_watched():
+    model, moved = MoE(4, 6, 3, z_coef=1), MoE(4, 6, 3, z_coef=1)
+    nn.utils.parametrizations.weight_norm(model.router)
+    with pytest.raises(FlowError, match="z_coef=1"):
+        train(model)
+    with pytest.raises(FlowError, match="z_coef=1"):
+        train(moved, call=lambda x: moved.to("cpu")(x))

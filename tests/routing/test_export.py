@@ -49,6 +49,7 @@ MODELS = {
     "loop": lambda: Loop(nn.Linear(4, 4), until=is_positive, max_steps=3, row_dims=2),
     "cascade": lambda: Cascade(linears(3), linears(3), is_positive, row_dims=2),
     "depths": lambda: MixtureOfDepths(4, nn.Linear(4, 4), 0.5),
+    "depths of attention": lambda: MixtureOfDepths(4, attention(), 0.5),
     "depths that compare": lambda: MixtureOfDepths(4, attention(), 0.5, causal=False),
     "expert choice": lambda: MoE(4, 6, 3, router=ExpertChoiceRouter(4, 3)),
     "soft": lambda: SoftMoE(4, GroupedMLP(4, 6, 3)),

@@ -122,3 +122,10 @@ def test_a_sequential_whose_hooks_would_be_passed_over_is_refused():
     assert_close(switch(x), 2 * x)
     with pytest.raises(FlowError, match="has hooks or a wrapper"):
         switch(x, mask=x)
+
+
+@pytest.mark.parametrize("listed", ["per_row", "whole"])
+def test_a_router_that_works_in_place_leaves_the_tensors_inside_a_keyword(listed):
+    branches = [lambda x, pair: x * pair[0]] * 2
+    switch = Switch(lambda x, pair: wipe(x, pair[0]), branches, **{listed: ["pair"]})
+    assert switch(torch.ones(3, 2), pair=(torch.ones(3, 2), None)).all()

@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from flowroute import Cascade, FlowBuilder, Loop, MixtureOfDepths, MoE, Switch
 from flowroute.routers import SoftmaxGate, TopKRouter
+
+from ..helpers import model_of
 
 
 class Pooled(nn.Module):
@@ -110,3 +113,21 @@ def test_a_nan_of_a_branch_that_has_rows_still_shows(compiled):
     call = torch.compile(switch, fullgraph=True, backend="aot_eager") if compiled else switch
     call(torch.full((3, 4), torch.nan)).sum().backward()
     assert switch.branches[1].linear.weight.grad.isnan().all()
+
+
+def test_a_reentrant_checkpoint_inside_an_idle_branch_gives_zeros():
+    part = Pooled()
+    branch = model_of(lambda self, x: checkpoint(self.part, x, use_reentrant=True), part=part)
+    x = torch.randn(6, 4, requires_grad=True)
+    Switch(never, [nn.Linear(4, 4), branch], idle="run")(x).sum().backward()
+    assert_zeros(*part.parameters())
+    part(x * torch.nan).sum().backward()
+    assert part.linear.weight.grad.isnan().all()
+
+
+def test_a_normalised_weight_in_a_full_graph_gets_zeros():
+    part = Pooled()
+    nn.utils.parametrizations.weight_norm(part.linear)
+    compiled = torch.compile(IDLE["switch"](part), fullgraph=True, backend="aot_eager")
+    compiled(torch.randn(6, 4)).sum().backward()
+    assert_zeros(*part.parameters())
