@@ -129,5 +129,5 @@ def _check_branches(model: nn.Module, orders: dict[str, list[str]], stored: list
     for path, module in _with_named_branches(model).items():
         prefix = below(path, "")
         keys = [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]
-        saved = orders.get(path) or branch_order.order_of_keys(module, keys, is_as_saved=True)
+        saved = orders.get(path) or branch_order.order_of_keys(keys)
         branch_order.require_order(module, path, saved, keys)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import children_of, note_in_metadata, unwrap
+from .._torch import note_in_metadata, unwrap
 from ..errors import FlowError
 from .options import keys_of
 
@@ -29,9 +29,9 @@ class HasBranches(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        if names_of(self):
+        if names_of(self) and "version" in metadata:  # a dict without it may have been rearranged
             keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-            saved = metadata.get(_ORDER) or order_of_keys(self, keys, "version" in metadata)
+            saved = metadata.get(_ORDER) or order_of_keys(keys)
             require_order(self, prefix[:-1], saved, keys)
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
@@ -40,15 +40,9 @@ def names_of(module: HasBranches) -> list[str]:
     return [key for key in keys_of(module.branches) if isinstance(key, str)]
 
 
-def order_of_keys(module: HasBranches, keys: list[str], is_as_saved: bool) -> list[str]:
-    """With no metadata, the order in which the keys come, unless a format has rearranged them."""
-    keys = [key.removeprefix("branches.") for key in keys if key.startswith("branches.")]
-    branches = children_of(module.branches)
-    found = [x for x in dict.fromkeys(key.partition(".")[0] for key in keys) if x in branches]
-    if is_as_saved or found == [name for name in branches if name in found]:
-        return found
-    as_torch_lists_them = [key for x in found for key in branches[x].state_dict(prefix=f"{x}.")]
-    return found if keys == as_torch_lists_them != sorted(keys) else []
+def order_of_keys(keys: list[str]) -> list[str]:
+    """Formats 1 and 2 have only this, which leaves out a branch with no weights."""
+    return list(dict.fromkeys(key.split(".")[1] for key in keys if key.startswith("branches.")))
 
 
 def require_order(module: HasBranches, path: str, saved: list[str], keys: list[str]) -> None:

@@ -34,14 +34,18 @@ def test_another_order_is_refused_before_the_switch_changes(kind, names):
     KINDS[kind](names).load_state_dict(saved)
 
 
-def test_the_order_of_the_keys_tells_where_there_is_no_metadata():
+def test_the_order_of_the_keys_tells_for_a_state_dict_of_an_earlier_format():
+    saved = KINDS["learned"]("ab").state_dict()
+    del saved._metadata["0"]["branch_order"]
     with pytest.raises(FlowError, match=r"order \['a', 'b'\]"):
-        KINDS["learned"]("ba").load_state_dict(dict(KINDS["learned"]("ab").state_dict()))
+        KINDS["learned"]("ba").load_state_dict(saved)
+    KINDS["learned"]("ab").load_state_dict(saved)
 
 
-def test_keys_that_a_file_format_has_sorted_still_load():
+@pytest.mark.parametrize("reverse", [False, True])
+def test_keys_that_a_file_format_has_rearranged_still_load(reverse):
     saved, loaded, x = KINDS["learned"]("ba"), KINDS["learned"]("ba"), torch.randn(5, 4)
-    loaded.load_state_dict(dict(sorted(saved.state_dict().items())))
+    loaded.load_state_dict(dict(sorted(saved.state_dict().items(), reverse=reverse)))
     assert_close(loaded(x), saved(x))
 
 
