@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._torch import (
+    is_dtensor,
     is_exporting,
     is_fake,
     is_func_transformed,
@@ -64,6 +65,9 @@ def _without_nan(grads: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | Non
 
 
 def _zero_for_nan(x: Any) -> Any:
+    if is_dtensor(x):  # an operator on the whole might communicate, and only the idle ranks would
+        own = _zero_for_nan(x.to_local())
+        return x.from_local(own, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
     return x if x is None or x.layout != torch.strided else x.masked_fill(x != x, 0)
 
 

@@ -75,6 +75,8 @@ def in_a_pipeline(name, n_stages):
     [("ScheduleGPipe", 2), ("Schedule1F1B", 2), ("ScheduleInterleavedZeroBubble", 4)],
 )
 def test_a_pipeline_trains_as_one_process_that_adds_the_losses(two, name, n_stages):
+    if "ZeroBubble" in name and torch.__version__ < "2.12":
+        pytest.skip("this torch can't split the backward pass of a custom autograd function")
     expected = in_one_process(n_stages)
     assert_close(two.run(in_a_pipeline, name, n_stages), [expected[::2], expected[1::2]])
 
