@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._callables import as_module
+from .._callables import as_module, only_reads
 from .._torch import children_of, without_autocast
 from ..errors import FlowError
 from . import activations
@@ -22,6 +22,7 @@ class GatedMLP(nn.Module):
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj, self.act_fn = gate, up, down, act_fn
 
+    @only_reads
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._callables import may_work_in_place
 from .._torch import unwrap
 from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
@@ -86,9 +87,10 @@ class MoE(Switch):
         if isinstance(routing, Routing) and routing.valid is not None:
             real = real_rows(routing, tuple(stream.shape[:-1]))
             kwargs = {"valid": real} if keywords.names(self.shared, "valid") else {}
-        # Either way it gets a copy, since it may work in place.
-        x = stream.clone() if real is None else stream.masked_fill(~real[..., None], 0)
-        shared = parts.call(self.shared, "`shared`", x, kwargs, n_rows)
+            stream = stream.masked_fill(~real[..., None], 0)
+        elif may_work_in_place(self.shared):
+            stream = stream.clone()
+        shared = parts.call(self.shared, "`shared`", stream, kwargs, n_rows)
         if not isinstance(shared, Tensor) or shared.shape != out.shape:
             raise FlowError(
                 f"`shared` returned {shape_or_kind(shared)}. Return a tensor of the input's shape, "

@@ -19,6 +19,7 @@ from ..routing.idle import parameters_of, runs_when_idle, tie
 from .mlps import GatedMLP
 
 _TORCHS_MASK = "src_key_padding_mask"  # true for padding
+_MASKS = ("valid", _TORCHS_MASK)
 _BY_TOKEN = (
     *(nn.Identity, nn.Linear, nn.Dropout, nn.LayerNorm, nn.RMSNorm, nn.Sequential, GatedMLP),
     *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
@@ -48,8 +49,8 @@ class Tokens:
         self.chosen, self.weight = self._bins == 0, slots.weight.reshape(slots.row_shape)  # [B, T]
         self.counts = self.chosen.sum(1)  # [B]
         self.order = dispatch.stable_order((~self.chosen).long())  # [B, T]: the chosen first
-        # Whether sequences may differ in length. Unlike whether they do, all ranks agree on that.
         self.has_padding = slots.keep is not None
+        # Whether sequences may differ in length. Unlike whether they do, all ranks agree on that.
         self.is_ragged = most is None or self.has_padding
 
     def lengths(self) -> list[int]:
@@ -123,11 +124,9 @@ def run_block(
 
 def _ignores_fillers(block: nn.Module) -> bool:
     if layers := keywords.layers_of(block):
-        are_passed = keywords.gets_through(block, "valid") and keywords.gets_through(
-            block, _TORCHS_MASK
-        )
+        are_passed = all(keywords.gets_through(block, name) for name in _MASKS)
         return are_passed and all(map(_ignores_fillers, layers))
-    if keywords.names(block, "valid") or keywords.names(block, _TORCHS_MASK):
+    if any(keywords.names(block, name) for name in _MASKS):
         return True
     callee = callee_of(block)
     return isinstance(callee, nn.Module) and all(

@@ -58,10 +58,10 @@ class Cutoffs(Float32Buffers):
 
     def learn(self, scores: Tensor, valid: Tensor | None) -> None:
         """Move the quantiles toward those of `scores` [*rows, n_scores]."""
-        is_repeat = not torch.compiler.is_compiling() and in_backward()  # by a checkpoint
         if is_func_transformed():  # which may change no buffer
             self._is_in_doubt = True
-        if is_repeat or is_func_transformed():
+            return
+        if not torch.compiler.is_compiling() and in_backward():  # a checkpoint repeats the call
             return
         scores = scores.detach().float().reshape(-1, self.quantiles.shape[0])
         real = scores.isfinite().all(-1)  # a step that overflowed must leave no trace

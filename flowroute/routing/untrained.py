@@ -50,9 +50,9 @@ def _watch_all_in(root: nn.Module) -> None:
     for module in modules_in(root):
         chooser = getattr(type(module), "_chooser", lambda _: None)(module)
         if isinstance(chooser, nn.Module) and not hasattr(unwrap(chooser), "_learns_from_output"):
+            if chooser not in _numbers:
+                _numbers[chooser] = next(_next_number)
             for parameter in parameters_in(modules_in(chooser)):
-                if chooser not in _numbers:
-                    _numbers[chooser] = next(_next_number)
                 if type(parameter) is nn.Parameter and parameter.requires_grad:
                     after_gradient(parameter, _Reminder(weakref.ref(chooser)))
 
