@@ -343,7 +343,25 @@ def after_gradient(parameter: nn.Parameter, hook: Callable[[torch.Tensor], None]
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when this backward pass has ended, and DDP or FSDP have reduced its gradients."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))  # theirs may not be in the queue yet
+
+    def at_the_end() -> None:
+        outer = torch._C._current_autograd_node()  # a reentrant checkpoint, whose pass this was
+        later = [node for node, _ in outer.next_functions if node is not None] if outer else []
+        if not later:
+            return callback()
+
+        def in_outer_pass(_: Any) -> None:
+            hook.remove()
+            after_backward(callback)
+
+        hook = later[0].register_prehook(in_outer_pass)
+
+    queue(lambda: queue(at_the_end))  # theirs may not be in the queue yet
+
+
+def is_checkpoint_operator(function: Any) -> bool:
+    """Whether it is what `torch.compile` makes of a call of `checkpoint`."""
+    return function is torch.ops.higher_order.tag_activation_checkpoint
 
 
 def next_node_number() -> int:

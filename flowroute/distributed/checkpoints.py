@@ -20,7 +20,7 @@ from ..errors import FlowError, kind_of
 from ..experts.grouped import GroupedMLP
 from ..routing import branch_order
 from . import folders, optimizers
-from .guards import require_shape
+from .guards import require_one_model, require_shape
 
 _MODEL, _OPTIMIZER, _BRANCHES = "state_dict", "optimizer_0", "branch_order"
 
@@ -39,6 +39,7 @@ def save_checkpoint(
         raise FlowError(f"{str(folder)!r} is {found}, but a checkpoint is a folder. Pass another.")
     orders = {path: branch_order.names_of(x) for path, x in _with_named_branches(model).items()}
     state: dict[str, Any] = {_MODEL: get_model_state_dict(model), _BRANCHES: json.dumps(orders)}
+    require_one_model(model, state[_MODEL])
     if optimizer is not None:
         state[_OPTIMIZER] = optimizers.state_of(optimizer, model)
     folders.write(Path(folder), state)

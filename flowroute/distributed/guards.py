@@ -11,10 +11,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from .._paths import below, modules_by_path
 from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit
 from ..errors import FlowError, count_of
 from ..experts.grouped import GroupedMLP
+from ..routing.ranks import is_distributed
 
+_SAMPLED = 16  # values of each parameter
 _RECIPE = "fully_shard(model, mesh=mesh, ignored_params=expert_parameters(model))"
 
 
@@ -126,6 +129,37 @@ def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any
                     "rank's experts. Save and load with flowroute.distributed.save_checkpoint "
                     "and load_checkpoint."
                 )
+
+
+def require_one_model(model: nn.Module, state: dict[str, Any]) -> None:
+    """A checkpoint keeps one of the ranks' tensors that have the same key and the same place."""
+    if not is_distributed():
+        return
+    samples = {}
+    for path, module in modules_by_path(model):
+        for name, _ in module.named_parameters(recurse=False):
+            x = state.get(key := below(path, name))
+            place, own = (_position(x), x.to_local()) if isinstance(x, DTensor) else (None, x)
+            if type(own) is Tensor:  # a subclass may be sharded or packed in a way of its own
+                samples[key, place] = own.flatten()[:_SAMPLED].tolist()
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, samples)
+    firsts: dict[Any, tuple[int, list[float]]] = {}
+    for rank, theirs in enumerate(gathered):
+        for (key, place), values in theirs.items():
+            first, expected = firsts.setdefault((key, place), (rank, values))
+            if values != expected and _are_far_apart(values, expected):
+                raise FlowError(
+                    f"Ranks {first} and {rank} have different values for {key!r}, and a "
+                    "checkpoint would lose one. Give every rank the same model, or give the stages "
+                    "of a pipeline keys that differ, as in nn.ModuleDict({'stage_1': stage})."
+                )
+
+
+def _are_far_apart(a: list[float], b: list[float]) -> bool:
+    """By more than copies that have been rounded differently for a whole run."""
+    gap = sum(abs(x - y) for x, y in zip(a, b, strict=False))
+    return len(a) != len(b) or gap > 0.05 * sum(map(abs, a + b))
 
 
 def _position(tensor: DTensor) -> tuple[Any, ...]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import callee_of
-from .._torch import assert_on_device, check, class_of, is_fake
-from ..errors import FlowError, locate, shape_or_kind
+from .._torch import assert_on_device, check, class_of, is_fake, require_on_device
+from ..errors import FlowError, kind_of, locate, shape_or_kind
 from ..routing import dispatch, keywords, parts, streams
 from ..routing.choice import Slots, refuse_first_bad_index
 from ..routing.idle import parameters_of, runs_when_idle, tie
@@ -32,6 +32,11 @@ _NEEDS_A_MASK = (
 )
 _IN_A_GRAPH = "a graph has a fixed number of calls", "compile without fullgraph"
 _ON_RANKS = "other ranks wait for each call", "shard the MixtureOfDepths in place of the block"
+_FIXED = Tensor | int | float | str | None
+_NO_TOKEN = (
+    "The block gave NaN for a sequence in which no token runs, and that would reach its gradients. "
+    "Attend with scaled_dot_product_attention, which gives zeros there, or train in training mode."
+)
 _BAD_INDEX = "MixtureOfDepths got another index than 0 or 1."
 _NOT_OURS = "The routing runs another number of tokens than `share` does. Leave out its `logits`."
 
@@ -95,6 +100,9 @@ def run_block(
         if tokens.is_ragged:
             kwargs = kwargs | _masks(block, runs, kwargs.get(_TORCHS_MASK), tokens.has_padding)
         out = _call(block, before.masked_fill(~runs[..., None], 0), kwargs, is_idle)
+        if tokens.is_ragged and out.requires_grad and not (_shows_a_filler(block) or is_idle):
+            is_fine = runs.any(1) | ~out.isnan().any((1, 2))  # [b]
+            out.register_hook(lambda _: require_on_device(is_fine.all(), _NO_TOKEN))
         change = (out - before if residual else out).masked_fill(~runs[..., None], 0)
         weight = tokens.weight[place].masked_fill(~runs, 0)[..., None]
         return place[0].expand_as(runs), place[1], before + (weight * change).to(x.dtype)
@@ -112,6 +120,7 @@ def run_block(
     elif len(lengths) == 1 or _ignores_fillers(block):
         *place, after = run(everyone, lengths[-1])
     else:
+        _refuse_caches(block, whole)
         groups = []
         for k in filter(None, lengths):
             members = everyone[tokens.counts == k]
@@ -135,11 +144,28 @@ def _ignores_fillers(block: nn.Module) -> bool:
     )
 
 
+def _shows_a_filler(block: nn.Module) -> bool:
+    """Whether a sequence with no token shows the block its first filler, as if it were one.
+
+    Attention to no token at all is NaN, which would reach the gradients. But in evaluation the
+    block may keep what it sees in a cache, so there a backward pass through a NaN is refused. A
+    graph can't hold that check.
+    """
+    return torch.is_grad_enabled() and (block.training or torch.compiler.is_compiling())
+
+
+def _refuse_caches(block: nn.Module, whole: dict[str, Any]) -> None:
+    """Several calls, each with fillers, would all write to a keyword that can change."""
+    for name, value in whole.items():
+        items = value if isinstance(value, tuple) else (value,)
+        if keywords.takes(block, name) and not all(isinstance(x, _FIXED) for x in items):
+            why = f"{name!r} is {kind_of(value)}, which every call might write to"
+            raise FlowError(_NEEDS_A_MASK.format(why, "pass only tensors and plain values"))
+
+
 def _masks(block: nn.Module, runs: Tensor, own: Any, has_padding: bool) -> dict[str, Tensor]:
     """`own` is the user's mask of torch's kind. `**kwargs` gets `valid` only if the layer did."""
-    if torch.is_grad_enabled():
-        # Attention to no token at all is NaN, which would reach the gradients. So a sequence with
-        # none shows its first filler, whose result is discarded.
+    if _shows_a_filler(block):
         runs = runs | (torch.arange(runs.shape[1], device=runs.device) == 0)
     masks = {"valid": runs} if has_padding or keywords.names(block, "valid") else {}
     if keywords.names(block, _TORCHS_MASK) and runs.shape[0] != 0:  # torch fails on an empty one

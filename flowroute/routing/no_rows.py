@@ -6,6 +6,7 @@ gradient stays, since a part with collectives gets real ones from the rows of ot
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._torch import (
+    assert_on_device,
+    is_checkpoint_operator,
     is_dtensor,
     is_exporting,
     is_fake,
@@ -28,14 +31,19 @@ from .._torch import (
 from .streams import map_tensors, tensors_in
 
 _LAYERS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
+_SPOILED = (
+    "A part that got no rows made NaN for one of its buffers, as a running mean does, and may have "
+    "stored it. Load that buffer again. Then compile without fullgraph, or divide by at least 1."
+)
 Run = Callable[[dict[str, Any]], Any]  # calls the part, with these keywords
 
 
 def call(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
     """For `n_rows` that is 0, or in a compiled graph may be."""
     if torch.compiler.is_compiling():
-        return _call_in_graph(run, kwargs, n_rows)
-    statistics, first_node = _statistics_of(part), next_node_number()
+        return _call_in_graph(run, part, kwargs, n_rows)
+    statistics = [(module, name, x.detach().clone()) for module, name, x in _statistics_of(part)]
+    first_node = next_node_number()
     output = run(kwargs)
     for node in nodes_since(first_node, tensors_in(output)):
         node.register_hook(_without_nan)
@@ -48,15 +56,16 @@ def call(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
 
 
 def _statistics_of(part: Any) -> list[tuple[nn.Module, str, Tensor]]:
-    """A copy of each buffer that might be a running mean over rows."""
+    """Each buffer that might be a running mean over rows."""
     if not isinstance(part, nn.Module) or is_func_transformed():
         return []
     return [
-        (module, name, x.detach().clone())
-        for module in modules_in(part)
+        (module, name, x)
+        for module in (part.modules() if torch.compiler.is_compiling() else modules_in(part))
         if module.training
         for name, x in module.named_buffers(recurse=False)
-        if not (is_lazy(x) or is_fake(x) or x.is_meta or x.is_sparse) and x.is_floating_point()
+        if not (is_lazy(x) or x.is_meta or x.is_sparse) and x.is_floating_point()
+        if torch.compiler.is_compiling() or not is_fake(x)
     ]
 
 
@@ -84,19 +93,32 @@ def _guard_during(node: Any, part: nn.Module) -> None:
     node.register_hook(lambda *_: hooks.close())
 
 
-def _call_in_graph(run: Run, kwargs: dict[str, Any], n_rows: int) -> Any:
-    """A graph can't be walked, so guard the ways out of the part: weights and keywords."""
-    if not torch.is_grad_enabled() or is_exporting() or is_func_transformed():
+def _call_in_graph(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
+    """A buffer is checked and not put back, which would make each an output of the graph."""
+    if is_exporting() or is_func_transformed():
         return run(kwargs)
     is_idle = torch.full((), n_rows, device="cpu") == 0
+    statistics = [(module, name, x.isnan().any()) for module, name, x in _statistics_of(part)]
+    output = _run_guarded(run, kwargs, is_idle) if torch.is_grad_enabled() else run(kwargs)
+    for module, name, had_nan in statistics:
+        assert_on_device(~is_idle | had_nan | ~getattr(module, name).isnan().any(), _SPOILED)
+    return output
+
+
+def _run_guarded(run: Run, kwargs: dict[str, Any], is_idle: Tensor) -> Any:
+    """A graph can't be walked, so guard the ways out of the part: weights and keywords."""
     kwargs = {
         name: map_tensors(lambda x: _guarded(x, is_idle), value)
         if any(x.requires_grad for x in tensors_in(value))
         else value
         for name, value in kwargs.items()
     }
+    return _guarding(is_idle, run, kwargs)
+
+
+def _guarding(is_idle: Tensor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _GuardingWeights(is_idle):
-        return run(kwargs)
+        return function(*args, **kwargs)
 
 
 def _guarded(x: Tensor, is_idle: Tensor) -> Any:
@@ -112,11 +134,10 @@ class _GuardingWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LAYERS:  # the weight may be made where we don't see it, as by weight_norm
-            args = (
-                args[0],
-                *map_tensors(lambda x: _guarded(x, self.is_idle), args[1:2]),
-                *args[2:],
-            )
+            weight = map_tensors(lambda x: _guarded(x, self.is_idle), args[1:2])
+            args = (*args[:1], *weight, *args[2:])
+        elif is_checkpoint_operator(func):  # a mode is off in the operator that it is handling
+            args = (functools.partial(_guarding, self.is_idle, args[0]), *args[1:])
         return func(*self._guard(args), **{k: self._guard(x) for k, x in (kwargs or {}).items()})
 
     def _guard(self, value: Any) -> Any:

@@ -118,9 +118,9 @@ class Stepwise(nn.Module):
 
     def _tied(self, output: Any, idle_outputs: list[Any], kwargs: dict[str, Any]) -> Any:
         """Which parts get a gradient depends on the rows, so `idle` gives all of them zeros."""
+        untrained.watch(self, self.idle)
         if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
             return output
-        untrained.watch(self)
         modules = self._parts()
         if (condition := self._chooser()) is not None and (is_distributed() or self._ponders()):
             modules = [*modules, condition]

@@ -124,6 +124,7 @@ class Switch(HasBranches):
             if len(per_row) + len(whole) < len(kwargs):
                 self._refuse_withheld(kwargs, routing)
         replays.refuse_late_recomputation(self)
+        untrained.watch(self, self.idle)
         if replays.OPEN:
             routing = replays.replayed(self, stream, routing)
         return self._run(stream, routing, per_row, whole)
@@ -174,7 +175,6 @@ class Switch(HasBranches):
         output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
         if (owed or left_out or not skips) and torch.is_grad_enabled():
             if not skips:
-                untrained.watch(self)
                 owed += owed_to_router(self.router, routing, groups.weight)
                 owed += self._also_owed_zeros(groups, whole, len(outputs) < len(keys))
             output = tie(output, idle_outputs, owed + left_out)
@@ -186,7 +186,6 @@ class Switch(HasBranches):
         output = run_stacked(self._child("branches"), stream, slots)
         calls.report(self, routing, slots.row_shape, choice)
         if not skips_idle_branches(self.idle) and torch.is_grad_enabled():
-            untrained.watch(self)
             # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
             output = output.clone() if is_fsdp_unit(self) else output
             return tie(output, [], owed_to_router(self.router, routing, slots.weight))

@@ -18,6 +18,7 @@ from .._frames import untraced
 from .._torch import (
     after_backward,
     after_gradient,
+    in_function_forward,
     is_capturing,
     is_dtensor,
     is_fsdp_managed,
@@ -26,6 +27,7 @@ from .._torch import (
     running_ddp,
     unwrap,
 )
+from .idle import Idle
 from .ranks import is_distributed
 
 # Every rank numbers them in the same order, since it calls the outermost routed module first.
@@ -35,13 +37,15 @@ _due: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # at the end of this backw
 _seen_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def watch(routed: nn.Module) -> None:
-    """Call it in each forward pass of a switch, loop or cascade that gives zero gradients."""
-    if not is_distributed():
+def watch(routed: nn.Module, idle: Idle) -> None:
+    """Call it in each forward pass of a switch, loop or cascade."""
+    if idle == "skip" or not is_distributed():
         return
     if torch.compiler.is_compiling():
         _ = _NOW.watches_ddp
-    elif running_ddp() is not None or is_fsdp_managed(routed):  # else nothing may average them
+        return
+    may_train = torch.is_grad_enabled() or in_function_forward()  # as in a reentrant checkpoint
+    if may_train and (running_ddp() is not None or is_fsdp_managed(routed)):  # which average them
         _watch_all_in(routed)
 
 

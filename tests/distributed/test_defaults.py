@@ -4,6 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
@@ -135,6 +139,25 @@ def scorer_has_moved(kind, wrap, has_loss):
 @pytest.mark.parametrize("wrap", [ddp, compiled_ddp, fsdp, fsdp_units])
 @pytest.mark.parametrize("kind", ["switch", "loop", "cascade"])
 def test_weight_decay_leaves_a_scorer_that_no_loss_trains(two, kind, wrap):
+    assert two.run(scorer_has_moved, kind, wrap, has_loss=False) == [False, False]
+
+
+def reentrant(model):
+    checkpointed = checkpoint_wrapper(model[0], CheckpointImpl.REENTRANT)
+    return nn.Sequential(nn.Linear(4, 4), checkpointed).to(own_device())
+
+
+def reentrant_ddp(model):
+    return ddp(reentrant(model))
+
+
+def reentrant_fsdp(model):
+    return fsdp(reentrant(model))
+
+
+@pytest.mark.parametrize("wrap", [reentrant_ddp, reentrant_fsdp])
+@pytest.mark.parametrize("kind", ["switch", "loop", "cascade"])
+def test_also_inside_a_reentrant_checkpoint(two, kind, wrap):
     assert two.run(scorer_has_moved, kind, wrap, has_loss=False) == [False, False]
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint import FileSystemWriter
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from flowroute import FlowError, MoE, Switch
@@ -20,7 +21,7 @@ from flowroute.distributed import load_checkpoint, save_checkpoint
 from flowroute.routers import TopKRouter
 
 from .test_bad_input import net
-from .training import ddp, one_mesh, state_of
+from .training import ddp, grid, one_mesh, state_of
 
 
 def filled(value, model=None):
@@ -201,3 +202,32 @@ def in_another_order(folder):
 
 def test_branches_in_another_order_are_refused(two, tmp_path):
     two.run(in_another_order, tmp_path)
+
+
+def stages_with_equal_keys(folder, is_sharded):
+    save_checkpoint(folder, filled(1))
+    torch.manual_seed(dist.get_rank() // 2)
+    stage = net(4)
+    if is_sharded:
+        fully_shard(stage, mesh=grid()["experts"])
+    with pytest.raises(FlowError, match="Ranks 0 and 2 have different values for '0.weight'"):
+        save_checkpoint(folder, stage)
+    return values_in(folder)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_ranks_with_different_models_under_one_key_are_refused(four, tmp_path, is_sharded):
+    assert four.run(stages_with_equal_keys, tmp_path, is_sharded) == [{1}] * 4
+
+
+def copies_that_round_differently(folder):
+    model = net(4)
+    model[0].weight.data *= 1 + 1e-3 * dist.get_rank()
+    model[0].bias.data.fill_(torch.nan)
+    model.register_buffer("statistic", torch.full((2,), float(dist.get_rank())))
+    save_checkpoint(folder, model)
+    return names_in(folder)[0]
+
+
+def test_copies_that_differ_by_rounding_or_in_their_buffers_are_saved(two, tmp_path):
+    assert two.run(copies_that_round_differently, tmp_path) == [".metadata"] * 2

@@ -252,3 +252,51 @@ def test_a_router_that_only_torch_func_has_trained_has_no_causal_rule():
         layer.eval()(x)
     layer.train()(x)
     assert share_that_runs(layer.eval(), x).item() == pytest.approx(0.25, abs=0.03)
+
+
+class CachedBatch(nn.Linear):
+    """Adds the sum of the valid tokens so far, over any number of calls."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.past = 0
+
+    def forward(self, x, valid):
+        sums = self.past + (x * valid[..., None]).cumsum(1) + valid.cumsum(1)[..., None]
+        self.past = sums[:, -1:]
+        return super().forward(sums)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_decoding_a_batch_with_a_cache_equals_the_whole_sequences(has_gradients):
+    whole, x = MixtureOfDepths(8, CachedBatch(), 0.25).eval(), torch.randn(3, 16, 8)
+    stepping = copy.deepcopy(whole)
+    with torch.set_grad_enabled(has_gradients):
+        assert_close(torch.cat([stepping(token) for token in x.split(1, 1)], 1), whole(x))
+
+
+class PlainAttention(nn.Linear):
+    def forward(self, x, valid):
+        scores = (super().forward(x) @ x.mT).masked_fill(~valid[:, None], -torch.inf)
+        return scores.softmax(-1) @ x
+
+
+def test_attention_to_no_token_trains_and_in_evaluation_refuses_a_backward_pass():
+    layer, x = MixtureOfDepths(8, PlainAttention(8, 8), 1), torch.randn(2, 4, 8)
+    valid = torch.tensor([[True] * 4, [False] * 4])
+    (out := layer(x, valid=valid)).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+    assert_close(evaluated := layer.eval()(x, valid=valid), out)
+    with pytest.raises(FlowError, match="NaN for a sequence in which no token runs"):
+        evaluated.sum().backward()
+
+
+def test_a_cache_is_not_handed_to_a_block_that_is_called_for_each_length():
+    def block(x, cache=None, gain=None):
+        return x.cumsum(1)
+
+    layer, x = MixtureOfDepths(8, block, 0.5, whole=["cache", "gain"]), tokens(2, 4)
+    valid = torch.tensor([[True] * 4, [True, False, False, False]])
+    assert_close(layer(x, valid=valid, gain=(2, x), cache=None), layer(x, valid=valid))
+    with pytest.raises(FlowError, match="'cache' is a list"):
+        layer(x, valid=valid, cache=[])

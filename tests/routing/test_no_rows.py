@@ -131,3 +131,29 @@ def test_a_normalised_weight_in_a_full_graph_gets_zeros():
     compiled = torch.compile(IDLE["switch"](part), fullgraph=True, backend="aot_eager")
     compiled(torch.randn(6, 4)).sum().backward()
     assert_zeros(*part.parameters())
+
+
+def test_a_checkpoint_inside_an_idle_branch_of_a_full_graph_gives_zeros():
+    part = Pooled()
+    branch = model_of(lambda self, x: checkpoint(self.part, x, use_reentrant=False), part=part)
+    compiled = torch.compile(IDLE["switch"](branch), fullgraph=True, backend="aot_eager")
+    compiled(torch.randn(6, 4)).sum().backward()
+    assert_zeros(*part.parameters())
+
+
+def test_a_full_graph_refuses_to_spoil_a_running_mean():
+    switch = Switch(lambda x: x[:, 0] > 0, [nn.Linear(4, 4), Running()])
+    compiled = torch.compile(switch, fullgraph=True, backend="aot_eager")
+    compiled(torch.full((6, 4), 11.0))
+    with pytest.raises(RuntimeError, match="no rows.*without fullgraph"):
+        compiled(-torch.ones(6, 4))
+    assert switch.branches[1].mean.tolist() == [2] * 4
+
+
+def test_a_layer_that_is_called_by_keywords_alone_compiles():
+    def forward(self, x):
+        return nn.functional.linear(input=x, weight=self.weight)
+
+    switch = Switch(always, [torch.sin, model_of(forward, weight=nn.Parameter(torch.eye(4)))])
+    x = torch.randn(6, 4)
+    assert_close(torch.compile(switch, fullgraph=True, backend="aot_eager")(x), x)
