@@ -237,6 +237,11 @@ def is_fake_limitation(error: Exception) -> bool:
     return ours or isinstance(error, NotImplementedError)
 
 
+def arguments_of_operator(operator: Any) -> dict[str, str]:
+    """The type of each, by name."""
+    return {argument.name: str(argument.type) for argument in operator._schema.arguments}
+
+
 def writes_to_arguments(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 

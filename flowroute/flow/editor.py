@@ -12,7 +12,7 @@ from .._callables import Layer, as_module
 from ..errors import FlowError, locate, suggest
 from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
 from ..graph.wiring import Node
-from ..routing.branching import with_branch, without_branch
+from ..routing.edit_branches import with_branch, without_branch
 from . import inputs, names, nesting, signatures
 from .constants import owned
 from .members import MISSING, Staging, member_at, prefixes_of
@@ -134,7 +134,7 @@ class Editor:
         paths = [graph.values.get(name) or graph.nodes[name].path for name in going]
         graph.remove(going, bypass=bypass)
         for tag in (tag for tag in tags if tag in graph.tags):
-            graph.starve(TAGS, tag)
+            graph.disconnect_slot(TAGS, tag)
         self._drop_unused(paths)
 
     @_while_open

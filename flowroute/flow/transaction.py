@@ -24,7 +24,7 @@ landing = threading.RLock()
 
 @contextlib.contextmanager
 def editing(flow: "Flow", check: bool) -> Iterator[Editor]:
-    with turn(flow):
+    with edit_lock(flow):
         wiring, editor = flow._graph, Editor(flow)
         try:
             yield editor
@@ -36,11 +36,11 @@ def editing(flow: "Flow", check: bool) -> Iterator[Editor]:
                     "The flow was converted or assigned to during the edit, which would undo "
                     "that. Do it before or after the `with`."
                 )
-            land(editor, check)
+            commit(editor, check)
 
 
 @contextlib.contextmanager
-def turn(flow: "Flow") -> Iterator[None]:
+def edit_lock(flow: "Flow") -> Iterator[None]:
     with _turns:
         if _editors.get(id(flow)) == threading.get_ident():
             raise FlowError("This flow is already being edited here. Use the outer `with`.")
@@ -54,7 +54,7 @@ def turn(flow: "Flow") -> Iterator[None]:
             _turns.notify_all()
 
 
-def land(editor: Editor, check: bool) -> None:
+def commit(editor: Editor, check: bool) -> None:
     graph, staged = editor._graph, editor._staging.root
     wiring = graph.finish(*names.labels(editor.name, editor.metadata))
     for path in (*wiring.values.values(), *(n.alias_of for n in wiring.order if n.alias_of)):

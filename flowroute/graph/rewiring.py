@@ -68,7 +68,7 @@ class Rewiring(Names):
         self._uses[port.owner][holder, slot] = self.touched[holder] = None
         self.vacated[holder].discard(slot)
 
-    def starve(self, holder: str, slot: Slot) -> None:
+    def disconnect_slot(self, holder: str, slot: Slot) -> None:
         del self._uses[self.feeds[holder].pop(slot).owner][holder, slot]
         self.touched[holder] = None
         if isinstance(slot, int):
@@ -123,7 +123,7 @@ class Rewiring(Names):
             remedy = f"Choose from {edges}." if edges else "Nothing feeds that node."
             raise FlowError(f"There is no edge from {source!r} to {target!r}. {remedy}")
         for at in slots:
-            self.starve(name, at)
+            self.disconnect_slot(name, at)
         if ordered:
             del self.after[name][source], self._before[source][name]
 
@@ -193,9 +193,9 @@ class Rewiring(Names):
 
     def _delete(self, name: str) -> None:
         for (holder, slot), _ in self.uses(name):
-            self.starve(holder, slot)
+            self.disconnect_slot(holder, slot)
         for slot in list(self.feeds.get(name, ())):
-            self.starve(name, slot)
+            self.disconnect_slot(name, slot)
         for first in self.after.pop(name, ()):
             del self._before[first][name]
         for then in self._before.pop(name, ()):
@@ -210,7 +210,7 @@ class Rewiring(Names):
     def remove_output(self, name: object) -> None:
         if not isinstance(name, str) or name not in self.outputs:
             raise FlowError(f"There is no output {name!r}. {suggest(name, self.outputs)}")
-        self.starve(OUTPUTS, name)
+        self.disconnect_slot(OUTPUTS, name)
 
     def unneeded(self) -> list[str]:
         """The nodes and values that no result depends on."""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import FlowError, kind_of, require_size
-from ..flow.shapes.inference import Trial
+from ..flow.shapes.inference import ShapeInference
 from ..routing.records import Record, paired
 from .languages import as_dot, as_mermaid
 from .outline import outline
@@ -135,7 +135,7 @@ def draw(
     if profile is not None and not isinstance(profile, Summary):
         raise FlowError(f"The profile is {kind_of(profile)}. Pass what flowroute.profile returns.")
     depth = None if depth is None else require_size(depth, "depth", at_least=0)
-    trial = Trial(flow, example, keywords)
+    trial = ShapeInference(flow, example, keywords)
     root, seconds = outline(trial.model), {}
     if profile is not None:
         if [part.path for part, _ in root.walk()][1:] != list(profile.rows):

@@ -13,14 +13,14 @@ from ..flow.flow import Flow
 from ..flow.names import kind_name
 from ..flow.nesting import room_to_watch
 from ..flow.shapes.fakes import FakePass
-from ..flow.shapes.inference import Trial
+from ..flow.shapes.inference import ShapeInference
 from ..flow.shapes.passes import Cost, Reading
+from ..flow.shapes.real import RealPass, why_not_real
 from ..flow.shapes.specs import UnknowableError
 from ..routing.records import Record
 from . import tables
 from .outline import outline
 from .parameters import count_parameters
-from .real import RealPass, why_not_real
 
 _MOST_NOTES = 5
 
@@ -87,7 +87,7 @@ def summary(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
     >>> report.parameters, report.flops, report.rows["linear"].flops
     (58, 960, 640)
     """
-    return _Survey(Trial(flow, example, keywords), timed=False).summary()
+    return _Survey(ShapeInference(flow, example, keywords), timed=False).summary()
 
 
 def profile(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
@@ -98,14 +98,14 @@ def profile(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
     >>> profile(FlowBuilder(nn.Linear(4, 8)).build(), torch.randn(10, 4)).rows["linear"].seconds > 0
     True
     """
-    trial = Trial(flow, example, keywords)
+    trial = ShapeInference(flow, example, keywords)
     if obstacle := why_not_real(trial.model, trial.example):
         raise FlowError(f"The flow can't be timed: {obstacle}.")
     return _Survey(trial, timed=True).summary()
 
 
 class _Survey:
-    def __init__(self, trial: Trial, timed: bool) -> None:
+    def __init__(self, trial: ShapeInference, timed: bool) -> None:
         self.trial, self.root = trial, outline(trial.model)
         watched = {part.path for part, _ in self.root.walk()}
         self.notes: list[str] = []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import FlowError, kind_of
-from ..flow.shapes.twins import attributes_of
+from ..flow.shapes.model_copy import attributes_of
 from ..routing.streams import flatten, leaves_like, path_to
 
 # Rewrites reorder sums, so equal does not mean identical.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._torch import without_autocast
 from ..experts import activations
 from ..experts.mlps import GatedMLP
-from ..inspection.real import RealPass
+from ..flow.shapes.real import RealPass
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import Match
 from .sharing import is_plain

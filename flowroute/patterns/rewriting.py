@@ -15,8 +15,8 @@ from ..errors import FlowError, kind_of, locate, require_number
 from ..flow import names, nesting
 from ..flow.flow import Flow
 from ..flow.in_place import may_overwrite_input
-from ..flow.transaction import check_shapes, landing, turn
-from ..inspection.real import RealPass, why_not_real
+from ..flow.shapes.real import RealPass, why_not_real
+from ..flow.transaction import check_shapes, edit_lock, landing
 from .comparing import require_same
 from .kinds import Pattern
 from .language import require_pattern
@@ -69,7 +69,7 @@ def rewrite(
         model = Model(flow, example, nested=nested, trace=trace)
         # Others' edits wait. Every rewrite takes its turns in one order, so none blocks another.
         for site in sorted(model.sites, key=lambda site: id(site.flow)):
-            turns.enter_context(turn(site.flow))
+            turns.enter_context(edit_lock(site.flow))
             if site.flow._graph is not site.wiring:
                 raise FlowError("Another thread has just edited the flow. Call rewrite again.")
         before = None if model.example is None else _outputs(model)

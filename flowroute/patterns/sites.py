@@ -22,7 +22,7 @@ from ..flow import nesting
 from ..flow.flow import Flow
 from ..flow.members import Scope, module_at
 from ..flow.names import kind_name
-from ..flow.shapes.inference import Trial
+from ..flow.shapes.inference import ShapeInference
 from ..flow.tracing.convert import from_module, must_stay_whole
 from ..graph.rewiring import OUTPUTS, TAGS
 from ..graph.wiring import Input, Node, Port, Slot, Wiring
@@ -196,7 +196,7 @@ class Model:
     def specs(self) -> Mapping[str, Any]:
         """By dotted port. A lone node's are not known."""
         views = {id(x.module): x.flow for x in self.sites if x.form in ("chain", "trace")}
-        trial = Trial(self.root, *(self.example or ((), {})), views=views)
+        trial = ShapeInference(self.root, *(self.example or ((), {})), views=views)
         return trial.with_free_dimensions(trial.first())
 
     def places(self, module: nn.Module) -> list[str]:

@@ -15,7 +15,7 @@ from ..flow.editor import Editor
 from ..flow.flow import Flow
 from ..flow.in_place import returns_new_tensor
 from ..flow.members import MISSING, member_at
-from ..flow.transaction import land
+from ..flow.transaction import commit
 from ..graph.wiring import Node, Port
 from .matches import Match
 from .sites import Site
@@ -74,7 +74,7 @@ def splice(site: Site, replacements: Mapping[Match, nn.Module], name: str | None
             locate(error, replacement_of(match))
             raise
     try:
-        land(splicer.editor, check=False)
+        commit(splicer.editor, check=False)
     except FlowError as error:
         locate(error, replacement_of(*replacements))
         raise

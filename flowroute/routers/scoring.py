@@ -16,8 +16,8 @@ from .._torch import (
     without_autocast,
 )
 from ..errors import FlowError, kind_of, require_size
-from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
+from ..routing.edit_branches import PASS_A_ROUTER, Change
 
 _NOT_A_MASK = (
     "`valid` holds other numbers than 0 and 1. Pass a mask that is true for real rows: for an "

@@ -10,8 +10,8 @@ from .._callables import only_reads, require_callable
 from .._torch import shallow_copy
 from ..errors import FlowError, shape_or_kind
 from ..routing import keywords
-from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing
+from ..routing.edit_branches import PASS_A_ROUTER, Change
 
 
 class FixedRouter(nn.Module):

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import FlowError, require_number, require_one_of, require_size
-from ..routing.branching import PASS_A_ROUTER, Change
 from ..routing.choice import Routing, real_rows
+from ..routing.edit_branches import PASS_A_ROUTER, Change
 from .capacity import capacity, require_ratio, within_capacity
 from .learned import LearnedRouter
 from .losses import balance_loss, z_loss

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 from .._torch import after_gradient, is_capturing
 from ..errors import FlowError, require_number
-from ..routing.branching import Change
+from ..routing.edit_branches import Change
 from .scoring import LinearScorer
 
 Losses = dict[str, tuple[Tensor, float]]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import require_number, require_size
-from ..routing.branching import Change
 from ..routing.choice import Routing
+from ..routing.edit_branches import Change
 from .capacity import capacity, require_ratio, within_capacity
 from .cutoffs import ComparesRows
 from .learned import LearnedRouter

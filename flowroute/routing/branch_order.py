@@ -8,18 +8,24 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import note_in_metadata, unwrap
+from .._torch import children_of, note_in_metadata, unwrap
 from ..errors import FlowError
 from .options import keys_of
+from .routed import Routed
 
 _ORDER = "branch_order"
 
 
-class HasBranches(nn.Module):
+class HasBranches(Routed):
     """A module with a `router` and `branches`: a switch or a gate."""
 
     router: Any
     branches: Any
+
+    def called_parts(self) -> dict[str, nn.Module]:
+        if not isinstance(self.branches, (nn.ModuleList, nn.ModuleDict)):
+            return {}
+        return {f"branches.{key}": x for key, x in children_of(self.branches).items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

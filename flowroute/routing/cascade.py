@@ -123,6 +123,10 @@ class Cascade(Stepwise):
                 self._ask_idly(out, kwargs | arguments.unlisted, "`until`")
         return outputs
 
+    def called_parts(self) -> dict[str, nn.Module]:
+        lists = {"stages": self.stages, "heads": self.heads}
+        return {f"{name}.{n}": x for name, parts in lists.items() for n, x in enumerate(parts)}
+
     def _parts(self) -> list[nn.Module]:
         return [*self.stages, *self.heads]
 

@@ -138,6 +138,9 @@ class Loop(Stepwise):
     def _limit(self) -> int:
         return min(bound for bound in (self.times, self.max_steps) if bound is not None)
 
+    def called_parts(self) -> dict[str, nn.Module]:
+        return {"body": self.body}
+
     def _parts(self) -> list[nn.Module]:
         return [self.body]
 

@@ -13,6 +13,7 @@ from .exits import Exits, read_decision
 from .idle import Idle, runs_when_idle, skips_idle_branches, tie
 from .ponder import Ponders
 from .ranks import is_distributed
+from .routed import Routed
 from .streams import cloned, cloned_among
 
 
@@ -23,7 +24,7 @@ class Arguments(NamedTuple):
     unlisted: dict[str, Any]  # for the condition alone
 
 
-class Stepwise(nn.Module):
+class Stepwise(Routed):
     """Runs its parts on the rows that are still in, and asks a condition which of them are done."""
 
     _step_noun: str

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _MOST_STEPS_FOLLOWED = 256  # of a loop whose shapes keep changing
 
 
-def dress(run: "FakePass", twin: nn.Module, path: str | None) -> None:
+def instrument(run: "FakePass", twin: nn.Module, path: str | None) -> None:
     probe = _Probe(run, twin, path)
     if isinstance(twin, Switch):
         wrap(twin, "route", probe.route)

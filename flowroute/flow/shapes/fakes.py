@@ -108,12 +108,12 @@ class FakePass(Pass):
             return _Opaque("it is lazy, and has not run yet")
         return None
 
-    def dress(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
+    def instrument(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
         if self._evaluating and getattr(twin, "track_running_stats", False):
             twin.training = False
         before, after = has_forward_hooks(twin)
-        control.dress(self, twin, path)
-        super().dress(twin, original, path)
+        control.instrument(self, twin, path)
+        super().instrument(twin, original, path)
         wrap(twin, "forward", functools.partial(self._forward, before, after))
         call_without_hooks(twin)
 

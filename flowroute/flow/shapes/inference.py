@@ -23,8 +23,8 @@ from ..interpreter import bind
 from ..parts import parts_of
 from . import verdict
 from .fakes import FakePass
+from .model_copy import EXAMPLE_REACH
 from .specs import UNKNOWN, describe, spec_of, with_free_dimensions
-from .twins import EXAMPLE_REACH
 
 # For free dimensions: sizes that halve often, and then two extremes to test a failure against.
 _SIZES = (32, 96)
@@ -76,7 +76,7 @@ def shapes(flow: nn.Module, /, *example: Any, **keywords: Any) -> Shapes:
     'linear': float32[*, 3, 8]
     'flatten': float32[*, 24]
     """
-    trial = Trial(flow, example, keywords)
+    trial = ShapeInference(flow, example, keywords)
     found = trial.with_free_dimensions(trial.checked())
     specs: dict[str, Any] = {}
     aliases: dict[str, str] = {}
@@ -98,10 +98,10 @@ def _wirings(module: nn.Module, path: str) -> Iterator[tuple[str, Wiring]]:
 
 
 def check_declared(flow: Flow) -> None:
-    Trial(flow, (), {}).checked()
+    ShapeInference(flow, (), {}).checked()
 
 
-class Trial:
+class ShapeInference:
     """The fake passes of one model, on an example or else on its declared inputs."""
 
     def __init__(

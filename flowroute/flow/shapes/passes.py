@@ -22,8 +22,8 @@ from ...routing import keywords
 from ..flow import Flow
 from ..interpreter import Interpreter, bind
 from ..members import module_at
+from .model_copy import ModelCopy
 from .specs import spec_of
-from .twins import Twins
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Reading:
     calls: int = 0
 
 
-class Pass(Twins):
+class Pass(ModelCopy):
     def __init__(self, watched: Container[str]) -> None:
         super().__init__()
         self.ports: dict[str, Any] = {}  # specs, by dotted path
@@ -74,7 +74,7 @@ class Pass(Twins):
         self.cost.cheapest += flops
         self.cost.costliest += flops
 
-    def dress(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
+    def instrument(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
         if isinstance(twin, Flow):
             self._interpret(twin, original, path)
         if isinstance(twin, GroupedMLP):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..._torch import HOOKS, TABLES, without_function_modes
-from ..shapes.twins import is_generator
+from ..shapes.model_copy import is_generator
 
 _ABSENT = object()
 

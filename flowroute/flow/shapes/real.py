@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, writes_to_arguments
-from ..experts.grouped import GroupedMLP
-from ..flow.shapes.passes import Counting, Pass, flops_per_slot, same_random_state
-from ..flow.shapes.twins import EXAMPLE_REACH
-from ..routing.records import Record, record
-from ..routing.streams import flatten, tensors_in, unflatten
+from ..._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, writes_to_arguments
+from ...experts.grouped import GroupedMLP
+from ...routing.records import Record, record
+from ...routing.streams import flatten, tensors_in, unflatten
+from .model_copy import EXAMPLE_REACH
+from .passes import Counting, Pass, flops_per_slot, same_random_state
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -165,3 +165,22 @@ def why_not_real(model: nn.Module, example: Example | None) -> str | None:
     if any(x.is_meta or is_fake(x) or is_dtensor(x) for x in (*weights, *tensors_in(example))):
         return "some tensors have no data here. Use a flow and an example that are whole"
     return None
+
+
+def run_copy(
+    model: nn.Module,
+    example: Example,
+    *,
+    training: bool | None = None,
+    gradients: bool = False,
+    seed: int = 0,
+) -> Any:
+    """What a copy of the model returns. The model, the example and torch's random state stay.
+
+    `training` is passed to the copy's `train`. With None, each module keeps its mode.
+    """
+    run = RealPass(model, example, ())
+    run._needs_gradients = gradients
+    if training is not None:
+        run.twin.train(training)
+    return run.call(seed)

@@ -25,7 +25,7 @@ _SEQUENCES = (list, set, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 
-class Twins:
+class ModelCopy:
     """A module gets a twin for each place that it stands in, so that each twin has one path."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Twins:
         """What takes the place of a module that can't have a twin."""
         raise NotImplementedError
 
-    def dress(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
+    def instrument(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
         """Finish a twin. It has no path if only an attribute or a closure refers to it."""
         raise NotImplementedError
 
@@ -63,7 +63,7 @@ class Twins:
                 state[name] = value.copy()
             elif name not in ("_modules", "_compiled_call_impl"):
                 state[name] = self.value(value)
-        self.dress(twin, module, path)
+        self.instrument(twin, module, path)
         return twin
 
     def value(self, value: Any) -> Any:
