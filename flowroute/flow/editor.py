@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._callables import Layer, as_module
 from ..errors import FlowError, locate, suggest
 from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
-from ..graph.wiring import Node
+from ..graph.wiring import Node, Port, Slot
 from ..routing.edit_branches import with_branch, without_branch
 from . import inputs, names, nesting, signatures
 from .constants import owned
@@ -265,18 +265,19 @@ class Editor:
 
     def _exchange(self, gone: list[Node], name: str | None, module: nn.Module) -> None:
         """Let go of the modules of nodes that the graph has lost, and give node `name` its own."""
+        if name is None:
+            return self._drop_unused([node.path for node in gone])
         nodes = self._graph.nodes
-        if name is not None:
-            # A traced model's other calls of the old module keep it, under the first one's name.
-            others = [nodes.get(other) for other in self._borrowers.get(name, [])]
-            heirs = [other for other in others if other and other.alias_of == name]
-            for heir in heirs:
-                alias_of = None if heir is heirs[0] else heirs[0].name
-                nodes[heir.name] = dataclasses.replace(heir, alias_of=alias_of)
-                self._borrowers.setdefault(heirs[0].name, []).append(heir.name)
-            if heirs:
-                self._staging.put(heirs[0].name, member_at(self._staging.root, name))
-            self._staging.put(name, module)
+        # A traced model's other calls of the old module keep it, under the first one's name.
+        others = [nodes.get(other) for other in self._borrowers.get(name, [])]
+        heirs = [other for other in others if other and other.alias_of == name]
+        for heir in heirs:
+            alias_of = None if heir is heirs[0] else heirs[0].name
+            nodes[heir.name] = dataclasses.replace(heir, alias_of=alias_of)
+            self._borrowers.setdefault(heirs[0].name, []).append(heir.name)
+        if heirs:
+            self._staging.put(heirs[0].name, member_at(self._staging.root, name))
+        self._staging.put(name, module)
         self._drop_unused([node.path for node in gone])
 
     def _add_value(self, name: str, value: Any) -> None:
@@ -311,3 +312,38 @@ class Editor:
             used = (nodes[name].path if name in nodes else values.get(name, "") for name in users)
             if not any(path in prefixes_of(other) for other in used):
                 self._staging.drop_if_loose(path)
+
+
+# For rewrites. These are functions, since every method of an Editor is public.
+
+
+def feeds_of(editor: Editor, name: str) -> Mapping[Slot, Port]:
+    """The port that each input of a node reads, with the changes made so far."""
+    return editor._graph.feeds[name]
+
+
+def is_name_taken(editor: Editor, path: str) -> bool:
+    """Whether the graph or an attribute of the flow has this name, with the changes made so far."""
+    return editor._graph.has(path) or member_at(editor._staging.root, path) is not MISSING
+
+
+def replace_nodes(
+    editor: Editor,
+    names: Sequence[str],
+    node: Node,
+    module: nn.Module | list[Port],
+    results: Sequence[Port],
+) -> None:
+    """Replace the nodes `names`, given in their order, by one `node` that calls `module`.
+
+    Whatever read `results[i]` reads the new node's output `i`. If `module` is a list of ports,
+    no node is left: whatever read `results[i]` reads `module[i]`.
+    """
+    graph = editor._graph
+    gone = [graph.nodes[name] for name in names]
+    graph.substitute(list(names), node, dict(zip(results, node.writes, strict=False)))
+    if isinstance(module, nn.Module):
+        editor._exchange(gone, node.name, module)
+    else:
+        graph.dissolve(node.name, module)
+        editor._drop_unused([old.path for old in gone])

@@ -219,3 +219,23 @@ def assemble(wiring: Wiring, source: nn.Module) -> Flow:
     staging.commit(_graph=wiring)
     flow._plan_copies()
     return flow
+
+
+def wiring_of(flow: Flow) -> Wiring:
+    """The flow's graph as data. Each edit makes a new object, so `is` tells whether one landed."""
+    return flow._graph
+
+
+def flow_over(wiring: Wiring, children: Mapping[str, nn.Module], training: bool) -> Flow:
+    """A flow that calls these very modules. Neither their names nor the wiring are checked."""
+    flow = Flow()
+    flow.training = training
+    children_of(flow).update(children)
+    flow._graph = wiring
+    flow._plan_copies()
+    return flow
+
+
+def plan_copies_again(flow: Flow) -> None:
+    """Decide again which nodes get copies, after a module inside began to work in place."""
+    flow._plan_copies(spare_inputs=True)
