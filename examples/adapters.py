@@ -1,7 +1,7 @@
-"""Send batches of mixed domains to per-domain adapters over one frozen pretrained encoder.
+"""Send each row of a batch to the adapter for its domain, on top of a frozen pretrained encoder.
 
-The task is to guess hidden tokens in Python's manual, its library's docstrings and its library's
-code. It downloads 90 MB.
+The task is to predict masked tokens in three domains: Python's manual, the docstrings of its
+standard library, and the code of that library. The script downloads a model of 90 MB.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from flowroute.routers import InputRouter
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DOMAINS = ("manual", "docstrings", "code")
-LENGTH, HIDDEN = 48, 8  # the tokens of a row, and how many of them are hidden
-N_CLASSES, RANK = 500, 64  # only the commonest tokens are hidden; an adapter's inner width
+LENGTH, HIDDEN = 48, 8  # the number of tokens in a row, and how many of them are masked
+N_CLASSES, RANK = 500, 64  # how many of the commonest tokens may be masked; an adapter's width
 
 
 def adapter(dim: int, rank: int) -> nn.Module:
@@ -35,15 +35,15 @@ def adapter(dim: int, rank: int) -> nn.Module:
 
 
 def make_flow(dim: int, variant: str) -> Flow:
-    """From the encoder's states `[rows, HIDDEN, dim]` and each row's domain to logits."""
+    """A flow that maps the encoder's states `[rows, HIDDEN, dim]` and the domains to logits."""
     head = nn.Linear(dim, N_CLASSES)
     builder = FlowBuilder(nn.LayerNorm(dim)).input("domain")
     if variant == "per domain":
         switch = Switch(InputRouter("domain"), {name: adapter(dim, RANK) for name in DOMAINS})
         builder.also(switch, name="adapters").using("domain")
-    elif variant == "shared":  # as much work for a row
+    elif variant == "shared":  # the same compute per row as "per domain"
         builder.also(adapter(dim, RANK))
-    elif variant == "shared, wide":  # as many parameters
+    elif variant == "shared, wide":  # the same number of parameters as "per domain"
         builder.also(adapter(dim, RANK * len(DOMAINS)))
     return builder.through(head).build()
 
@@ -68,7 +68,7 @@ def read_documents(n_modules: int | None) -> list[list[str]]:
 
 
 def cut(tokenizer: Any, documents: list[str]) -> Tensor:
-    """Rows `[rows, LENGTH]` of token ids, which don't overlap, in random order."""
+    """Cut the documents into shuffled rows of token ids `[rows, LENGTH]` that don't overlap."""
     lists = tokenizer(documents, add_special_tokens=False, verbose=False)["input_ids"]
     rows = torch.tensor([token for tokens in lists for token in tokens]).unfold(0, LENGTH, LENGTH)
     return rows[torch.randperm(len(rows))]
@@ -76,7 +76,7 @@ def cut(tokenizer: Any, documents: list[str]) -> Tensor:
 
 @torch.no_grad()
 def encode(encoder: Any, tokenizer: Any, rows: list[Tensor], classes: Tensor) -> TensorDataset:
-    """The states at the hidden tokens, their classes, and the domain of each row."""
+    """Mask some tokens. Return the encoder's states there, the labels, and each row's domain."""
     ids = torch.cat(rows)
     domain = torch.cat([torch.full((len(part),), n) for n, part in enumerate(rows)])
     eligible = torch.isin(ids, classes)
@@ -107,7 +107,7 @@ def train(flow: Flow, data: TensorDataset, epochs: int, seed: int, name: str) ->
 
 
 def frequencies(data: TensorDataset) -> Tensor:
-    """Logits `[domains, N_CLASSES]` that know each domain's common tokens, and no context."""
+    """A baseline: logits `[domains, N_CLASSES]` from each domain's token frequencies alone."""
     _, labels, domain = data.tensors
     parts = (labels[domain == n].flatten() for n in range(len(DOMAINS)))
     return torch.stack([part.bincount(minlength=N_CLASSES) for part in parts]).log1p()
@@ -139,7 +139,7 @@ def main() -> None:
         unseen.append(cut(tokenizer, documents[: len(documents) // 5])[: n_rows // 4])
         seen.append(cut(tokenizer, documents[len(documents) // 5 :])[:n_rows])
     classes = torch.cat(seen).flatten().bincount().topk(N_CLASSES).indices.sort().values
-    # The encoder is frozen and comes first, so it needs to see each row only once.
+    # The encoder is frozen and runs before the adapters, so each row is encoded only once.
     training, held_out = (encode(encoder, tokenizer, rows, classes) for rows in (seen, unseen))
 
     flows = {}

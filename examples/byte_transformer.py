@@ -19,11 +19,11 @@ from flowroute.routers import ExpertChoiceRouter, HashRouter
 VARIANTS = ("dense", "top-k", "loss-free", "hash", "expert-choice", "mixture-of-depths")
 DIM, HIDDEN, HEADS, LAYERS, CONTEXT, BATCH = 64, 192, 4, 4, 64, 16
 QUICK_STEPS, QUICK_BATCHES = 20, 4
-COUNTED_BATCHES = 16  # for the FLOPs
+COUNTED_BATCHES = 16  # how many batches the FLOPs are counted on
 
 
 def load_text() -> tuple[bytes, bytes]:
-    """Training and held-out text: Python's help topics and modules, each whole on one side."""
+    """Split Python's help topics and modules, document by document, into training and held-out."""
     documents = {name: text.encode() for name, text in topics.items()}
     modules = Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")
     documents |= {path.name: path.read_bytes() for path in modules}
@@ -32,13 +32,13 @@ def load_text() -> tuple[bytes, bytes]:
     for name, text in sorted(documents.items()):
         side = held_out if zlib.crc32(name.encode()) % 10 == 0 else train
         side.extend(text.splitlines(keepends=True))
-    # Topics quote one another and modules share code, so the split alone would leak.
+    # Topics quote one another and modules share code, so drop held-out lines seen in training.
     seen = {line.strip() for line in train if len(line.strip()) >= 30}
     return b"".join(train), b"".join(line for line in held_out if line.strip() not in seen)
 
 
 def make_batches(text: bytes, count: int, seed: int) -> Tensor:
-    """Shuffled windows `[count, BATCH, CONTEXT + 1]`. None repeats until all have been used."""
+    """Shuffled windows of text `[count, BATCH, CONTEXT + 1]`. All are used before any repeats."""
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))
     return windows[order[torch.arange(count * BATCH) % len(order)]].view(count, BATCH, -1).long()
@@ -55,7 +55,7 @@ def make_mlp(variant: str, layer: int) -> nn.Module:
             return MoE(DIM, HIDDEN, 4, router=HashRouter(4, seed=layer))
         case "expert-choice":
             return MoE(DIM, HIDDEN // 2, 8, router=ExpertChoiceRouter(DIM, 8, capacity_factor=2))
-        case _:  # one expert, as a plain module
+        case _:  # a dense MLP with the architecture of one expert
             return GroupedMLP(DIM, HIDDEN, 1).to_modules()[0]
 
 
@@ -84,7 +84,7 @@ class Transformer(nn.Module):
         self.positions = nn.Parameter(0.1 * torch.randn(CONTEXT, DIM))
         self.head = nn.Sequential(nn.LayerNorm(DIM), nn.Linear(DIM, 256))
         self.blocks = nn.ModuleList(Block(make_mlp(variant, layer)) for layer in range(LAYERS))
-        if variant == "mixture-of-depths":  # two blocks for half of the bytes, in place of one
+        if variant == "mixture-of-depths":  # two blocks on half of the bytes cost about one block
             self.blocks.append(Block(make_mlp(variant, LAYERS)))
             for layer in (1, 3):
                 self.blocks[layer] = MixtureOfDepths(DIM, self.blocks[layer], 0.5, residual=True)
@@ -105,7 +105,7 @@ def train(model: nn.Module, batches: Tensor, label: str) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     steps = len(batches)
     for step, batch in enumerate(tqdm(batches, desc=label, unit="step", leave=False)):
-        # Up over the first tenth of the steps, then down to zero.
+        # The learning rate rises over the first tenth of the steps, and then falls to zero.
         optimizer.param_groups[0]["lr"] = 6e-3 * min(10 * (step + 1), (steps - step) / 0.9) / steps
         with record(model) as rec:
             loss = next_byte_loss(model, batch)
@@ -147,7 +147,7 @@ def main() -> None:
             train(model, batches, label)
             scores[variant].append(bits_per_byte(model, held_out))
             print(f"{label}: {scores[variant][-1]:.4f} bits per byte", flush=True)
-            # Routers that compare bytes in training go by their learned cutoffs in evaluation.
+            # Expert choice and mixture of depths route differently in evaluation, so count both.
             costs[variant] = summary(model.train(), example), summary(model.eval(), example)
 
     line = "{:<20}{:>12}{:>12}{:>12}{:>11}{:>8}".format

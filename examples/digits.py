@@ -19,7 +19,7 @@ from flowroute.routers import FixedRouter
 
 
 class Doubt(nn.Module):
-    """Routes to branch 1 the rows whose first guess is not sure enough."""
+    """Sends a row to branch 1 if the confidence of its first guess is below `sure`."""
 
     def __init__(self, sure: float) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ def conv(channels_in: int, channels_out: int) -> nn.Module:
 
 
 def make_flow(sure: float) -> Flow:
-    """A small MLP guesses at every image. A CNN looks again only where the guess is unsure."""
+    """A small MLP classifies every image. A CNN runs only on the images that leave it unsure."""
     mlp = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     cnn = nn.Sequential(
         Rearrange("rows (h w) -> rows 1 h w", h=8),
@@ -64,14 +64,14 @@ def make_flow(sure: float) -> Flow:
 
 
 def always_costly(flow: Flow) -> Flow:
-    """The same network with the same weights, but for its router."""
+    """A copy of the flow, with a router that sends every image to the CNN."""
     twin = copy.deepcopy(flow)
     twin.get_submodule("pick").router = FixedRouter("costly")
     return twin
 
 
 def train(flow: Flow, pixels: Tensor, labels: Tensor, epochs: int) -> None:
-    """The CNN learns from every image at first, and then from those that are routed to it."""
+    """The CNN trains on every image for half of the epochs, then only on the images it gets."""
     switch, batch_size = flow.get_submodule("pick"), 64
     router = switch.router
     optimizer = torch.optim.AdamW(flow.parameters())
@@ -95,7 +95,7 @@ def train(flow: Flow, pixels: Tensor, labels: Tensor, epochs: int) -> None:
 @torch.no_grad()
 def report(models: dict[str, Flow], pixels: Tensor, labels: Tensor) -> None:
     times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(25):  # in turns, so that a busy machine slows both alike
+    for _ in range(25):  # the models take turns, so that a busy machine slows both alike
         for name, model in models.items():
             start = time.perf_counter()
             model(pixels)

@@ -1,6 +1,6 @@
 """Run a real mixture-of-experts checkpoint with its stock experts and with flowroute's.
 
-It downloads 2.5 GB, and needs about 8 GB of memory in float32.
+The script downloads 2.5 GB, and needs about 8 GB of memory in float32.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def load(name: str, quick: bool) -> tuple[Any, Any]:
         return AutoTokenizer.from_pretrained(name), model
     print("Quick mode: a tiny random Granite that reads bytes, and not the checkpoint.")
     sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
-    # With weights as small as the default ones, the experts would hardly change a token.
+    # With the default initializer_range, the experts would barely affect the generated tokens.
     config = GraniteMoeConfig(vocab_size=384, num_hidden_layers=2, initializer_range=0.3, **sizes)
     tokenizer = ByT5Tokenizer(chat_template="{{ messages[0].content[:200] }}")
     return tokenizer, AutoModelForCausalLM.from_config(config)
@@ -33,7 +33,7 @@ def load(name: str, quick: bool) -> tuple[Any, Any]:
 
 @torch.inference_mode()
 def generate(model: Any, prompt: Tensor, n_tokens: int) -> tuple[list[int], float, float]:
-    """Greedy tokens, the seconds that the prompt took, and the seconds per later token."""
+    """Decode greedily. Return the tokens, the seconds of prefill, and the seconds per token."""
     tokens: list[int] = []
     ids, cache, clock = prompt, None, [time.perf_counter()]
     for _ in range(n_tokens):
@@ -65,7 +65,8 @@ def main() -> None:
     )
     prompt = chat["input_ids"].to(args.device)
     runs: dict[str, list[tuple[list[int], float, float]]] = {name: [] for name in IMPLEMENTATIONS}
-    for _ in trange(args.rounds, desc="rounds"):  # in turns, so that a busy machine slows all alike
+    # The implementations take turns, so that a busy machine slows all of them alike.
+    for _ in trange(args.rounds, desc="rounds"):
         for name in IMPLEMENTATIONS:
             model.set_experts_implementation(name)
             runs[name].append(generate(model, prompt, args.tokens))

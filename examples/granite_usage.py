@@ -1,6 +1,6 @@
 """Draw which experts a real mixture-of-experts checkpoint uses, per layer, on prose and on code.
 
-It downloads 2.5 GB, and needs about 8 GB of memory in float32.
+The script downloads 2.5 GB, and needs about 8 GB of memory in float32.
 """
 
 import argparse
@@ -74,7 +74,7 @@ def moved(one: Tensor, other: Tensor) -> Tensor:
 
 def draw(prose: Tensor, code: Tensor, distances: dict[str, Tensor], title: str) -> Figure:
     """`prose` and `code` are `[layers, experts]`."""
-    order = (code - prose).argsort()  # an expert's number means nothing, so sort each layer
+    order = (code - prose).argsort()  # the order of experts is arbitrary, so sort each layer
     prose, code = prose.gather(1, order), code.gather(1, order)
     figure = Figure(figsize=(12, 5), layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08))
     figure.suptitle(title, fontsize=13, fontweight="bold")
@@ -116,7 +116,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     tokenizer, model = load(args.model, args.quick)
     model.to(args.device).eval()
-    for layer in model.layers:  # the same weights and results, but now a record sees the routing
+    for layer in model.layers:  # a MoE gives the same results, and `record` can see its routing
         layer.block_sparse_moe = flowroute.hf.from_block(layer.block_sparse_moe)
 
     texts = read_prose(), read_code(5 if args.quick else 60)

@@ -1,9 +1,10 @@
-"""A byte-level mixture of experts on Python's own manual, trained on several processes.
+"""Train a byte-level mixture of experts on Python's own manual, on several processes.
 
     torchrun --nproc-per-node 2 examples/train_distributed.py --parallel experts
 
-It uses a GPU for each process if there are any, and else the CPU. With --checkpoint, a second run
-starts from the first one's weights, on any number of processes and with any --parallel.
+Each process uses its own GPU if the machine has GPUs, and the CPU otherwise. With --checkpoint, a
+second run resumes from the weights that the first run saved. The second run may use another number
+of processes and another --parallel.
 """
 
 import argparse
@@ -32,7 +33,7 @@ CONTEXT, DIM, N_EXPERTS = 8, 128, 8
 
 
 def build() -> Flow:
-    """From the last few bytes to the logits of the next."""
+    """A flow that maps the last CONTEXT bytes to the logits of the next byte."""
     builder = FlowBuilder(nn.Embedding(256, DIM // CONTEXT)).through(nn.Flatten())
     for name in ("first", "second"):
         experts = MoE(DIM, 2 * DIM, N_EXPERTS, k=2, bias_rate=1e-3)
@@ -62,7 +63,7 @@ def spread(model: nn.Module, how: str, expert_ranks: int, device: torch.device) 
 
 
 def own_rows(windows: Tensor, n_rows: int, generator: torch.Generator) -> Tensor:
-    """This rank's part of one batch, which is the same however many ranks there are."""
+    """This rank's share of a global batch. The global batch is the same for any world size."""
     picks = torch.randint(len(windows), (n_rows,), generator=generator)
     return windows[picks.tensor_split(dist.get_world_size())[dist.get_rank()]]
 
@@ -100,7 +101,8 @@ def main() -> None:
         batch = own_rows(windows, args.batch, generator).to(device)
         with record(model, group=dist.group.WORLD) as rec:
             logits = model(batch[:, :-1])
-        # Ranks are averaged, so this is the mean over all rows, however they are divided.
+        # Gradients are averaged over the ranks, so this scaling gives the mean over the global
+        # batch, even if the ranks have different numbers of rows.
         loss = (
             nn.functional.cross_entropy(logits, batch[:, -1], reduction="sum") * world / args.batch
         )

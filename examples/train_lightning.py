@@ -1,8 +1,8 @@
-"""The model of train_plain.py in Lightning, on one process or several.
+"""Train the model of train_plain.py in Lightning, on one process or several.
 
     python examples/train_lightning.py --devices 2 --parallel experts
 
-Each switch's load, entropy and losses go to metrics.csv under --output.
+Each switch's load, entropy and losses are logged to metrics.csv in the --output folder.
 """
 
 import argparse
@@ -28,7 +28,7 @@ class Classifier(lightning.LightningModule):
         self.flow = DigitNet(width, n_experts)
 
     def configure_model(self) -> None:
-        """Only `ModelParallelStrategy` has a mesh. Lightning calls this again for each stage."""
+        """Shard once under `ModelParallelStrategy`. Lightning calls this hook for every stage."""
         if self.device_mesh is not None and not isinstance(self.flow, FSDPModule):
             mesh = self.device_mesh["data_parallel"]
             expert_parallel(self.flow, mesh)
@@ -67,7 +67,7 @@ def main() -> None:
     world = args.devices * args.nodes
     strategy: Any = "auto"
     if args.parallel == "experts":
-        # Each rank must get rows of its own, so none is "tensor parallel".
+        # Tensor-parallel ranks would all get the same batch, so make every rank data parallel.
         strategy = ModelParallelStrategy(data_parallel_size=world, tensor_parallel_size=1)
     trainer = lightning.Trainer(
         devices=args.devices,

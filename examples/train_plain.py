@@ -17,7 +17,7 @@ Loader = DataLoader[tuple[Tensor, ...]]
 
 
 class DigitNet(Flow):
-    """From 64 pixels to 10 logits. Each image runs two of the experts."""
+    """Maps 64 pixels to 10 logits. Each image runs two of the experts."""
 
     def __init__(self, width: int = 64, n_experts: int = 8) -> None:
         super().__init__(
@@ -61,7 +61,7 @@ def main() -> None:
             (loss + rec.aux_loss).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            update_routers(model, rec)  # shifts the router's bias towards the idle experts
+            update_routers(model, rec)  # raises the router's bias for the underused experts
         progress.set_postfix(loss=f"{loss.item():.3f}", imbalance=f"{rec['moe'].imbalance:.2f}")
 
     model.eval()

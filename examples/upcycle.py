@@ -1,6 +1,6 @@
 """Turn every MLP of a real language model into a mixture of experts, and train it for a few steps.
 
-It downloads 270 MB, and needs about 6 GB of memory.
+The script downloads 270 MB, and needs about 6 GB of memory.
 """
 
 import argparse
