@@ -1,21 +1,22 @@
 """What the library asks of torch's state and wrappers, and every private name that it takes."""
 
 import contextlib
+import contextvars
+import functools
 import logging
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .errors import FlowError
 
-__all__ = ["TorchDispatchMode", "pytree"]
+__all__ = ["pytree"]
 
 # (defining module, class, attribute that holds the wrapped module)
 _WRAPPERS = (
@@ -28,7 +29,14 @@ _WRAPPERS = (
     ),
 )
 
+_METHODS_WITH_NEEDS = (
+    *("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
+    *("to", "type", "cuda", "xpu", "pin_memory", "record_stream"),
+)
+
 M = TypeVar("M", bound=nn.Module)
+
+_FAKE_MODE_OPEN = contextvars.ContextVar("fake_mode_open", default=False)  # in this thread
 
 # Where a module keeps its members
 TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -38,7 +46,7 @@ check: Callable[[Any], None] = torch._check  # an assertion that stays in a comp
 assert_on_device = torch._assert_async  # (one bool, message), with no read from the device
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` and its kin call
-real_tensors = torch.utils._python_dispatch._disable_current_modes
+real_tensors = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 # torch.compiler.disable, without its slow import
 never_compiled = torch._compile._disable_dynamo
@@ -58,6 +66,12 @@ def unwrap(target: Any) -> Any:
         if attribute in children and _is_instance(target, module, name):
             return unwrap(getattr(target, attribute))
     return target
+
+
+def uncompiled(function: Any) -> Any:
+    """The function inside `torch.compile`, which gives up for good on meeting a dispatch mode."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return getattr(dynamo, "innermost_fn", lambda x: x)(function)
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -120,10 +134,10 @@ def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:
 
 def shallow_copy(module: M) -> M:
     """A module with the same members in tables of its own. `copy.copy` would share the tables."""
-    twin = object.__new__(type(module))
+    copy = object.__new__(type(module))
     state = vars(module)
-    vars(twin).update(state, _compiled_call_impl=None, **{t: state[t].copy() for t in TABLES})
-    return twin
+    vars(copy).update(state, _compiled_call_impl=None, **{t: state[t].copy() for t in TABLES})
+    return copy
 
 
 def is_persistent(module: nn.Module, name: str) -> bool:
@@ -181,38 +195,85 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def new_fake_mode(on_escape: Callable[[], object]) -> Any:
-    """It calls `on_escape` if one of its tensors is used outside of `fake_tensors`."""
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that only its own thread notices.
 
-    class Mode(torch._subclasses.FakeTensorMode):
-        is_open = False
+    Torch's class also sets flags for the whole process, and later puts back the values that it
+    found. If two threads overlap, the flags stay set, and `torch.compile` goes by them.
+    """
 
-        def dispatch(self, *args: Any, **kwargs: Any) -> Any:
-            if not self.is_open:
-                on_escape()
-            return super().dispatch(*args, **kwargs)
+    def __enter__(self) -> Self:
+        _python_dispatch._push_mode(self)
+        self._tell_dynamo()
+        return self
 
-    # With fallback kernels, an operator that has no fake kernel would really run, on zeros.
-    return Mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    def __exit__(self, *_: object) -> None:
+        _python_dispatch._pop_mode(vars(self).get("_mode_key"))
+        self._tell_dynamo()
+
+    def _tell_dynamo(self) -> None:
+        """Code that was compiled earlier must not run under the mode."""
+        if not self.is_infra_mode():
+            is_in_mode = _python_dispatch.any_torch_dispatch_mode_on_stack()
+            torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(is_in_mode)
 
 
-@contextlib.contextmanager
-def fake_tensors(mode: Any) -> Iterator[None]:
-    """Enter the mode, without the traceback that it logs for each error, and any caller's modes."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    thread = threading.get_ident()
+class FakeMode(torch._subclasses.FakeTensorMode, TorchDispatchMode):  # type: ignore[misc]
+    """Makes fake tensors. To use one of them outside of `opened` is an error."""
 
-    def is_other_threads(entry: logging.LogRecord) -> bool:
-        return entry.thread != thread
+    # To fake a GPU that is not there, torch would replace the CUDA device guard of the whole
+    # process. In torch 2.11 the new guard dies with its thread, and the next use is a segfault.
+    avoid_device_init = False
 
-    logger.addFilter(is_other_threads)
-    mode.is_open = True
-    try:
-        with real_tensors(), mode:
-            yield
-    finally:
-        mode.is_open = False
-        logger.removeFilter(is_other_threads)
+    def __init__(self) -> None:
+        # With fallback kernels, an operator that has no fake kernel would really run, on zeros.
+        super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._is_open = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Enter this mode in place of the caller's, without the traceback logged for each error."""
+
+        def is_not_ours(_: logging.LogRecord) -> bool:
+            return not _FAKE_MODE_OPEN.get()
+
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        token = _FAKE_MODE_OPEN.set(True)
+        try:
+            logger.addFilter(is_not_ours)
+            self._is_open = True
+            with real_tensors(), self:
+                yield
+        finally:
+            self._is_open = False
+            logger.removeFilter(is_not_ours)
+            _FAKE_MODE_OPEN.reset(token)
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_open:
+            raise FlowError(
+                "This is a fake tensor, which some code kept when the shapes of a flow were "
+                "checked, perhaps in a closure or a global cache. Clear that cache, and pass "
+                "check=False to build and edit."
+            )
+        return super().dispatch(*args, **kwargs)
+
+    def like(self, tensor: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A fake with the shape, strides and kind of a tensor. `from_tensor` is slower."""
+        with torch._C._DisableTorchDispatch(), without_function_modes():
+            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+            fake = torch._subclasses.FakeTensor(
+                self, meta.requires_grad_(tensor.requires_grad), device
+            )
+        if isinstance(tensor, nn.Parameter):
+            vars(fake)["_is_param"] = True
+        return fake
+
+
+def asks_device_of_fake(operator: Any, args: Any) -> torch.device | None:
+    """The answer, if this is torch asking a fake tensor for its device. It asks very often."""
+    is_asking = operator is torch.ops.prim.device.default and is_fake(args[0])
+    return args[0].fake_device if is_asking else None
 
 
 def is_fake(tensor: object) -> bool:
@@ -242,8 +303,48 @@ def arguments_of_operator(operator: Any) -> dict[str, str]:
     return {argument.name: str(argument.type) for argument in operator._schema.arguments}
 
 
-def writes_to_arguments(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
+def only_computes(function: Any) -> bool:
+    """Whether it is a function of torch's that needs no more than its arguments to succeed.
+
+    Others need a graph, a device or a process group. A custom operator may need anything.
+    """
+    home = getattr(function, "__module__", None) or "torch._C"  # a tensor's C++ methods have none
+    is_core = home in ("torch", "torch.functional", "torch._tensor")
+    is_core |= home.startswith(("torch._C", "torch.nn."))
+    return is_core and getattr(function, "__name__", None) not in _METHODS_WITH_NEEDS
+
+
+def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The dense tensors among its arguments that an operator may overwrite."""
+    found = [args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)]
+    leaves = pytree.tree_leaves(found) if found else []
+    return [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+
+
+@functools.cache
+def _written(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
+
+
+@functools.cache
+def flop_formulas() -> dict[Any, Callable[..., int]]:
+    """By operator: those of torch's `FlopCounterMode`, and some that it lacks."""
+    from torch.utils.flop_counter import flop_registry as known
+
+    aten = torch.ops.aten
+    flash_attention = known[aten._scaled_dot_product_flash_attention]
+    return known | {
+        aten._scaled_dot_product_flash_attention_for_cpu: flash_attention,
+        aten.addmm_: known[aten.addmm],
+        aten.baddbmm_: known[aten.baddbmm],
+        aten.mv: lambda a, *_, **__: 2 * a.numel(),
+        aten.dot: lambda a, *_, **__: 2 * a.numel(),
+        aten._trilinear: lambda x, weight, *_, **__: 2 * x.shape[0] * weight.numel(),
+        aten.mkldnn_rnn_layer: lambda x, from_input, from_state, *_, **__: (
+            2 * x.shape[:-1].numel() * (from_input.numel() + from_state.numel())
+        ),
+    }
 
 
 def is_transformed() -> bool:
@@ -294,7 +395,7 @@ def counts_flops() -> bool:
     """Whether a `FlopCounterMode` is open. It takes an operator that it doesn't know for free."""
     if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
         return False
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
     return any(_is_instance(mode, "torch.utils.flop_counter", "_FlopCounterMode") for mode in modes)
 
 
@@ -410,6 +511,24 @@ def autocast_dtype(device: str) -> torch.dtype | None:
         available = torch.amp.is_autocast_available(device)
     enabled = available and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
+
+
+def with_this_threads_settings(function: Callable[[], None]) -> Callable[[], None]:
+    """For another thread to call, under this thread's autocast and its default and CUDA devices."""
+    default = torch.get_default_device()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # -1 selects none
+    kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+    casts = {kind: dtype for kind in kinds if (dtype := autocast_dtype(kind)) is not None}
+
+    def call() -> None:
+        with torch.cuda.device(gpu), contextlib.ExitStack() as stack:
+            if default.type != "cpu":
+                stack.enter_context(default)
+            for kind, dtype in casts.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            function()
+
+    return call
 
 
 def without_autocast(device: str) -> contextlib.AbstractContextManager[object]:

@@ -1,19 +1,23 @@
 """`capture`: the values of ports, from an ordinary call."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._blocks import opened
-from .._torch import children_of, unwrap, version_of
+from .._frames import never_a_start
+from .._torch import children_of, in_backward, never_compiled, unwrap, version_of
 from ..errors import FlowError, MissingKeyError, kind_of, locate, suggest
-from ..graph.wiring import Port
-from ..routing.streams import flatten, unflatten
-from . import taps
-from .flow import Flow
+from ..graph.wiring import Node, Port
+from ..routing.streams import cloned, flatten, unflatten
+from .base import FlowBase
+from .in_place import may_overwrite_input
+from .interpreter import Observer, interpreter, outputs_of
 from .members import Scope, module_at, prefixes_of
 
 
@@ -64,6 +68,28 @@ class Captured(Mapping[str, Any]):
         return f"Captured({list(self)})"
 
 
+@dataclass
+class _Request:
+    """What one capture wants of a flow, at one place in the model."""
+
+    # The lists that collect a port's values: one for each name under which it was asked for
+    ports: dict[Port, list[list[_Snapshot]]] = field(default_factory=dict)
+    # By node, and then by the id of a flow that is that node's module, or inside it
+    inner: dict[str, dict[int, "_Request"]] = field(default_factory=dict)
+
+
+class _OpenCapture:
+    """A flow may stand in several places of the model, so a capture follows the calls down."""
+
+    def __init__(self) -> None:
+        self.flows: list[FlowBase] = []  # all that have a request
+        self.requests: dict[int, _Request] = {}  # below the running node, by the id of the flow
+        self.thread = threading.get_ident()
+
+
+OPEN: list[_OpenCapture] = []  # not thread-local, so that asking costs a flow next to nothing
+
+
 @contextlib.contextmanager
 def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
     """Keep the values of `ports` from the calls of `model` in this block and this thread.
@@ -83,42 +109,84 @@ def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
         raise FlowError(f"The model is {kind_of(model)}. Pass a flow, or a module that holds one.")
     if not ports or not all(isinstance(port, str) for port in ports):
         raise FlowError("capture needs ports. Pass each as a string: capture(flow, 'a', 'b').")
-    captured, session = Captured(ports), taps.Session({}, [])
+    captured, block = Captured(ports), _OpenCapture()
     for address, seen in captured._seen.items():
         try:
-            tap, port = _find(model, address, session)
+            request, port = _find(model, address, block)
         except FlowError as error:
             locate(error, f"the path {address!r}")
             raise
-        tap.ports.setdefault(port, []).append(lambda x, seen=seen: seen.append(_Snapshot(x)))  # type: ignore[misc]
-    with opened(session, taps.OPEN):
+        request.ports.setdefault(port, []).append(seen)
+    with opened(block, OPEN):
         yield captured
 
 
-def _find(module: nn.Module, address: str, session: taps.Session) -> tuple[taps.Tap, Port]:
-    """Follow a path down to its port, and leave a tap in each flow on the way."""
-    reachable = session.reachable
+@never_a_start
+def is_captured(flow: FlowBase) -> bool:
+    """Whether any capture has a request for this flow. Other flows run as ever, compiled or not."""
+    for block in OPEN:
+        for other in block.flows:
+            if id(other) == id(flow):  # Dynamo guards on `id`, and not on `is`
+                return True
+    return False
+
+
+def run_captured(flow: FlowBase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # In a backward pass, a checkpoint repeats a call that the captures have seen.
+    blocks = [] if in_backward() else [x for x in OPEN if x.thread == threading.get_ident()]
+    return interpreter(_Collector(flow, blocks))(flow, *args, **kwargs)
+
+
+run_captured_uncompiled = never_compiled(run_captured)
+
+
+class _Collector(Observer):
+    def __init__(self, flow: FlowBase, blocks: list[_OpenCapture]) -> None:
+        self._requests = {block: block.requests.get(id(flow)) or _Request() for block in blocks}
+
+    def call(self, node: Node, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        kept = [any(port in x.ports for x in self._requests.values()) for port in node.args]
+        if any(kept) and not node.has_effect and may_overwrite_input(module):
+            args = [cloned(x) if is_kept else x for x, is_kept in zip(args, kept, strict=True)]
+        outer = {block: block.requests for block in self._requests}
+        try:
+            for block, request in self._requests.items():
+                block.requests = request.inner.get(node.name, {})
+            return outputs_of(node, module.__call__(*args, **kwargs))
+        finally:
+            for block, requests in outer.items():
+                block.requests = requests
+
+    def see(self, port: Port, value: Any) -> None:
+        for request in self._requests.values():
+            for seen in request.ports.get(port, ()):
+                seen.append(_Snapshot(value))
+
+
+def _find(module: nn.Module, address: str, block: _OpenCapture) -> tuple[_Request, Port]:
+    """Follow a path down to its port, and leave a request with each flow on the way."""
+    requests = block.requests
     while True:
         flow, address = _next_flow(module, address)
-        if id(flow) not in reachable:
-            session.flows.append(flow)
-        tap, wiring = reachable.setdefault(id(flow), taps.Tap()), flow._graph
+        if id(flow) not in requests:
+            block.flows.append(flow)
+        request, wiring = requests.setdefault(id(flow), _Request()), flow._graph
         scopes = prefixes_of(address)[:-1] if wiring.find_port(address) is None else []
         node = next((name for name in scopes if name in wiring.nodes), None)
         if node is not None:
             module = module_at(children_of(flow), wiring.nodes[node].path)
-            address, reachable = address[len(node) + 1 :], tap.inner.setdefault(node, {})
+            address, requests = address[len(node) + 1 :], request.inner.setdefault(node, {})
         elif scopes and not isinstance(children_of(flow).get(scopes[0]), (Scope, type(None))):
             # A subclass's own child, which its forward calls outside of the graph
             module, address = children_of(flow)[scopes[0]], address[len(scopes[0]) + 1 :]
         else:
-            return tap, wiring.port(address)
+            return request, wiring.port(address)
 
 
-def _next_flow(start: nn.Module, address: str) -> tuple[Flow, str]:
+def _next_flow(start: nn.Module, address: str) -> tuple[FlowBase, str]:
     """The first flow on a path, and the rest of the path."""
     module = unwrap(start)
-    while not isinstance(module, Flow):
+    while not isinstance(module, FlowBase):
         name, dot, address = address.partition(".")
         children = children_of(module)
         if name not in children:
@@ -137,7 +205,7 @@ def _next_flow(start: nn.Module, address: str) -> tuple[Flow, str]:
     return module, address
 
 
-def _places(module: Any, flow: Flow, known: dict[int, int]) -> int:
+def _places(module: Any, flow: FlowBase, known: dict[int, int]) -> int:
     """How often `flow` is found below `module`."""
     if module is flow:
         return 1

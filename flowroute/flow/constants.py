@@ -26,7 +26,7 @@ class Container(nn.Module):
         for number, (path, leaf) in sorted(enumerate(places), key=lambda x: pytree.keystr(x[1][0])):
             if isinstance(leaf, Tensor):
                 name = "_".join(["item", *re.findall(r"\w+", pytree.keystr(path))])
-                while name in self._buffers:
+                while name in self._names.values():
                     name += "_"
                 self.register_buffer(name, owned(leaf, name))
                 self._names[number], leaves[number] = name, None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,9 @@ from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
 from ..graph.wiring import Node, Port, Slot
 from ..routing.edit_branches import with_branch, without_branch
 from . import inputs, names, nesting, signatures
+from .base import FlowBase
 from .constants import owned
 from .members import MISSING, Staging, member_at, prefixes_of
-
-if TYPE_CHECKING:
-    from .flow import Flow
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,7 +40,7 @@ class Editor:
     `name` and `metadata` are the graph's, to assign or change.
     """
 
-    def __init__(self, flow: "Flow") -> None:
+    def __init__(self, flow: FlowBase) -> None:
         self.name = flow._graph.name
         self.metadata = dict(flow._graph.metadata)
         self._flow = flow

@@ -16,7 +16,9 @@ from ..errors import FlowError, kind_of, locate, printable
 from ..graph import storage
 from ..graph.queries import arguments_of
 from ..graph.wiring import Input, Wiring
-from . import in_place, names, nesting, taps
+from . import in_place, names, nesting
+from .base import EditLock, FlowBase
+from .capture import OPEN, is_captured, run_captured, run_captured_uncompiled
 from .codegen import generate
 from .constants import Container, reassigned
 from .draft import Draft
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from .builder import FlowBuilder
 
 
-class Flow(nn.Module):
+class Flow(FlowBase):
     """A module that runs the graph of a `FlowBuilder`. Each node is a child of the same name.
 
     Get one from `FlowBuilder.build`, whose keywords it takes, or subclass it. A subclass may add
@@ -68,6 +70,7 @@ class Flow(nn.Module):
         wiring = Wiring() if builder is None else draft.wiring()
         name, metadata = names.labels(name, metadata)
         super().__init__()
+        vars(self)["_edit_lock"] = EditLock()
         for key, member in draft.members.items():
             if hasattr(self, key):
                 raise FlowError(
@@ -87,7 +90,7 @@ class Flow(nn.Module):
     @property
     def graph(self) -> Graph:
         """The wiring, to ask questions of."""
-        return graph_of(self)
+        return graph_of(self, _assemble)
 
     @property
     def code(self) -> str:
@@ -115,8 +118,10 @@ class Flow(nn.Module):
         """Run the graph on its inputs, which go by position or by name."""
         program = self._program
         try:
-            if taps.OPEN and taps.concern(self):
-                return taps.run(self, args, kwargs)
+            if OPEN and is_captured(self):
+                if is_dynamo_compiling() or callback() is not None:
+                    return run_captured_uncompiled(self, args, kwargs)
+                return run_captured(self, args, kwargs)
             if is_dynamo_compiling() or callback() is None:
                 return program.function(self, *args, **kwargs)
             return copy_for(self, program.function)(self, *args, **kwargs)
@@ -199,16 +204,17 @@ class Flow(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = dict(super().__getstate__())
-        del state["_program"]
+        del state["_program"], state["_edit_lock"]
         state["_graph"] = storage.dump(self._graph)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_graph": storage.load(state["_graph"])})
+        own = {"_graph": storage.load(state["_graph"]), "_edit_lock": EditLock()}
+        super().__setstate__(state | own)
         self._generate()
 
 
-def assemble(wiring: Wiring, source: nn.Module) -> Flow:
+def _assemble(wiring: Wiring, source: nn.Module) -> Flow:
     """A flow with this wiring, and with the members that it names taken from `source`."""
     flow = Flow()
     flow.training = source.training

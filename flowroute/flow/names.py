@@ -14,7 +14,8 @@ from .._traced import name_of
 from ..errors import FlowError, kind_of
 
 # Nodes, parameters and constants are attributes of the flow.
-TAKEN = frozenset(dir(nn.Module())) | {"graph", "code", "edit", "_graph", "_program", "_copying"}
+_OWN = ("graph", "code", "edit", "_graph", "_program", "_copying", "_edit_lock")
+TAKEN = frozenset([*dir(nn.Module()), *_OWN])
 
 _MIXED_CASE_WORDS = "[PR]?ReLU|SiLU|GeLU|(?:Swi|Ge|Re)GLU|MoE|MoD|LoRA|RoPE|ViT"
 _WORD = re.compile(

@@ -1,8 +1,6 @@
 """The limits on how deep and how large a flow may be."""
 
 import contextlib
-import sys
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,9 +13,6 @@ from ..errors import FlowError
 MAX_DEPTH = 128
 # Shapes, summaries and pictures visit a shared module at each of its places.
 MAX_PLACES = 1_000_000
-
-_FRAMES_TO_WATCH = 16
-_lending = threading.RLock()
 
 
 class Extent(NamedTuple):
@@ -77,16 +72,12 @@ def require_inspectable(module: nn.Module) -> Extent:
     return extent
 
 
-@contextlib.contextmanager
-def room_to_watch(extent: Extent) -> Iterator[None]:
-    """A watched call takes more frames per level than a plain one, so lend a deep one some."""
-    if extent.depth <= MAX_DEPTH // 8:
-        yield
-        return
-    with _lending:
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(limit + _FRAMES_TO_WATCH * extent.depth)
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(limit)
+def too_deep_to_inspect() -> FlowError:
+    return FlowError(
+        "Inspecting this model takes more than Python's recursion limit. Inspect one of its parts, "
+        "or raise the limit with sys.setrecursionlimit."
+    )
+
+
+def room_to_watch(extent: Extent) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()

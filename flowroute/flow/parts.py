@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from torch import nn
 
 from .._torch import children_of, unwrap
-from .flow import Flow
+from .base import FlowBase
 from .members import module_at
 
 
 def parts_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """A flow's nodes as they run, or else the children, with lists and dicts of them spread out."""
     children = children_of(module)
-    if isinstance(module, Flow):
+    if isinstance(module, FlowBase):
         yield from ((n.name, unwrap(module_at(children, n.path))) for n in module._graph.order)
         return
     for name, child in children.items():

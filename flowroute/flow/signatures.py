@@ -10,6 +10,7 @@ from .._traced import Call
 from ..errors import FlowError, count_of
 from ..graph.rewiring import refuse_unconnected
 from ..graph.wiring import Node
+from .base import runs_only_its_graph
 from .merge import Merge
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -66,7 +67,7 @@ def _parameters(module: nn.Module) -> list[inspect.Parameter] | None:
     if isinstance(module, Call):
         return [inspect.Parameter(f"_{i}", _POSITIONAL[0]) for i in range(module.count_arguments())]
     callee = callee_of(module)
-    if getattr(getattr(callee, "forward", None), "__qualname__", None) == "Flow.forward":
+    if runs_only_its_graph(callee):
         return [
             inspect.Parameter(
                 name, _POSITIONAL[1], default=inspect.Parameter.empty if x.is_required else None

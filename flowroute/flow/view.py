@@ -4,14 +4,14 @@ import functools
 import keyword
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .._torch import children_of
 from ..errors import FlowError, kind_of
 from ..graph import cutting
 from ..graph.queries import Queries
-from ..graph.wiring import Port
+from ..graph.wiring import Port, Wiring
 from . import names
 from .members import module_at
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .flow import Flow
 
 Ports = str | Sequence[str] | Mapping[str, str]
+Assemble = Callable[[Wiring, "Flow"], "Flow"]  # makes a flow that shares the members of another
 
 
 class Graph(Queries):
@@ -31,14 +32,14 @@ class Graph(Queries):
     (['linear', 'linear_1'], ['linear_1', 'add'], 'linear_1')
     """
 
-    def __init__(self, flow: "Flow") -> None:
+    def __init__(self, flow: "Flow", assemble: Assemble) -> None:
         super().__init__(flow._graph, functools.partial(module_at, children_of(flow)))
-        self._flow = flow
+        self._flow, self._graph, self._assemble = flow, flow._graph, assemble
 
     @property
     def name(self) -> str:
         """By default, the name of the flow's class."""
-        return self._wiring.name or type(self._flow).__name__
+        return self._graph.name or type(self._flow).__name__
 
     def cut(self, inputs: Ports, outputs: Ports) -> "Flow":
         """A new flow that computes the ports `outputs` from the ports `inputs`, with our modules.
@@ -46,9 +47,7 @@ class Graph(Queries):
         Each is a port, a list of ports, or a dict of ports by name. One port as `outputs` makes a
         flow that returns that value, and the others make one that returns a dict.
         """
-        from .flow import assemble  # a flow and its graph make each other
-
-        wiring = self._wiring
+        wiring = self._graph
         if wiring is not self._flow._graph:
             raise FlowError("The flow has changed since this graph was read. Use flow.graph again.")
         if not isinstance(inputs, Mapping):
@@ -63,7 +62,7 @@ class Graph(Queries):
             result = {names.text(k, "an output"): wiring.port(port) for k, port in outputs.items()}
             if not result:
                 raise FlowError("The cut has no outputs. Name at least one port.")
-        return assemble(cutting.cut(wiring, starts, result), self._flow)
+        return self._assemble(cutting.cut(wiring, starts, result), self._flow)
 
     def _with_input_names(self, ports: list[str]) -> dict[str, str]:
         named: dict[str, str] = {}
@@ -72,12 +71,12 @@ class Graph(Queries):
             if not base.isidentifier() or keyword.iskeyword(base) or base == "self":
                 base = f"x_{base}"
             # A node with several outputs may be inside the cut for the sake of another.
-            usable = port if len(getattr(self._wiring.nodes.get(port), "writes", "")) < 2 else None
+            usable = port if len(getattr(self._graph.nodes.get(port), "writes", "")) < 2 else None
 
             def is_taken(name: str, usable: str | None = usable) -> bool:
-                return name in named or (name != usable and self._wiring.has(name))
+                return name in named or (name != usable and self._graph.has(name))
 
-            named[port if port in self._wiring.inputs else names.free(base, is_taken, {})] = port
+            named[port if port in self._graph.inputs else names.free(base, is_taken, {})] = port
         return named
 
 
@@ -85,10 +84,10 @@ class Graph(Queries):
 _in_use: weakref.WeakValueDictionary[tuple[int, int], Graph] = weakref.WeakValueDictionary()
 
 
-def graph_of(flow: "Flow") -> Graph:
+def graph_of(flow: "Flow", assemble: Assemble) -> Graph:
     """The same object each time, until the flow changes."""
-    graph = Graph(flow)
-    return _in_use.setdefault((id(flow), id(graph._wiring)), graph)
+    graph = Graph(flow, assemble)
+    return _in_use.setdefault((id(flow), id(graph._graph)), graph)
 
 
 def _listed(ports: object, role: str) -> list[str]:

@@ -9,13 +9,12 @@ from torch import nn
 
 from .._torch import is_lazy
 from ..errors import FlowError, first_line
-from ..flow.flow import Flow
+from ..flow.flow import Flow, wiring_of
 from ..flow.names import kind_name
-from ..flow.nesting import room_to_watch
 from ..flow.shapes.fakes import FakePass
-from ..flow.shapes.inference import ShapeInference
+from ..flow.shapes.inference import SECOND_SIZE, ShapeInference, merged
 from ..flow.shapes.passes import Cost, Reading
-from ..flow.shapes.real import RealPass, why_not_real
+from ..flow.shapes.real import measure, why_not_real
 from ..flow.shapes.specs import UnknowableError
 from ..routing.records import Record
 from . import tables
@@ -87,7 +86,7 @@ def summary(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
     >>> report.parameters, report.flops, report.rows["linear"].flops
     (58, 960, 640)
     """
-    return _Survey(ShapeInference(flow, example, keywords), timed=False).summary()
+    return _Measurements(ShapeInference(flow, example, keywords), timed=False).summary()
 
 
 def profile(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
@@ -98,47 +97,48 @@ def profile(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
     >>> profile(FlowBuilder(nn.Linear(4, 8)).build(), torch.randn(10, 4)).rows["linear"].seconds > 0
     True
     """
-    trial = ShapeInference(flow, example, keywords)
-    if obstacle := why_not_real(trial.model, trial.example):
+    inference = ShapeInference(flow, example, keywords)
+    if obstacle := why_not_real(inference.model, inference.example):
         raise FlowError(f"The flow can't be timed: {obstacle}.")
-    return _Survey(trial, timed=True).summary()
+    return _Measurements(inference, timed=True).summary()
 
 
-class _Survey:
-    def __init__(self, trial: ShapeInference, timed: bool) -> None:
-        self.trial, self.root = trial, outline(trial.model)
-        watched = {part.path for part, _ in self.root.walk()}
+class _Measurements:
+    """The passes that a summary needs: fake ones, and a real one where those can't tell."""
+
+    def __init__(self, inference: ShapeInference, timed: bool) -> None:
+        self.example, self.root = inference.example, outline(inference.model)
+        paths = {part.path for part, _ in self.root.walk()}
         self.notes: list[str] = []
-        self.fake = self.costs = trial.checked(watched)
-        self.ports = self.fake.ports
-        self.outputs = _outputs(self.fake.readings)
-        if trial.is_free:
-            self._free_the_sizes(watched)
-        self.real, self.routes, self.seconds = None, None, {}
+        self.fake = inference.checked(paths)
+        self.ports, self.outputs = self.fake.ports, _outputs(self.fake.readings)
+        self.costs = _costs(self.fake)
+        if inference.is_free:
+            self._free_the_sizes(inference, paths)
+        self.real, self.seconds = None, dict[str, float]()
         total = self.fake.cost
         depends_on_data = not total.is_whole or total.cheapest != total.costliest
-        if (timed or depends_on_data) and not why_not_real(trial.model, trial.example):
-            assert trial.example is not None
-            with room_to_watch(trial.extent):
-                self.real = RealPass(trial.model, trial.example, watched)
-                self.routes = self.real.count_flops()
-                self.seconds = self.real.time() if timed else {}
+        if (
+            self.example
+            and (timed or depends_on_data)
+            and not why_not_real(self.root.module, self.example)
+        ):
+            self.real, self.seconds = measure(self.root.module, self.example, paths, timed=timed)
             self.ports = self.real.ports | {k: x for k, x in self.ports.items() if x is not None}
             self.outputs = _outputs(self.real.readings) | self.outputs
 
-    def _free_the_sizes(self, watched: set[str]) -> None:
-        trial = self.trial
-        second = trial.run_again(watched)
-        self.ports = trial.merged(self.ports, second.ports)
-        self.outputs = trial.merged(self.outputs, _outputs(second.readings))
-        if any(None in (x.shape or ())[1:] for x in trial.declared.values()):
-            self.costs = FakePass()
-            self.costs.cost.is_whole = False
+    def _free_the_sizes(self, inference: ShapeInference, paths: set[str]) -> None:
+        second = inference.run(FakePass(paths), SECOND_SIZE, SECOND_SIZE)
+        self.ports = merged(self.ports, second.ports)
+        self.outputs = merged(self.outputs, _outputs(second.readings))
+        if inference.has_other_free_sizes:
+            self.costs = {}
             self.notes.append("FLOPs and memory depend on the free dimensions. Pass an example.")
             return
-        self.costs = trial.run(1, watched)
-        if not self.costs.cost.is_whole:  # BatchNorm can't train on one row
-            self.costs = trial.run(1, watched, evaluating=True)
+        one_row = inference.run(FakePass(paths), batch=1)
+        if not one_row.cost.is_whole:  # BatchNorm can't train on one row
+            one_row = inference.run(FakePass(paths, evaluates_norms=True), batch=1)
+        self.costs = _costs(one_row)
         self.notes.append("FLOPs and memory are for a batch of one row.")
 
     def summary(self) -> Summary:
@@ -165,16 +165,15 @@ class _Survey:
             _title=model.graph.name if isinstance(model, Flow) else kind_name(model),
             _notes=[*self.notes, *self._why_unknown()],
             _ports=self.ports,
-            _routes=self.routes,
+            _routes=None if self.real is None else self.real.routes,
         )
 
     def _figures(self, path: str) -> dict[str, Any]:
-        cost = self.costs.readings.get(path, Reading(cost=Cost(is_whole=False))).cost
-        cost = cost if path else self.costs.cost
+        cost = self.costs.get(path, Cost(is_whole=False))
         observed = None
         if self.real is not None:
             observed = self.real.readings.get(path, Reading()).cost.costliest
-        elif self.trial.example is not None and cost.is_whole and cost.cheapest == cost.costliest:
+        elif self.example is not None and cost.is_whole and cost.cheapest == cost.costliest:
             observed = cost.costliest
         own, active = self._sizes[path]
         return {
@@ -191,7 +190,7 @@ class _Survey:
         model = self.root.module
         if not isinstance(model, Flow):
             return {"nodes": len(self.root.parts)}
-        wiring = model._graph
+        wiring = wiring_of(model)
         return {
             "nodes": len(wiring.nodes),
             "edges": sum(len(node.waits_for) for node in wiring.order),
@@ -206,9 +205,13 @@ class _Survey:
             why = first_line(error)[:160]
             why = why if isinstance(error, UnknowableError) else f"{type(error).__name__}: {why}"
             notes.append(f"Fake tensors can't follow {path or 'the model'!r}: {why}.")
-        if self.trial.example is None and not self.fake.failures and not self.fake.cost.is_whole:
+        if self.example is None and not self.fake.failures and not self.fake.cost.is_whole:
             notes.append("For shapes and FLOPs, pass an example or declare the inputs' shapes.")
         return notes
+
+
+def _costs(run: FakePass) -> dict[str, Cost]:
+    return {path: reading.cost for path, reading in run.readings.items()} | {"": run.cost}
 
 
 def _outputs(readings: Mapping[str, Reading]) -> dict[str, Any]:

@@ -325,6 +325,10 @@ def test_nesting_is_limited_and_everything_works_at_the_limit():
     for twin in (flow, copy.deepcopy(flow), pickle.loads(pickle.dumps(flow))):
         assert twin(x) is x
     assert flowroute.summary(flow, x).flops == 0
+    assert flowroute.profile(flow, x).rows["flow." * 126 + "identity"].output.shape == (1,)
+    with flowroute.capture(flow, "flow." * 126 + "identity") as values:
+        flow(x)
+    assert len(values) == 1
     assert flowroute.shapes(flow, x)["flow." * 126 + "identity"].shape == (None,)
     assert flowroute.draw(flow, x).dot.count("subgraph") == 126
     with pytest.raises(FlowError, match="more than 128 levels"):
@@ -352,6 +356,32 @@ def test_edits_from_many_threads_all_land_while_the_flow_is_called():
     for thread in threads:
         thread.join()
     assert (errors, flow(0)) == ([], 80)
+
+
+def test_an_edit_waits_for_no_other_flow_not_even_a_copy(flow):
+    def edit(other):
+        with other.edit() as g:
+            g.remove("dropout", bypass=True)
+
+    with flow.edit():
+        copies = [copy.copy(chain(nn.Dropout(), abs)), copy.deepcopy(flow)]
+        for other in copies:
+            edit(other)
+    assert ["dropout" in x.graph.nodes for x in (flow, *copies)] == [True, False, False]
+
+
+def test_two_flows_cannot_take_each_other_in_at_the_same_time():
+    def meanwhile(x):
+        if flow not in other.children():
+            with other.edit() as g:
+                g.replace("abs", flow)
+        return x
+
+    flow, other = chain(abs, abs, shape=(1,)), chain(abs)
+    with pytest.raises(FlowError, match="contain itself"), flow.edit() as g:  # noqa: PT012
+        g.replace("abs", other)
+        g.replace("abs_1", meanwhile)  # runs in the check of shapes, after the check for cycles
+    assert other(-torch.ones(1)) == 1
 
 
 def test_a_nested_flow_that_comes_to_work_in_place_spares_the_outer_flows_value():

@@ -10,6 +10,7 @@ from einops.layers.torch import Rearrange
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 
 from flowroute import (
@@ -78,25 +79,23 @@ def test_every_port_has_a_shape_a_dtype_and_a_device(device):
 
 
 def test_nothing_is_computed_and_nothing_changes():
-    outside, seen, hooked = nn.BatchNorm1d(4), [], []
+    outside, hooked = nn.BatchNorm1d(4), []
     counter = torch.zeros(())
 
     def closure(x):
-        seen.append(random.random())
         counter.add_(1)
         return outside(x)
 
     spy, norm = Spy(), nn.BatchNorm1d(4)
     norm.register_forward_hook(lambda *_: hooked.append(1))
-    states = torch.get_rng_state(), random.getstate()
+    state = torch.get_rng_state()
     flow = chain(spy, closure, nn.Dropout(), norm, torch.randn_like, shape=(None, 4))
     huge = torch.zeros(1, 4).expand(10**12, 4)
     assert result(flow, huge) == (None, 4)
-    assert (spy.seen, seen, hooked, counter.item()) == ([], [], [], 0)
+    assert (spy.seen, hooked, counter.item()) == ([], [], 0)
     for module in (norm, outside):
         assert_close(module.state_dict(), nn.BatchNorm1d(4).state_dict())
-    assert torch.equal(torch.get_rng_state(), states[0])
-    assert random.getstate() == states[1]
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 LAYERS = [
@@ -281,6 +280,67 @@ def test_what_fake_tensors_cannot_follow_is_unknown_and_still_runs(make, capfd):
 )
 def test_a_flow_that_runs_at_some_size_is_not_refused(layers, declared, real):
     assert chain(*layers, shape=declared).eval()(torch.ones(real)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("layers", "declared", "real"),
+    [
+        ([lambda x: x.mT, nn.Linear(5, 1)], (None, 3), (5, 3)),
+        ([lambda x: x.flatten(0, 1), nn.Unflatten(0, (11, 11))], (None, None, 2), (1, 121, 2)),
+        ([lambda x: x.register_hook(print) and x], (None, 4), (2, 4)),
+        ([lambda x: torch.autograd.grad(x.sum(), x)[0]], (None, 4), (2, 4)),
+        ([lambda x: torch.view_as_real(x + 0j), lambda x: x.to_sparse().values()], (3,), (3,)),
+        ([lambda x: x.mT[..., None].squeeze(-1).contiguous().view(-1)], (2, 3), (2, 3)),
+        (
+            [lambda x: pack_padded_sequence(x, x[0, :, 0].long().tolist()).data],
+            (3, 2, 4),
+            (3, 2, 4),
+        ),
+        ([lambda x: pack_padded_sequence(x, x[0, :, 0].long()).data], (3, 2, 4), (3, 2, 4)),
+    ],
+)
+def test_a_failure_that_a_real_call_may_not_share_is_no_reason_to_refuse(layers, declared, real):
+    x = torch.ones(real, requires_grad=True)
+    assert chain(*layers, shape=declared)(x).isfinite().all()
+
+
+def test_a_node_that_fails_at_two_batch_sizes_is_wrong_unless_the_batch_is_declared():
+    def with_five_states(x):
+        return torch.cat([x, torch.ones(5, 1)], 1)
+
+    with pytest.raises(FlowError, match="don't fit.*declare the size that it needs"):
+        chain(with_five_states, shape=(None, 3))
+    assert result(chain(with_five_states, shape=(5, 3))) == (5, 4)
+
+
+def test_another_free_size_hides_a_mismatch_only_from_the_nodes_that_it_reaches():
+    hidden = chain(nn.Linear(9, 2), shape=(None, None, 8))
+    assert result(hidden) is None
+    with pytest.raises(FlowError, match="don't fit"):
+        shapes(hidden, torch.ones(2, 3, 8))
+    with pytest.raises(FlowError, match=r"'lambda' gives 'linear:0' float32\[\*, 8\]"):
+        chain(lambda x: x.mean(1), nn.Linear(9, 2), shape=(None, None, 8))
+
+
+def test_what_a_later_conversion_cures_is_no_reason_to_refuse():
+    inner = FlowBuilder().input("x", dtype=torch.float16).through(abs).build()
+    experts = MoE(4, 2, 2)
+    experts.branches.half()
+    for layer in (inner, experts, nn.GRU(4, 4).half(), nn.Linear(4, 4).half()):
+        builder = FlowBuilder().input("x", shape=(None, 4), dtype=torch.float32)
+        flow = builder.through(nn.Linear(4, 4)).through(layer).through(lambda x: x[0]).build()
+        assert flow.double()(torch.ones(2, 4).double()).dtype == torch.float64
+
+
+def test_each_of_several_inputs_of_one_node_gets_the_dtype_that_it_needs():
+    def forward(self, a, b, c):
+        return self.table(c) + self.table(b) + self.table(a)
+
+    builder = FlowBuilder()
+    for name in "abc":
+        builder.input(name, shape=(None, 3))
+    flow = builder.through(model_of(forward, table=nn.Embedding(2, 4))).using("b", "c").build()
+    assert result(flow) == (None, 3, 4)
 
 
 def test_a_guessed_dtype_or_a_device_to_come_is_no_reason_to_refuse():

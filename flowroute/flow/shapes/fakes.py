@@ -1,10 +1,13 @@
 """A pass on fake tensors, which have shapes and no data. What fails is noted, and left unknown."""
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
+from concurrent import futures
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,186 +15,312 @@ from torch.overrides import TorchFunctionMode
 
 from ..._paths import below
 from ..._torch import (
+    FakeMode,
     call_without_hooks,
-    fake_tensors,
+    children_of,
     has_forward_hooks,
     is_dtensor,
     is_fake,
     is_lazy,
-    new_fake_mode,
+    with_this_threads_settings,
 )
-from ...errors import FlowError
 from ...experts.grouped import GroupedMLP
 from ...experts.run import check_input as check_experts_input
 from ...experts.run import working_dtype
 from ...graph.wiring import Input, Node
 from ...routing.choice import Routing, read_slots
-from ...routing.gate import Gate
-from ...routing.stepwise import Stepwise
-from ...routing.switch import Switch
-from ..flow import Flow
+from ...routing.routed import Routed
+from ...routing.streams import flatten, unflatten
+from ..base import FlowBase
+from ..interpreter import Observer, outputs_of
 from . import control
-from .fencing import Fencing, fake_like
-from .passes import Counting, Pass, Watcher, flops_per_slot, same_random_state, wrap
-from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
-
-Attempt = tuple[Callable[..., Any], Any, dict[str, Any]]  # a call: function, args and kwargs
+from .model_copy import ModelCopy, Place
+from .passes import Cost, Example, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
+from .real_tensors import RealTensors
+from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+class TorchCall(NamedTuple):
+    function: Any  # a function of torch's, or one of its layers
+    args: Any
+    kwargs: dict[str, Any]
+
+
+class Feed(NamedTuple):
+    target: str  # an input of a node
+    port: str
+    spec: Any
 
 
 @dataclass
 class Failure:
     error: Exception
-    innermost: Attempt | None  # the torch function that raised it, or else the module
-    is_torchs: bool  # a torch function did
-    follows_hook: bool  # a hook that did not run might have changed the shapes
-    feeds: list[tuple[str, str, Any]]  # of the node: each input, the port that feeds it, its spec
+    call: TorchCall | None  # the innermost one that raised the error, if torch raised it
+    feeds: list[Feed]  # of the node that was running
 
 
 class FakePass(Pass):
-    """With `watched` paths it also counts FLOPs and memory. Hooks do not run."""
+    """With `measured` paths it also counts FLOPs and memory. Hooks do not run.
+
+    Args:
+        evaluates_norms: Norms are in evaluation mode, in which they also take a single row.
+        is_lenient: Leave out whatever could make a sound model fail. Norms evaluate, all floats
+            are float32 on the CPU as after a `.to`, and what a hook could change is unknown.
+        takes_one_for_many: A batch of one row stands for any batch.
+    """
 
     def __init__(
         self,
-        watched: Container[str] = (),
+        measured: Container[str] = (),
         *,
-        evaluating: bool = False,
+        evaluates_norms: bool = False,
+        is_lenient: bool = False,
         takes_one_for_many: bool = False,
     ) -> None:
-        super().__init__(watched)
+        super().__init__(measured)
         self.failures: dict[str, Failure] = {}  # the first at each path
         self.reached: set[str] = set()
+        self.tensors_made = 0  # by calls of torch's functions, as a measure of progress
         self.slots: dict[str, int] = {}  # the most branches that a row takes, by switch
         self.takes_one_for_many = takes_one_for_many
-        self._evaluating = evaluating
-        self._mode = new_fake_mode(_refuse_escaped)
-        self._innermost: tuple[Exception, Attempt, bool] | None = None
-        self._skipped_a_hook = False
-        self._feeds: list[tuple[str, str, Any]] = []
-        self._storages: dict[int, Any] = {}  # the weights', and those that have been counted
+        self._evaluates_norms, self._is_lenient = evaluates_norms or is_lenient, is_lenient
+        self._mode = FakeMode()
+        self._raised: tuple[Exception, TorchCall] | None = None
+        self._feeds: Callable[[], list[Feed]] = list
+        self._counted: set[Any] = set()  # the storages of the weights, and those in `cost.memory`
+        self._is_interrupted = False
 
-    @contextlib.contextmanager
-    def modes(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(same_random_state(set()))
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(bool(self._watched)))
-            stack.enter_context(fake_tensors(self._mode))
-            stack.enter_context(Fencing())
-            if self._watched:
-                stack.enter_context(Counting(self))
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _refuse))
-            stack.enter_context(_Blaming(self))
-            yield
+    def run(
+        self,
+        model: nn.Module,
+        example: Example,
+        *,
+        views: Mapping[int, nn.Module],
+        graph_only: bool,
+    ) -> None:
+        """Call a copy of the model. A `TensorSpec` in the example stands for such a tensor.
 
-    def tensor(self, tensor: Tensor) -> Tensor:
-        if (
-            is_lazy(tensor)
-            or is_dtensor(tensor)
-            or tensor.layout != torch.strided
-            or tensor.is_nested
-        ):
-            return UNKNOWN  # type: ignore[no-any-return]
-        fake = self.activation(tensor)
-        self._is_new(fake)
-        return nn.Parameter(fake, fake.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+        `views` has modules to run in the place of the modules with these ids. With `graph_only`,
+        the example is for a flow's graph, whatever a subclass's own `forward` takes.
+        """
 
-    def activation(self, like: Tensor) -> Tensor:
-        return UNKNOWN if like.is_quantized else fake_like(like).requires_grad_(like.requires_grad)
+        def work() -> None:
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(bool(self._measured)),
+                self._noting_failure(""),
+            ):
+                copier = ModelCopy(self._weight, lambda x: _runnable(views.get(id(x), x)))
+                copy: Any = copier.module(model)
+                args, kwargs = self._fake_example(example, copier)
+                self._instrument_all(copier)
+                function = functools.partial(copy._program.function, copy) if graph_only else copy
+                with self._modes():
+                    output = function(*args, **kwargs)
+                    if not isinstance(copy, FlowBase):  # all other ports have a dot in their names
+                        self.ports["input"] = spec_of([*args, *kwargs.values()][0])
+                        self.ports["output"] = spec_of(output)
 
-    def stand_in(self, module: nn.Module) -> nn.Module | None:
-        if isinstance(module, torch.jit.ScriptModule):
-            return _Opaque("it is TorchScript")
-        lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
-        if lazy and any(map(is_lazy, [*module.parameters(), *module.buffers()])):
-            return _Opaque("it is lazy, and has not run yet")
-        return None
-
-    def instrument(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
-        if self._evaluating and getattr(twin, "track_running_stats", False):
-            twin.training = False
-        before, after = has_forward_hooks(twin)
-        control.instrument(self, twin, path)
-        super().instrument(twin, original, path)
-        wrap(twin, "forward", functools.partial(self._forward, before, after))
-        call_without_hooks(twin)
+        self._in_own_thread(work) if self._measured else work()
 
     def attempt(self, path: str | None, function: Callable[[], Any]) -> Any:
         """The function's result, or UNKNOWN if it raises."""
-        self.reached.add(path or "")
-        try:
+        with self._noting_failure(path):
             return function()
-        except Exception as error:
-            blamed, innermost, is_torchs = self._innermost or (None, None, False)
-            if blamed is not error:
-                innermost, is_torchs = None, False
-            failure = Failure(error, innermost, is_torchs, self._skipped_a_hook, self._feeds)
-            self.failures.setdefault(path or "", failure)
-            self.cost.is_whole = False
-            return UNKNOWN
+        return UNKNOWN
 
     def is_by_row(self, choice: Tensor) -> bool:
         """Whether a router or a condition chose for each row, which a batch of one can't tell."""
         return choice.numel() != 1 or (choice.ndim > 0 and self.takes_one_for_many)
 
-    def blame(self, error: Exception, attempt: Attempt, *, is_torchs: bool = False) -> None:
-        if self._innermost is None or self._innermost[0] is not error:
-            self._innermost = error, attempt, is_torchs
+    def _in_own_thread(self, work: Callable[[], None]) -> None:
+        """Python raises `KeyboardInterrupt` in the main thread alone, which here only waits.
 
-    def run_experts(
+        Autograd asks a fake tensor for its device from a C++ function that must not throw, and
+        Python code answers. An interrupt in that code would abort the process.
+        """
+        work = with_this_threads_settings(work)
+        with futures.ThreadPoolExecutor(1) as pool:
+            try:
+                job = pool.submit(contextvars.copy_context().run, work)
+                while not futures.wait([job], timeout=0.05).done:
+                    pass  # not every signal ends a wait
+            finally:
+                self._is_interrupted = True
+        job.result()
+
+    @contextlib.contextmanager
+    def _modes(self) -> Iterator[None]:
+        with self._mode.opened(), contextlib.ExitStack() as stack:
+            if self._measured:
+                stack.enter_context(FlopCounter(self))
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _refuse))
+            with RealTensors(self._mode), _TorchFunctions(self):
+                yield
+
+    @contextlib.contextmanager
+    def _noting_failure(self, path: str | None) -> Iterator[None]:
+        self.reached.add(path or "")
+        try:
+            yield
+        except Exception as error:
+            call = self._raised[1] if self._raised and self._raised[0] is error else None
+            self.failures.setdefault(path or "", Failure(error, call, self._feeds()))
+            self.cost.is_whole = False
+
+    def _note_raised(self, error: Exception, call: TorchCall) -> None:
+        if self._raised is None or self._raised[0] is not error:
+            self._raised = error, call
+
+    def _fake(self, like: Any) -> Any:
+        """For a tensor or a `TensorSpec`."""
+        dtype, device = like.dtype, like.device
+        if isinstance(like, TensorSpec):
+            like = torch.empty(like.shape, device="meta")  # type: ignore[arg-type]
+        is_dense = like.layout == torch.strided and not (like.is_nested or like.is_quantized)
+        if is_lazy(like) or is_dtensor(like) or not is_dense:
+            return UNKNOWN
+        if self._is_lenient:
+            dtype, device = torch.float32 if dtype.is_floating_point else dtype, torch.device("cpu")
+        return self._mode.like(like, dtype, device)
+
+    def _weight(self, tensor: Tensor, _: bool) -> Any:
+        fake = UNKNOWN if is_lazy(tensor) else self._fake(tensor)
+        self._counted.update([] if fake is UNKNOWN else [fake.untyped_storage()])
+        return fake
+
+    def _fake_example(self, example: Example, copier: ModelCopy) -> Any:
+        leaves, structure = flatten(example)
+        fakes = [
+            self._fake(x) if isinstance(x, (Tensor, TensorSpec)) else copier.example(x)
+            for x in leaves
+        ]
+        return unflatten(fakes, structure)
+
+    def _instrument(self, place: Place) -> None:
+        module = place.copy
+        if self._evaluates_norms and getattr(module, "track_running_stats", False):
+            module.training = False
+        control.instrument(self, module, place.path)
+        if type(module).forward.__module__.startswith("torch.nn.") and not children_of(module):
+            wrap(module, "forward", functools.partial(self._run_layer, place.original))
+        super()._instrument(place)
+        if self._is_lenient and any(hooks := has_forward_hooks(module)):
+            wrap(module, "forward", functools.partial(_run_hooked, hooks[0]))
+        call_without_hooks(module)
+
+    def _observer(self, path: str | None, second_calls: dict[str, nn.Module]) -> Observer:
+        return _FakeObserver(self, path, second_calls)
+
+    def _run_layer(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Some of torch's layers check their input before they call a function."""
+        try:
+            return forward(*args, **kwargs)
+        except Exception as error:
+            self._note_raised(error, TorchCall(layer, args, kwargs))
+            raise
+
+    def _run_experts(
         self,
         experts: GroupedMLP,
         _: Any,
         /,
         x: Tensor,
-        index: Tensor,
-        weight: Any,
+        index: Any,
+        weight: Any = None,
         keep: Any = None,
     ) -> Tensor:
-        up = experts._weights().up
+        up: Any = experts.gate_up_proj if experts.gated else experts.up_proj
         check_experts_input(x, up)
         dtype = working_dtype(x)
         slots = read_slots(Routing(index, weight, keep), tuple(x.shape[:-1]), len(experts))
         flops = slots.index.numel() * flops_per_slot(experts)
-        self.cost.cheapest += flops if keep is None else 0
-        self.cost.costliest += flops
+        self.cost.add(Cost(flops if keep is None else 0, flops))
         if up.requires_grad or x.requires_grad:  # it keeps the input and the pre-activations
             self._save(x)
             self.cost.memory += slots.index.numel() * up.shape[1] * dtype.itemsize
-        return (x + up[0, 0]).to(dtype)
-
-    def interpreter(self, flow: Flow, path: str | None, callees: dict[str, nn.Module]) -> Watcher:
-        return _Tolerant(self, flow, path, callees)
-
-    def _forward(self, before: bool, after: bool, forward: Any, /, *args: Any, **kw: Any) -> Any:
-        self._skipped_a_hook |= before
-        try:
-            return forward(*args, **kw)
-        except Exception as error:
-            self.blame(error, (forward, args, kw))
-            raise
-        finally:
-            self._skipped_a_hook |= after
+        return (x + up[0, 0]).to(dtype)  # type: ignore[no-any-return]
 
     def _save(self, tensor: Tensor) -> None:
-        if is_fake(tensor) and tensor.layout == torch.strided and self._is_new(tensor):
-            self.cost.memory += tensor.untyped_storage().nbytes()
-
-    def _is_new(self, tensor: Tensor) -> bool:
-        storage = tensor.untyped_storage()
-        return self._storages.setdefault(id(storage), (storage, mark := object()))[1] is mark
+        if is_fake(tensor) and tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            self.cost.memory += 0 if storage in self._counted else storage.nbytes()
+            self._counted.add(storage)
 
 
-def _refuse_escaped() -> NoReturn:
-    raise FlowError(
-        "This is a fake tensor, which some code kept, perhaps in a global cache, when the shapes "
-        "of a flow were checked. Clear that cache, and pass check=False to build and edit."
-    )
+class _FakeObserver(PortNoter):
+    """Goes on past a node that fails."""
+
+    def __init__(self, run: FakePass, path: str | None, second_calls: dict[str, nn.Module]) -> None:
+        super().__init__(run.ports, path, second_calls)
+        self._run = run
+
+    def check(self, value: Any, declared: Input) -> None:
+        if self._run._is_lenient and declared.dtype and declared.dtype.is_floating_point:
+            declared = dataclasses.replace(declared, dtype=None)
+        if value is not UNKNOWN:
+            super().check(value, declared)
+
+    def call(self, node: Node, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        run, scope = self._run, self._path or ""
+
+        def feeds() -> list[Feed]:
+            return [
+                Feed(below(scope, f"{node.name}:{slot}"), below(scope, port), spec_of(value))
+                for (slot, port), value in zip(node.feeds, [*args, *kwargs.values()], strict=True)
+            ]
+
+        # These hand their keywords on, and a part that can do without them is still worth trying.
+        needed = args if isinstance(module, (FlowBase, Routed)) else [*args, *kwargs.values()]
+        if not any(map(has_unknown, needed)):
+            outer, run._feeds = run._feeds, feeds
+            try:
+                with run._noting_failure(None if self._path is None else below(scope, node.name)):
+                    result = self._second_calls.get(node.name, module).__call__(*args, **kwargs)
+                    return (
+                        [result] * len(node.writes)
+                        if result is UNKNOWN
+                        else outputs_of(node, result)
+                    )
+            finally:
+                run._feeds = outer
+        run.cost.is_whole = False
+        return [UNKNOWN] * len(node.writes)
 
 
-def _refuse(_: None) -> NoReturn:
-    raise UnknowableError("it runs a backward pass")
+class _TorchFunctions(TorchFunctionMode):
+    """Sees each call of a torch function, and notes which call an error came from."""
+
+    def __init__(self, run: FakePass) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._run._is_interrupted:
+            raise KeyboardInterrupt
+        try:
+            if func is nn.functional.embedding and args[0].is_floating_point():
+                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
+            if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
+                result = self._one_step(func, args)
+            else:
+                result = func(*args, **(kwargs or {}))
+        except Exception as error:
+            self._run._note_raised(error, TorchCall(func, args, kwargs or {}))
+            raise
+        self._run.tensors_made += isinstance(result, Tensor)
+        return result
+
+    def _one_step(self, func: Any, args: tuple[Any, ...]) -> Any:
+        """On fake tensors a recurrent layer is a slow loop, in which one step is like any other."""
+        x, *others, batch_first = args
+        time, length = int(batch_first), x.shape[int(batch_first)]
+        with self._run.apart() as cost:
+            step, *states = func(x.narrow(time, 0, 1).clone(), *others, batch_first)
+        self._run.cost.add(cost, length, length)
+        return step.repeat_interleave(length, time), *states
 
 
 class _Opaque(nn.Module):
@@ -203,76 +332,21 @@ class _Opaque(nn.Module):
         raise UnknowableError(self.reason)
 
 
-class _Tolerant(Watcher):
-    """Goes on past a node that fails."""
-
-    run_of: FakePass
-
-    def run(self, inputs: dict[str, Any]) -> Any:
-        run, wiring = self.run_of, self.wiring
-        # Whose values a hook that did not run might have changed
-        self._doubtful = set(wiring.inputs) if run._skipped_a_hook else set()
-        result = super().run(inputs)
-        run._skipped_a_hook = any(port.owner in self._doubtful for port in wiring.results)
-        return result
-
-    def check(self, value: Any, declared: Input) -> None:
-        if value is not UNKNOWN:
-            super().check(value, declared)
-
-    def call(self, node: Node, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        run = self.run_of
-        # These hand their keywords on, and a part that can do without them is still worth trying.
-        needed = args if isinstance(module, (Flow, Switch, Stepwise, Gate)) else [args, kwargs]
-        if has_unknown(needed):
-            run.cost.is_whole = False
-            return UNKNOWN
-        outer, scope = run._feeds, self.path or ""
-        run._feeds = [
-            (below(scope, f"{node.name}:{slot}"), below(scope, port), spec_of(value))
-            for (slot, port), value in zip(node.feeds, [*args, *kwargs.values()], strict=True)
-        ]
-        run._skipped_a_hook = any(port.owner in self._doubtful for port in node.reads)
-
-        def attempt() -> Any:
-            result = Watcher.call(self, node, module, args, kwargs)
-            if node.outputs is not None and result is not UNKNOWN:
-                Watcher.unpack(self, result, node.outputs)
-            return result
-
-        try:
-            return run.attempt(None if self.path is None else below(scope, node.name), attempt)
-        finally:
-            run._feeds = outer
-            self._doubtful.update([node.name] if run._skipped_a_hook else [])
-
-    def unpack(self, result: Any, names: tuple[str, ...]) -> Any:
-        return [UNKNOWN] * len(names) if result is UNKNOWN else super().unpack(result, names)
+def _runnable(module: nn.Module) -> nn.Module:
+    """The module, or a stand-in if it can't run on fake tensors."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return _Opaque("it is TorchScript")
+    may_be_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
+    if may_be_lazy and any(map(is_lazy, [*module.parameters(), *module.buffers()])):
+        return _Opaque("it is lazy, and has not run yet")
+    return module
 
 
-class _Blaming(TorchFunctionMode):
-    """Notes which torch function an error came from, to try it again at other sizes."""
+def _run_hooked(has_pre_hook: bool, forward: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    if not has_pre_hook:
+        forward(*args, **kwargs)
+    raise UnknowableError("a hook may change its shapes")
 
-    def __init__(self, run: FakePass) -> None:
-        super().__init__()
-        self._run = run
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            if func is nn.functional.embedding and args[0].is_floating_point():
-                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
-            if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
-                return self._one_step(func, args)
-            return func(*args, **(kwargs or {}))
-        except Exception as error:
-            self._run.blame(error, (func, args, kwargs or {}), is_torchs=True)
-            raise
-
-    def _one_step(self, func: Any, args: tuple[Any, ...]) -> Any:
-        """On fake tensors a recurrent layer is a slow loop, in which one step is like any other."""
-        x, *others, batch_first = args
-        time, length = int(batch_first), x.shape[int(batch_first)]
-        with self._run.apart() as cost:
-            step, *states = func(x.narrow(time, 0, 1).clone(), *others, batch_first)
-        self._run.cost.add(cost, length, length)
-        return step.repeat_interleave(length, time), *states
+def _refuse(_: None) -> NoReturn:
+    raise UnknowableError("it runs a backward pass")

@@ -5,7 +5,7 @@ by running twice at different sizes, and seeing which dimensions follow.
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,25 +17,16 @@ from ...errors import FlowError, MissingKeyError, kind_of, suggest
 from ...graph.wiring import Input, Wiring
 from ...routing.streams import flatten, unflatten
 from .. import nesting
-from ..flow import Flow
-from ..inputs import check_input, is_constrained
-from ..interpreter import bind
+from ..base import FlowBase, runs_only_its_graph
+from ..interpreter import Observer, bind
 from ..parts import parts_of
-from . import verdict
+from . import mismatch
 from .fakes import FakePass
-from .model_copy import EXAMPLE_REACH
-from .specs import UNKNOWN, describe, spec_of, with_free_dimensions
+from .passes import Example
+from .specs import UNKNOWN, TensorSpec, describe, with_free_dimensions
 
-# For free dimensions: sizes that halve often, and then two extremes to test a failure against.
-_SIZES = (32, 96)
-_EXTREMES = (768, 1)
-# Which of the dimensions of an example's tensor that are as large as the batch are the batch
-_BATCH_RULES: tuple[Callable[[list[int], bool], list[int]], ...] = (
-    lambda dims, is_first: [dim for dim in dims if dim == 0],
-    lambda dims, is_first: [0] if is_first else [],
-    lambda dims, is_first: dims[:1],
-    lambda dims, is_first: [0] if is_first else dims[-1:],
-)
+# Sizes for free dimensions. All of them halve often, and the largest has every divisor up to 8.
+_FIRST, SECOND_SIZE, _LARGE = 32, 96, 6720
 
 
 class Shapes(Mapping[str, Any]):
@@ -76,11 +67,11 @@ def shapes(flow: nn.Module, /, *example: Any, **keywords: Any) -> Shapes:
     'linear': float32[*, 3, 8]
     'flatten': float32[*, 24]
     """
-    trial = ShapeInference(flow, example, keywords)
-    found = trial.with_free_dimensions(trial.checked())
+    inference = ShapeInference(flow, example, keywords)
+    found = inference.with_free_dimensions(inference.checked())
     specs: dict[str, Any] = {}
     aliases: dict[str, str] = {}
-    for path, wiring in _wirings(trial.model, ""):
+    for path, wiring in _wirings(inference.model, ""):
         for address in wiring.addresses():
             port = below(path, wiring.port(address))
             specs[port] = found.get(port)
@@ -91,14 +82,10 @@ def shapes(flow: nn.Module, /, *example: Any, **keywords: Any) -> Shapes:
 def _wirings(module: nn.Module, path: str) -> Iterator[tuple[str, Wiring]]:
     """Of each flow in the module, at each of its places."""
     module = unwrap(module)
-    if isinstance(module, Flow):
+    if isinstance(module, FlowBase):
         yield path, module._graph
     for name, part in parts_of(module):
         yield from _wirings(part, below(path, name))
-
-
-def check_declared(flow: Flow) -> None:
-    ShapeInference(flow, (), {}).checked()
 
 
 class ShapeInference:
@@ -112,138 +99,154 @@ class ShapeInference:
         views: Mapping[int, nn.Module] | None = None,
     ) -> None:
         """`views` has flows to run in the place of the modules with these ids."""
-        self._views = views or {}
-        self._batch_rule = _BATCH_RULES[0]
         if not isinstance(model, nn.Module):
             raise FlowError(f"The flow is {kind_of(model)}. Pass a Flow, or a module.")
-        self.extent = nesting.require_inspectable(model)
-        self.model = unwrap(model)
+        nesting.require_inspectable(model)
+        self.model, self._views = unwrap(model), views or {}
         self.example = (args, kwargs) if args or kwargs else None
-        is_flow = isinstance(self.model, Flow)
+        is_flow = isinstance(self.model, FlowBase)
         self.declared: Mapping[str, Input] = self.model._graph.inputs if is_flow else {}
-        if self.example is not None and type(self.model).forward is Flow.forward:
-            check_example(self.model, args, kwargs)
+        if self.example is not None and runs_only_its_graph(self.model):
+            _check_example(self.model, args, kwargs)
         tensors = itertools.chain(model.parameters(), model.buffers())
-        first = next((x for x in tensors if x.is_floating_point()), None)
-        self._device = torch.get_default_device() if first is None else first.device
-        usual = torch.get_default_dtype() if first is None else first.dtype
-        shaped = [x for x in self.declared.values() if x.shape is not None]
-        self._guesses = {x.name: usual for x in shaped if x.dtype is None}
-        self.is_free = self.example is None and any(None in (x.shape or ()) for x in shaped)
+        weight = next((x for x in tensors if x.is_floating_point()), None)
+        self._device = torch.get_default_device() if weight is None else weight.device
+        usual = torch.get_default_dtype() if weight is None else weight.dtype
+        used = {} if self.example else self.declared
+        shapes = {name: x.shape for name, x in used.items() if x.shape is not None}
+        self._open_dtypes = {name: usual for name in shapes if used[name].dtype is None}
+        self.has_free_batch = any(None in shape[:1] for shape in shapes.values())
+        self.has_other_free_sizes = any(None in shape[1:] for shape in shapes.values())
+        self.is_free = self.has_free_batch or self.has_other_free_sizes
 
-    def checked(self, watched: Container[str] = ()) -> FakePass:
+    def specs(self) -> dict[str, Any]:
+        """What each port holds, by dotted path. Past a node that fails, that is None."""
+        return self.with_free_dimensions(self.first())
+
+    def checked(self, measured: Container[str] = ()) -> FakePass:
         """The first pass, unless it shows that the shapes don't fit."""
-        first = self.first(watched)
-        suspects = [path for path, x in first.failures.items() if verdict.is_about_shapes(x)]
-        if suspects:
-            # With norms in evaluation mode: in training they refuse a batch that they could serve.
-            sizes = (*_SIZES, *_EXTREMES) if self.is_free else _SIZES[:1]
-            # A free batch that happens to be one row does not make a choice per row go away.
-            options = {"evaluating": True, "takes_one_for_many": self.is_free}
-            runs = [self.run(size, (), **options) for size in sizes]
-            with nesting.room_to_watch(self.extent):
-                for path in suspects:
-                    verdict.require_fit(path, runs, sizes_are_free=self.is_free)
+        first = self.first(measured)
+        for failure in first.failures.values():
+            if isinstance(failure.error, RecursionError):
+                raise nesting.too_deep_to_inspect() from failure.error
+        self.require_fit(first)
         return first
 
+    def first(self, measured: Container[str] = ()) -> FakePass:
+        """An input with no declared dtype is taken for floats, unless another type gets further."""
+        best = self.run(FakePass(measured))
+        untried = list(itertools.product(self._open_dtypes, (torch.int64, torch.bool)))
+        candidates = list(untried)
+        while candidates and any(map(mismatch.is_suspect, best.failures.values())):
+            name, dtype = candidate = candidates.pop(0)
+            before, self._open_dtypes[name] = self._open_dtypes[name], dtype
+            other = self.run(FakePass(measured))
+            if _gets_further(other, best):
+                untried.remove(candidate)
+                best, candidates = other, list(untried)
+            else:
+                self._open_dtypes[name] = before
+        return best
+
+    def require_fit(self, first: FakePass) -> None:
+        """Refuse a node that fails whatever the batch size, and that no other free size reaches."""
+        suspects = {path: x for path, x in first.failures.items() if mismatch.is_suspect(x)}
+        if not suspects:
+            return
+
+        def again(batch: int, others: int) -> FakePass:
+            run = FakePass(is_lenient=True, takes_one_for_many=self.has_free_batch)
+            return self.run(run, batch, others)
+
+        by_batch = [again(size, _FIRST) for size in (_LARGE, 1)[: 1 + self.has_free_batch]]
+        by_others = [again(_FIRST, size) for size in (_LARGE, 1) if self.has_other_free_sizes]
+        for path, failure in suspects.items():
+            if (
+                mismatch.fails_again(path, failure, by_batch, from_dim=1)
+                and mismatch.fails_again(path, failure, by_others, from_dim=0)
+                and (failure.call is None or mismatch.fails_for_real(failure.call))
+            ):
+                other = by_batch[0].failures[path]
+                raise mismatch.mismatch_error(path, failure, other) from failure.error
+
     def with_free_dimensions(self, first: FakePass) -> dict[str, Any]:
-        """The specs of the first pass, by port."""
-        if self.example is None and not self.is_free:
-            return first.ports
+        """The specs of the first pass by port, with None for each size that is free."""
         if self.example is None:
-            return self.merged(first.ports, self.run_again().ports)
-        for self._batch_rule in _BATCH_RULES:
-            second = self.run_again()
+            second = self.run(FakePass(), SECOND_SIZE, SECOND_SIZE) if self.is_free else first
+            return merged(first.ports, second.ports)
+        for example in _with_double_batch(self.example):
+            second = FakePass()
+            second.run(self.model, example, views=self._views, graph_only=False)
             if _passed(second) >= _passed(first):
-                return self.merged(first.ports, second.ports)
+                free = merged(first.ports, second.ports)
+                return {port: free[port] or spec for port, spec in first.ports.items()}
         return first.ports  # it runs at no other size
 
-    def run_again(self, watched: Container[str] = ()) -> FakePass:
-        """A pass at other sizes than the first."""
-        return self.run(_SIZES[1], watched)
-
-    def merged(self, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-        merged = {key: with_free_dimensions(spec, second.get(key)) for key, spec in first.items()}
-        # An example's own sizes hold, even where no others do.
-        return {key: merged[key] or first[key] for key in first} if self.example else merged
-
-    def run(self, size: int = _SIZES[0], watched: Container[str] = (), **options: bool) -> FakePass:
-        """One pass with free dimensions of this size. An example is the first size as it is."""
-        run = FakePass(watched, **options)
-        with nesting.room_to_watch(self.extent), run.modes():
-            run.attempt("", lambda: self._call(run, size))
+    def run(self, run: FakePass, batch: int = _FIRST, others: int = _FIRST) -> FakePass:
+        """Make a pass on the example as it is, or on declared inputs with these free sizes."""
+        if self.example is not None:
+            run.run(self.model, self.example, views=self._views, graph_only=False)
+        elif isinstance(self.model, FlowBase):
+            inputs = {name: UNKNOWN for name, x in self.declared.items() if x.is_required}
+            for name, x in self.declared.items():
+                if x.shape is not None:
+                    sizes = (batch, *[others] * len(x.shape))
+                    shape = tuple(
+                        b if a is None else a for a, b in zip(x.shape, sizes, strict=False)
+                    )
+                    inputs[name] = TensorSpec(
+                        shape, x.dtype or self._open_dtypes[name], self._device
+                    )
+            run.run(self.model, ((), inputs), views=self._views, graph_only=True)
         return run
 
-    def _call(self, run: FakePass, size: int) -> Any:
-        run.views = self._views
-        twin: Any = run.module(self.model, "")
-        if self.example is not None:
-            args, kwargs = self._fake_example(run, is_resized=size != _SIZES[0])
-            out = twin(*args, **kwargs)
-            if not isinstance(twin, Flow):  # then all other ports have a dot in their names
-                run.ports |= {
-                    "input": spec_of([*args, *kwargs.values()][0]),
-                    "output": spec_of(out),
-                }
-            return out
-        if not isinstance(twin, Flow):
-            return UNKNOWN
-        inputs = {}
-        for name, declared in self.declared.items():
-            if declared.shape is not None:
-                shape = [size if n is None else n for n in declared.shape]
-                dtype = declared.dtype or self._guesses[name]
-                inputs[name] = torch.empty(shape, dtype=dtype, device=self._device)
-            elif declared.is_required:
-                inputs[name] = UNKNOWN
-        # The declared inputs are the graph's, whatever a subclass's own forward takes.
-        return twin._program.function(twin, **inputs)
 
-    def _fake_example(self, run: FakePass, is_resized: bool) -> Any:
-        leaves, structure = flatten(self.example)
-        first = next((x for x in leaves if isinstance(x, Tensor) and x.ndim), None)
-        run.reach = EXAMPLE_REACH
-
-        def fake(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return run.value(leaf)
-            if is_resized and first is not None:
-                batches = [dim for dim, size in enumerate(leaf.shape) if size == first.shape[0]]
-                dims = self._batch_rule(batches, leaf is first)
-                shape = [2 * n or 2 if dim in dims else n for dim, n in enumerate(leaf.shape)]
-                return torch.empty(shape, dtype=leaf.dtype, device=leaf.device)
-            return run.activation(leaf) if leaf.layout == torch.strided else UNKNOWN
-
-        return unflatten([fake(leaf) for leaf in leaves], structure)
-
-    def first(self, watched: Container[str] = ()) -> FakePass:
-        """An input with no declared dtype is taken for floats, unless integers get further."""
-        best = self.run(watched=watched)
-        guessed = [] if self.example else list(self._guesses)
-        for name, dtype in itertools.product(guessed, (torch.int64, torch.bool)):
-            if not best.failures:
-                break
-            before, self._guesses[name] = self._guesses[name], dtype
-            other = self.run(watched=watched)
-            if _passed(other) > _passed(best):
-                best = other
-            else:
-                self._guesses[name] = before
-        return best
+def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The specs of one pass, free wherever those of a pass at other sizes differ."""
+    return {key: with_free_dimensions(spec, second.get(key)) for key, spec in first.items()}
 
 
 def _passed(run: FakePass) -> set[str]:
     return run.reached - run.failures.keys()
 
 
-def check_example(flow: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _gets_further(a: FakePass, b: FakePass) -> bool:
+    """It passes more nodes, or else more of the node at which both fail."""
+    return _passed(a) > _passed(b) or (_passed(a) == _passed(b) and a.tensors_made > b.tensors_made)
+
+
+def _with_double_batch(example: Example) -> Iterator[Example]:
+    """The ways to double an example's batch, which is the first dimension of its first tensor.
+
+    Another tensor may have the batch elsewhere, as a recurrent state does, or not at all.
+    """
+    leaves, structure = flatten(example)
+    tensors = {at: x for at, x in enumerate(leaves) if isinstance(x, Tensor) and x.ndim}
+    if not tensors:
+        return
+    first, *others = tensors
+    size = tensors[first].shape[0]
+    alike = {at: [dim for dim, n in enumerate(tensors[at].shape) if n == size] for at in others}
+    ways = [
+        [(at, 0) for at in others if 0 in alike[at]],
+        [],
+        [(at, dims[0]) for at, dims in alike.items() if dims],
+        [(at, dims[-1]) for at, dims in alike.items() if dims],
+    ]
+    for way in dict.fromkeys(map(tuple, ways)):
+        doubled = list(leaves)
+        for at, dim in [(first, 0), *way]:
+            x = tensors[at]
+            shape = (*x.shape[:dim], 2 * size or 2, *x.shape[dim + 1 :])
+            doubled[at] = TensorSpec(shape, x.dtype, x.device)
+        yield unflatten(doubled, structure)
+
+
+def _check_example(flow: FlowBase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     try:
-        given = bind(flow, args, kwargs)
+        bind(flow, args, kwargs, Observer())
     except TypeError as error:
         raise FlowError(
             f"The example does not suit the flow: {error}. Pass its inputs, "
             f"{list(flow._graph.inputs)}, as you would call it."
         ) from None
-    for name, declared in flow._graph.inputs.items():
-        if is_constrained(declared):
-            check_input(given[name], declared)

@@ -1,6 +1,7 @@
 """A copy of a model to try things on, which shares no state that a forward pass may change.
 
-A deep copy would copy the weights, and whatever else a module refers to, such as its trainer.
+`copy.deepcopy` would follow a reference to a trainer as far as it leads, run the `__getstate__` of
+all that it meets, and give a module one copy for all of its places.
 """
 
 import collections
@@ -9,166 +10,144 @@ import functools
 import operator
 import random
 import sys
-from collections.abc import Callable, Mapping
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._paths import below
-from ..._torch import HOOKS, children_of, unwrap
+from ..._torch import HOOKS, children_of, uncompiled, unwrap
+from ...routing.streams import flatten, unflatten
 
-_REACH = 2  # how many plain objects deep to copy. A trainer leads to everything.
-EXAMPLE_REACH = 8
-_SEQUENCES = (list, set, collections.deque)
-_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+# How many plain objects deep to copy: in a module's attributes, and in an example
+_DEPTH, _EXAMPLE_DEPTH = 2, 8
+_ATOMS = frozenset([bool, int, float, str, type(None)])
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_CONTAINERS = frozenset([*_DICTS, list, set, collections.deque])
+
+
+class Place(NamedTuple):
+    path: str | None  # None for a module that is no child, but that an attribute refers to
+    original: nn.Module
+    copy: nn.Module
 
 
 class ModelCopy:
-    """A module gets a twin for each place that it stands in, so that each twin has one path."""
+    """Copies modules and their attributes. Functions, and so their closures, are shared.
 
-    def __init__(self) -> None:
-        self._made: dict[int, tuple[Any, Any]] = {}  # the original, to keep its id, and the twin
-        self.views: Mapping[int, nn.Module] = {}  # to copy in the place of the module with this id
-        self.reach = _REACH
+    A module gets a copy for each place that it stands in, so that each copy has one path.
+    """
 
-    def tensor(self, tensor: Tensor) -> Tensor:
-        raise NotImplementedError
+    def __init__(
+        self,
+        copy_tensor: Callable[[Tensor, bool], Any],
+        substitute: Callable[[nn.Module], nn.Module] = lambda module: module,
+    ) -> None:
+        """`copy_tensor` is told whether the tensor lies in a plain object, such as a trainer.
 
-    def stand_in(self, module: nn.Module) -> nn.Module | None:
-        """What takes the place of a module that can't have a twin."""
-        raise NotImplementedError
+        `substitute` gives the module to copy in the place of another.
+        """
+        self.places: list[Place] = []
+        self._copy_tensor, self._substitute = copy_tensor, substitute
+        self._copies: dict[int, tuple[Any, Any]] = {}  # the original, to keep its id, and the copy
 
-    def instrument(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
-        """Finish a twin. It has no path if only an attribute or a closure refers to it."""
-        raise NotImplementedError
+    def module(self, module: nn.Module, path: str | None = "") -> nn.Module:
+        original = self._substitute(unwrap(module))
+        if isinstance(original, torch.jit.ScriptModule):  # its state is in C++
+            return copy.deepcopy(original)
+        new: nn.Module = self._remember(original, object.__new__(type(original)))
+        children = {
+            name: self.value(x) if path is None or x is None else self.module(x, below(path, name))
+            for name, x in children_of(original).items()
+        }
+        state = vars(original) | {"_modules": None, "_compiled_call_impl": None}
+        # A hook that is a method of a plain object still reports to that very object.
+        state = {k: self.value(x, 0 if k in HOOKS else _DEPTH) for k, x in state.items()}
+        vars(new).update(state, _modules=children)
+        self.places.append(Place(path, original, new))
+        return new
 
-    def module(self, module: nn.Module, path: str | None) -> nn.Module:
-        module = unwrap(module)
-        module = self.views.get(id(module), module)
-        if (stand_in := self.stand_in(module)) is not None:
-            return stand_in
-        twin: nn.Module = object.__new__(type(module))
-        self._made[id(module)] = module, twin
-        state, children = vars(twin), dict[str, Any]()
-        state.update(vars(module), _modules=children, _compiled_call_impl=None)
-        for name, child in children_of(module).items():
-            if path is None or child is None:
-                children[name] = self.value(child)
-            else:
-                children[name] = self.module(child, below(path, name))
-        for name, value in vars(module).items():
-            if name in HOOKS:
-                state[name] = value.copy()
-            elif name not in ("_modules", "_compiled_call_impl"):
-                state[name] = self.value(value)
-        self.instrument(twin, module, path)
-        return twin
+    def example(self, example: Any) -> Any:
+        leaves, structure = flatten(example)
+        return unflatten([self.value(leaf, _EXAMPLE_DEPTH) for leaf in leaves], structure)
 
-    def value(self, value: Any) -> Any:
+    def value(self, value: Any, depth: int = _DEPTH) -> Any:
         kind = type(value)
-        if kind in (bool, int, float, str) or value is None:
+        if kind in _ATOMS:
             return value
-        if kind in _MAPPINGS and not value:
-            return value.copy()
-        if id(value) in self._made:
-            return self._made[id(value)][1]
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        if kind in _CONTAINERS:
+            return self._filled(value.copy(), value, depth) if value else value.copy()
         if isinstance(value, nn.Module):
             return self.module(value, None)
         if isinstance(value, Tensor):
-            return self._remember(value, self.tensor(value))
-        if kind in _MAPPINGS:
-            return self._fill(self._remember(value, value.copy()), value)
-        if kind is list:
-            twin = self._remember(value, [])
-            twin += map(self.value, value)
-            return twin
-        if kind in _SEQUENCES:
-            return self._remember(value, value.copy())
+            return self._remember(value, self._copy_tensor(value, depth < _DEPTH))
         if kind is tuple:
-            items = tuple(map(self.value, value))
+            items = tuple(self.value(item, depth) for item in value)
             return value if all(map(operator.is_, items, value)) else items
+        if kind is FunctionType:
+            return uncompiled(value)
         if kind is MethodType:
-            return MethodType(value.__func__, self.value(value.__self__))
+            return MethodType(uncompiled(value.__func__), self.value(value.__self__, depth))
         if kind is functools.partial:
-            args, keywords = self.value(value.args), self.value(value.keywords)
-            return functools.partial(self.value(value.func), *args, **keywords)
+            function, args, keywords = self.value((value.func, value.args, value.keywords), depth)
+            return functools.partial(function, *args, **keywords)
         if is_generator(value):
             return self._remember(value, copy.deepcopy(value))
-        return self._function(value) if kind is FunctionType else self._object(value)
+        return self._object(value, depth - 1) if depth and _is_plain(kind) else value
 
-    def _fill(self, twin: Any, mapping: Any) -> Any:
-        items = [(self.value(key), self.value(item)) for key, item in mapping.items()]
-        twin.clear()
-        twin.update(items)
-        return twin
-
-    def _object(self, value: Any) -> Any:
+    def _object(self, value: Any, depth: int) -> Any:
         """A user's plain object, such as a cache of keys and values."""
         cls: Any = type(value)
-        package = cls.__module__.partition(".")[0]
-        is_foreign = package in sys.stdlib_module_names or package in ("torch", "flowroute")
-        is_container = cls.__new__ in (dict.__new__, list.__new__) and not isinstance(
-            value, collections.OrderedDict
-        )
-        is_plain = (cls.__new__ is object.__new__ or is_container) and not hasattr(cls, "__del__")
-        if not self.reach or not (cls is SimpleNamespace or (is_plain and not is_foreign)):
-            return value
         attributes = attributes_of(value)
-        if not attributes and not is_container and cls is not SimpleNamespace:
+        if not attributes and not isinstance(value, (dict, list, SimpleNamespace)):
             return value  # it may be a marker, known by its identity
-        twin = self._remember(value, cls.__new__(cls))
-        self.reach -= 1
-        twins = {name: self.value(x) for name, x in attributes.items()}
-        if isinstance(value, dict):
-            dict.update(twin, self._fill({}, value))
-        elif isinstance(value, list):
-            list.extend(twin, map(self.value, value))
-        self.reach += 1
+        new = self._filled(cls.__new__(cls), value, depth)
+        copies = {name: self.value(x, depth) for name, x in attributes.items()}
         is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-        if is_frozen and all(twins[name] is x for name, x in attributes.items()):
+        if is_frozen and all(copies[name] is x for name, x in attributes.items()):
             return self._remember(value, value)  # nothing in it can change
-        for name, x in twins.items():
-            object.__setattr__(twin, name, x)
-        return twin
+        for name, x in copies.items():
+            object.__setattr__(new, name, x)
+        return new
 
-    def _function(self, function: FunctionType) -> Callable[..., Any]:
-        """The same code, over twins of the variables of its closure and of its mutable globals."""
-        if (function.__module__ or "").partition(".")[0] == "torch":
-            return function
-        scope = function.__globals__
-        stateful = (nn.Module, *_SEQUENCES, *_MAPPINGS)
-        used = [
-            name for name in function.__code__.co_names if isinstance(scope.get(name), stateful)
-        ]
-        scope = dict(scope) if used else scope
-        cells = tuple(CellType() for _ in function.__closure__ or ())
-        twin = self._remember(function, FunctionType(function.__code__, scope, closure=cells))
-        vars(twin).update(vars(function))
-        twin.__defaults__ = self.value(function.__defaults__)
-        twin.__kwdefaults__ = self.value(function.__kwdefaults__)
-        for name in used:
-            scope[name] = self.value(scope[name])
-        for cell, source in zip(cells, function.__closure__ or (), strict=True):
-            if source != CellType():  # else the variable has no value yet
-                cell.cell_contents = self.value(source.cell_contents)
-        return twin  # type: ignore[no-any-return]
+    def _filled(self, new: Any, value: Any, depth: int) -> Any:
+        """`new`, with copies of the items of `value`, if that is a dict or a list."""
+        self._remember(value, new)
+        if isinstance(value, dict):
+            base: Any = collections.OrderedDict if type(new) is collections.OrderedDict else dict
+            base.clear(new)
+            base.update(
+                new, [(self.value(k, depth), self.value(x, depth)) for k, x in value.items()]
+            )
+        elif isinstance(value, list):
+            list.__init__(new, [self.value(item, depth) for item in value])
+        return new
 
-    def _remember(self, original: Any, twin: Any) -> Any:
-        self._made[id(original)] = original, twin
-        return twin
+    def _remember(self, original: Any, new: Any) -> Any:
+        self._copies[id(original)] = original, new
+        return new
+
+
+def _is_plain(cls: Any) -> bool:
+    """Whether it is a user's class whose attributes and items are all of its state."""
+    package = cls.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("torch", "flowroute"):
+        return cls is SimpleNamespace
+    is_built_plainly = cls.__new__ in (object.__new__, dict.__new__, list.__new__)
+    is_ordered = issubclass(cls, collections.OrderedDict)
+    return is_built_plainly and not is_ordered and not hasattr(cls, "__del__")
 
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Those in its `__dict__`, and those in its slots."""
     members = (x for cls in type(value).__mro__ for x in vars(cls).values())
-    slots = [
-        x.__name__ for x in members if type(x) is MemberDescriptorType and x.__name__[:2] != "__"
-    ]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | dict(
-        getattr(value, "__dict__", {})
-    )
+    slots = [x.__name__ for x in members if type(x) is MemberDescriptorType]
+    filled = {x: getattr(value, x) for x in slots if x[:2] != "__" and hasattr(value, x)}
+    return filled | dict(getattr(value, "__dict__", {}))
 
 
 def is_generator(value: object) -> bool:

@@ -1,29 +1,29 @@
-"""One pass through the twin of a model, which notes what each port held and each module cost."""
+"""One pass through a copy of a model, which notes what each port held and each module cost."""
 
 import contextlib
 import dataclasses
 import functools
-import inspect
 import random
 import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._paths import below
-from ..._torch import TorchDispatchMode, children_of
+from ..._torch import TorchDispatchMode, children_of, flop_formulas
 from ...experts.grouped import GroupedMLP
 from ...graph.wiring import Node, Port
 from ...routing import keywords
-from ..flow import Flow
-from ..interpreter import Interpreter, bind
+from ..base import FlowBase
+from ..interpreter import Observer, interpreter, outputs_of
 from ..members import module_at
-from .model_copy import ModelCopy
+from .model_copy import ModelCopy, Place
 from .specs import spec_of
+
+Example = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and the keywords of a call
 
 
 @dataclass
@@ -47,17 +47,17 @@ class Reading:
 
     output: Any = None  # a spec, from its first call
     cost: Cost = field(default_factory=Cost)
-    seconds: float = 0.0
     calls: int = 0
 
 
-class Pass(ModelCopy):
-    def __init__(self, watched: Container[str]) -> None:
-        super().__init__()
+class Pass:
+    """What the fake and the real pass share. The modules at the `measured` paths get readings."""
+
+    def __init__(self, measured: Container[str]) -> None:
         self.ports: dict[str, Any] = {}  # specs, by dotted path
-        self.readings: dict[str, Reading] = {}  # of the `watched` paths
-        self.cost = Cost()  # of the innermost `apart` so far
-        self._watched = watched
+        self.readings: dict[str, Reading] = {}  # by path
+        self.cost = Cost()  # of the innermost `apart` block so far
+        self._measured = measured
         self._repeats = (1, 1)  # how often that cost is paid, at least and at most
 
     @contextlib.contextmanager
@@ -70,52 +70,39 @@ class Pass(ModelCopy):
         finally:
             self.cost, self._repeats = outer, repeats
 
-    def count(self, flops: int) -> None:
-        self.cost.cheapest += flops
-        self.cost.costliest += flops
+    def _instrument_all(self, copier: ModelCopy) -> None:
+        for place in copier.places:  # the list grows with the second calls
+            if isinstance(flow := place.copy, FlowBase):
+                observer = self._observer(place.path, _second_calls(place, copier))
+                function = functools.wraps(flow._program.function)(interpreter(observer))
+                flow._program = dataclasses.replace(flow._program, function=function)
+            self._instrument(place)
 
-    def instrument(self, twin: nn.Module, original: nn.Module, path: str | None) -> None:
-        if isinstance(twin, Flow):
-            self._interpret(twin, original, path)
-        if isinstance(twin, GroupedMLP):
-            wrap(twin, "forward", functools.partial(self.run_experts, twin))
-        if path is not None and path in self._watched:
-            if isinstance(twin, nn.Sequential) and keywords.layers_of(twin):
-                wrap(twin, "forward", functools.partial(_passing_keywords, twin))
-            wrap(twin, "forward", functools.partial(self._read, path))
+    def _instrument(self, place: Place) -> None:
+        module = place.copy
+        if isinstance(module, GroupedMLP):
+            wrap(module, "forward", functools.partial(self._run_experts, module))
+        if place.path is not None and place.path in self._measured:
+            if isinstance(module, nn.Sequential) and keywords.layers_of(module):
+                wrap(module, "forward", functools.partial(_passing_keywords, module))
+            wrap(module, "forward", functools.partial(self._measure, place.path))
 
-    def run_experts(self, experts: GroupedMLP, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Their fast path's operators are not all ones whose FLOPs torch knows."""
+    def _observer(self, path: str | None, second_calls: dict[str, nn.Module]) -> Observer:
+        return PortNoter(self.ports, path, second_calls)
+
+    def _run_experts(self, experts: GroupedMLP, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Torch does not know the FLOPs of their fast paths, so each pass counts them itself."""
         raise NotImplementedError
 
-    def clock(self) -> float:
-        return 0.0
+    def _around(self, path: str) -> contextlib.AbstractContextManager[object]:
+        """A block that each measured call runs in."""
+        return contextlib.nullcontext()
 
-    def interpreter(self, flow: Flow, path: str | None, callees: dict[str, nn.Module]) -> "Watcher":
-        return Watcher(self, flow, path, callees)
-
-    def _interpret(self, twin: Flow, original: nn.Module, path: str | None) -> None:
-        callees = {  # a second call of a module is another place
-            node.name: self.module(
-                module_at(children_of(original), node.path), below(path, node.name)
-            )
-            for node in twin._graph.nodes.values()
-            if node.alias_of is not None and path is not None
-        }
-
-        @functools.wraps(twin._program.function)
-        def run(flow: Flow, /, *args: Any, **kwargs: Any) -> Any:
-            return self.interpreter(flow, path, callees).run(bind(flow, args, kwargs))
-
-        twin._program = dataclasses.replace(twin._program, function=run)
-
-    def _read(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        reading = self.readings.setdefault(path, Reading())
+    def _measure(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        reading, cost = self.readings.setdefault(path, Reading()), Cost()
         try:
-            with self.apart() as cost:
-                start = self.clock()
+            with self.apart() as cost, self._around(path):
                 output = forward(*args, **kwargs)
-                reading.seconds += self.clock() - start
         except Exception:
             cost.is_whole = False
             raise
@@ -127,95 +114,63 @@ class Pass(ModelCopy):
         return output
 
 
-class Watcher(Interpreter):
-    """Notes the first value of each port."""
+class PortNoter(Observer):
+    """Notes the spec of the first value of each port, for the flow at one path."""
 
-    def __init__(self, run: Any, flow: Flow, path: str | None, callees: dict[str, Any]) -> None:
-        super().__init__(flow)
-        self.run_of, self.path, self._callees = run, path, callees
+    def __init__(
+        self, ports: dict[str, Any], path: str | None, second_calls: dict[str, nn.Module]
+    ) -> None:
+        self._ports, self._path, self._second_calls = ports, path, second_calls
 
     def call(self, node: Node, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return self._callees.get(node.name, module)(*args, **kwargs)
+        return outputs_of(node, self._second_calls.get(node.name, module).__call__(*args, **kwargs))
 
     def see(self, port: Port, value: Any) -> None:
-        if self.path is not None and below(self.path, port) not in self.run_of.ports:
-            self.run_of.ports[below(self.path, port)] = spec_of(value)
+        if self._path is not None and (address := below(self._path, port)) not in self._ports:
+            self._ports[address] = spec_of(value)
 
 
-def _passing_keywords(sequential: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A switch would call the layers itself, and so pass the reading of the Sequential by."""
-    if not args or not kwargs:
-        return forward(*args, **kwargs)
-    return keywords.call_in_turn(keywords.layers_of(sequential), args[0], kwargs)
+class FlopCounter(TorchDispatchMode):
+    """Adds to the cost of a pass. Torch's own counter would install global module hooks."""
 
+    def __init__(self, run: Pass) -> None:
+        super().__init__()
+        self._run, self._formulas = run, flop_formulas()
 
-def wrap(twin: nn.Module, method: str, around: Callable[..., Any]) -> None:
-    """Have a twin's `method(...)` be `around(the old method, ...)`, with the old signature."""
-    old = getattr(twin, method)
-
-    def wrapper(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return around(old, *args, **kwargs)
-
-    # A method, as code that looks at a module's forward expects.
-    vars(wrapper)["__wrapped__"] = old.__func__ if type(old) is MethodType else _unbound(old)
-    vars(twin)[method] = MethodType(wrapper, twin)
-
-
-def _unbound(function: Callable[..., Any]) -> Any:
-    """Something with the signature that `function` would have as a method."""
-
-    def method() -> None: ...
-
-    with contextlib.suppress(TypeError, ValueError):
-        parameters = inspect.signature(function).parameters.values()
-        first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
-        vars(method)["__signature__"] = inspect.Signature([first, *parameters])
-    return method
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if formula := self._formulas.get(getattr(func, "overloadpacket", None)):
+            flops = formula(*args, **(kwargs or {}), out_val=output)
+            self._run.cost.add(Cost(flops, flops))
+        return output
 
 
 def flops_per_slot(experts: GroupedMLP) -> int:
     return 2 * experts.dim * experts.hidden * (3 if experts.gated else 2)
 
 
-class Counting(TorchDispatchMode):
-    """Counts FLOPs by torch's own formulas, without the module hooks of its `FlopCounterMode`."""
-
-    def __init__(self, run: Pass) -> None:
-        from torch.utils.flop_counter import flop_registry
-
-        super().__init__()
-        aten = torch.ops.aten
-        self._run = run
-        self._formulas = flop_registry | {
-            aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
-                aten._scaled_dot_product_flash_attention
-            ],
-            aten.mkldnn_rnn_layer: _recurrent_flops,
-            aten.mv: _product_flops,
-            aten.dot: _product_flops,
-            aten.addmm_: flop_registry[aten.addmm],
-            aten.baddbmm_: flop_registry[aten.baddbmm],
-            aten._trilinear: _bilinear_flops,
-        }
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        formula = self._formulas.get(getattr(func, "overloadpacket", None))
-        if formula is not None:
-            self._run.count(formula(*args, **(kwargs or {}), out_val=output))
-        return output
+def wrap(module: nn.Module, method: str, around: Callable[..., Any]) -> None:
+    """Make `module.method(...)` call `around(the old method, ...)`, and keep its signature."""
+    old = getattr(module, method)
+    vars(module)[method] = functools.update_wrapper(functools.partial(around, old), old)
 
 
-def _recurrent_flops(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, **__: Any) -> int:
-    return 2 * x.shape[:-1].numel() * (from_input.numel() + from_state.numel())
+def _second_calls(place: Place, copier: ModelCopy) -> dict[str, nn.Module]:
+    """A traced model may call one module in several nodes. Each node is a place of its own."""
+    flow: Any = place.original
+    path = place.path
+    return {
+        node.name: copier.module(module_at(children_of(flow), node.path), below(path, node.name))
+        for node in flow._graph.order
+        if node.alias_of is not None and path is not None
+    }
 
 
-def _bilinear_flops(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
-    return 2 * x.shape[0] * weight.numel()
-
-
-def _product_flops(a: Tensor, *_: Any, **__: Any) -> int:
-    return 2 * a.numel()
+def _passing_keywords(sequential: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A switch would call the layers itself, and the Sequential would get no reading."""
+    if not args or not kwargs:
+        return forward(*args, **kwargs)
+    return keywords.call_in_turn(keywords.layers_of(sequential), args[0], kwargs)
 
 
 @contextlib.contextmanager

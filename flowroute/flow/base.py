@@ -1,0 +1,51 @@
+"""What the parts of this package know of a flow, so that none of them has to import `Flow`."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..errors import FlowError
+from ..graph.wiring import Wiring
+from .codegen import Program
+
+
+class EditLock:
+    """Lets one thread at a time edit a flow. A copy of the lock is a new lock."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._is_held = False
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_held:
+                raise FlowError("This flow is already being edited here. Use the outer `with`.")
+            try:
+                self._is_held = True
+                yield
+            finally:
+                self._is_held = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EditLock, ()
+
+
+class FlowBase(nn.Module):
+    """The state of a `Flow`, which is the only subclass."""
+
+    _graph: Wiring
+    _copying: list[str]  # the nodes that get copies of their arguments, as they work in place
+    _program: Program
+    _edit_lock: EditLock
+
+
+def runs_only_its_graph(module: object) -> bool:
+    """Whether the module is a flow whose `forward` is `Flow.forward`, and not an override."""
+    if not isinstance(module, FlowBase) or "forward" in vars(module):
+        return False
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    return FlowBase in owner.__bases__

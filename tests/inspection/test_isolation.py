@@ -1,0 +1,244 @@
+"""Shapes, summaries and profiles change neither the model nor anything else in the process."""
+
+import copy
+import logging
+import random
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils import _python_dispatch
+
+from flowroute import Flow, FlowBuilder, FlowError, profile, shapes, summary
+from flowroute.flow.shapes.real import run_copy
+
+from ..helpers import Operators, chain, model_of
+
+X = torch.ones(3, 4)
+
+
+def build(flow, x):
+    return chain(flow, shape=x.shape)
+
+
+def in_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile])
+def test_another_thread_draws_and_computes_as_if_nothing_were_going_on(inspect):
+    drawn, model = [], nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    expected, limit = model(X), sys.getrecursionlimit()
+
+    def elsewhere():
+        drawn.append((torch.rand(1).item(), random.random(), torch.equal(model(X), expected)))
+        assert sys.getrecursionlimit() == limit
+
+    def meanwhile(x):
+        in_another_thread(elsewhere)
+        return x
+
+    flow = chain(nn.Dropout(), meanwhile, torch.randn_like, lambda x: x * x.sum().item())
+    for _ in range(20):
+        flow = chain(flow)
+    state = torch.get_rng_state()
+    inspect(flow, X)
+    elsewhere()
+    torch.set_rng_state(state)
+    from_torch, from_python, are_right = zip(*drawn, strict=True)
+    assert list(from_torch) == [torch.rand(1).item() for _ in drawn]
+    assert len(set(from_python)) == len(drawn) > 1
+    assert all(are_right)
+
+
+def test_two_summaries_that_overlap_are_right_and_leave_no_trace(capfd):
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+
+    def pause(reached, until):
+        return lambda x: reached.set() or (until.wait(60) and x)
+
+    def first():
+        report = summary(chain(pause(first_is_in, second_is_in), nn.Linear(4, 2)), X)
+        first_is_out.set()
+        return report
+
+    def second():
+        first_is_in.wait(60)
+        wrong = nn.Linear(4, 1).double()
+        return summary(
+            chain(pause(second_is_in, first_is_out), nn.Linear(4, 4), wrong).to("meta"),
+            X.to("meta"),
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        a, b = (job.result() for job in [pool.submit(first), pool.submit(second)])
+    assert (a.flops, b.rows["linear"].flops) == (48, 96)
+    assert not _python_dispatch.is_in_torch_dispatch_mode()
+    assert not _python_dispatch.is_in_any_mode_without_ignore_compile_internals()
+    assert logging.getLogger("torch._subclasses.fake_tensor").filters == []
+    assert capfd.readouterr().err == ""
+
+
+def test_a_compiled_function_is_followed_and_stays_compiled():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(type(args[0])) or graph(*args)
+
+    flow = chain(torch.compile(lambda x: x @ x.T, backend=backend))
+    flow(X)
+    assert summary(flow, X).flops == profile(flow, X).flops == 72
+    flow(X)
+    assert runs == [torch.Tensor] * 2
+
+
+def test_a_compiled_kernel_never_gets_a_fake_tensor():
+    runs = []
+    hidden = torch.compile(lambda x: x + 1, backend=lambda g, _: lambda x: runs.append(1) or g(x))
+    flow = chain(lambda x: hidden(x))
+    flow(X)
+    assert (shapes(flow, X)["lambda"].shape, runs) == ((None, 4), [1])
+
+
+# Autograd asks each new fake tensor for its device from C++ code that must not throw. This sends
+# the signal at each of the questions in turn.
+INTERRUPTED = """
+import itertools, signal, torch, flowroute
+from flowroute.flow.shapes import real_tensors
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+flow = flowroute.FlowBuilder(torch.nn.Linear(4, 4)).through(torch.nn.Tanh()).build()
+x, answer = torch.ones(3, 4), real_tensors.asks_device_of_fake
+
+for when in itertools.count():
+    questions = itertools.count()
+
+    def interrupting(*args):
+        if (device := answer(*args)) is not None and next(questions) == when:
+            signal.raise_signal(signal.SIGINT)
+        return device
+
+    real_tensors.asks_device_of_fake = interrupting
+    try:
+        flowroute.summary(flow, x)
+        break
+    except KeyboardInterrupt:
+        flow(x).sum().backward()
+print(when, next(questions))
+"""
+
+
+def test_ctrl_c_at_any_point_of_a_summary_is_a_keyboard_interrupt():
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode()
+    interrupts, questions = map(int, done.stdout.split())
+    assert interrupts == questions > 0
+
+
+def test_a_summary_keeps_the_callers_autocast_and_default_device_and_none_of_its_modes():
+    flow = chain(nn.Linear(4, 4))
+    with torch.autocast("cpu", torch.bfloat16), Operators() as seen:
+        assert summary(flow, X).rows["linear"].output.dtype == torch.bfloat16
+    assert "addmm" not in seen.counts
+    with torch.device("meta"):
+        report = summary(chain(lambda x: torch.empty(2)), X)
+    assert report.rows["lambda"].output.device.type == "meta"
+
+
+def test_only_the_nodes_that_draw_are_timed_under_a_dispatch_mode():
+    class Notes(nn.Dropout):
+        modes = {0.0: [], 0.5: []}  # noqa: RUF012
+
+        def forward(self, x):
+            self.modes[self.p].append(_python_dispatch._get_current_dispatch_mode() is not None)
+            return super().forward(x)
+
+    state = torch.get_rng_state()
+    profile(chain(chain(Notes(0.0), Notes(0.5))), X)
+    assert (Notes.modes[0.0][-5:], Notes.modes[0.5][-5:]) == ([False] * 5, [True] * 5)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile])
+def test_a_closure_over_the_model_changes_none_of_its_tensors(inspect):
+    class Net(Flow):
+        def __init__(self):
+            super().__init__(FlowBuilder(lambda x: self.norm(x)).through(lambda x: self.table(x)))
+            self.norm = nn.BatchNorm1d(4)
+            self.table = model_of(
+                lambda own, x: x * own.gain.data.mul_(2), gain=nn.Parameter(X * 1)
+            )
+
+    net = Net()
+    before = copy.deepcopy(net.state_dict())
+    inspect(net, X)
+    assert_close(net.state_dict(), before)
+
+
+def test_a_write_that_cannot_be_kept_from_the_model_is_refused():
+    norm = nn.BatchNorm1d(4)
+    view = norm.running_mean[:2]
+    with pytest.raises(FlowError, match="through a closure"):
+        profile(chain(norm, lambda x: x + view.add_(1).sum()), X)
+    assert norm.running_mean.tolist() == [0] * 4
+
+
+class Trainer:
+    def __init__(self):
+        self.data, self.steps, self.lock = torch.ones(2), torch.zeros(()), threading.Lock()
+
+    def __getstate__(self):
+        raise AssertionError("A trainer's own way to be copied may do anything.")
+
+
+def test_the_memory_of_weights_and_of_a_trainer_is_borrowed_until_it_is_written_to():
+    def forward(self, writes):
+        if writes:
+            self.trainer.steps += 1
+        return self.weight.data_ptr(), self.trainer.data.data_ptr()
+
+    model = model_of(forward, weight=nn.Parameter(torch.ones(2)), trainer=Trainer())
+    assert run_copy(model, ((False,), {})) == model(False)
+    assert run_copy(model, ((True,), {}))[0] == model.weight.data_ptr()
+    assert model.trainer.steps == 0
+
+
+def test_a_copy_runs_its_own_train_and_its_hooks_and_raises_its_errors():
+    class Merges(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data.zero_()
+            return super().train(mode)
+
+        def note(self, module, args, output):
+            self.last = output
+            return output + 1
+
+    layer = Merges(4, 1, bias=False)
+    layer.register_forward_hook(layer.note)
+    assert run_copy(layer, ((X,), {}), training=False).tolist() == [[1]] * 3
+    assert (layer.training, layer.weight.all(), hasattr(layer, "last")) == (True, True, False)
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        run_copy(chain(layer, lambda x: x.sum().backward()), ((X,), {}))
+
+
+@pytest.mark.parametrize("inspect", [shapes, summary, profile])
+def test_a_model_that_exhausts_the_stack_gets_a_flow_error(inspect):
+    def deeper(x, levels=1000):
+        return deeper(x, levels - 1) if levels else x
+
+    with pytest.raises(FlowError, match="recursion limit"):
+        inspect(chain(deeper), X)
+
+
+def test_a_real_pass_that_exhausts_the_stack_gets_a_flow_error():
+    def deeper(x):
+        return deeper(x) if x.sum() > 0 else x
+
+    with pytest.raises(FlowError, match="recursion limit"):
+        summary(chain(deeper), X)
