@@ -243,6 +243,7 @@ def insists_on_real_tensors(x):
         lambda: lambda x: x.repeat(1, 2) if x.sum() < 99 else x,
         lambda: lambda x: x[x[:, 0] < 99].repeat(1, 2),
         lambda: lambda x: torch.from_numpy(x.numpy()).repeat(1, 2),
+        lambda: lambda x: x.repeat(1, 2).apply_(abs),
         lambda: no_fake_kernel,
         lambda: insists_on_real_tensors,
         lambda: nn.LazyLinear(8),

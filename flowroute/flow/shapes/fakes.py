@@ -40,6 +40,7 @@ from .real_tensors import RealTensors
 from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_READS_MEMORY = (Tensor.apply_, Tensor.map_, Tensor.map2_)  # on a fake tensor, a segfault
 
 
 class TorchCall(NamedTuple):
@@ -300,6 +301,8 @@ class _TorchFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._run._is_interrupted:
             raise KeyboardInterrupt
+        if func in _READS_MEMORY:
+            raise UnknowableError("it calls a Python function on each element")
         try:
             if func is nn.functional.embedding and args[0].is_floating_point():
                 raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
