@@ -202,6 +202,8 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     found. If two threads overlap, the flags stay set, and `torch.compile` goes by them.
     """
 
+    supports_higher_order_operators = True  # such as `torch.cond`, which a mode sees as a whole
+
     def __enter__(self) -> Self:
         _python_dispatch._push_mode(self)
         self._tell_dynamo()
@@ -323,7 +325,7 @@ def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list
 
 @functools.cache
 def _written(operator: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(operator._schema.arguments)
+    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
     return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
 
 

@@ -333,6 +333,15 @@ def test_what_a_later_conversion_cures_is_no_reason_to_refuse():
         assert flow.double()(torch.ones(2, 4).double()).dtype == torch.float64
 
 
+def test_a_choice_that_comes_only_with_the_call_is_no_reason_to_refuse():
+    settings, x = {"task": None}, torch.ones(2, 4)
+    by_setting = chain(Switch(lambda _: settings["task"], [abs, torch.neg]), shape=(None, 4))
+    settings["task"] = 1
+    builder = FlowBuilder().input("x", shape=(None, 4)).input("task", default=None)
+    by_input = builder.switch(InputRouter("task"), [abs, torch.neg]).using("task").build()
+    assert_close([by_setting(x), by_input(x, task=1)], [-x, -x])
+
+
 def test_each_of_several_inputs_of_one_node_gets_the_dtype_that_it_needs():
     def forward(self, a, b, c):
         return self.table(c) + self.table(b) + self.table(a)

@@ -182,3 +182,8 @@ def test_a_branch_that_shares_what_always_runs_is_not_the_costliest():
 def test_a_bilinear_layer_counts():
     flow = FlowBuilder().input("x").at("x", "x").merge(nn.Bilinear(8, 8, 4)).build()
     assert summary(flow, torch.ones(2, 8)).flops == 2 * 2 * 4 * 64
+
+
+def test_a_higher_order_operator_runs_in_the_real_pass():
+    flow = chain(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), weights(4, 2))
+    assert summary(flow, torch.ones(3, 4)).flops == 48

@@ -30,7 +30,7 @@ from ...experts.run import working_dtype
 from ...graph.wiring import Input, Node
 from ...routing.choice import Routing, read_slots
 from ...routing.routed import Routed
-from ...routing.streams import flatten, unflatten
+from ...routing.streams import flatten, tensors_in, unflatten
 from ..base import FlowBase
 from ..interpreter import Observer, outputs_of
 from . import control
@@ -129,7 +129,9 @@ class FakePass(Pass):
     def attempt(self, path: str | None, function: Callable[[], Any]) -> Any:
         """The function's result, or UNKNOWN if it raises."""
         with self._noting_failure(path):
-            return function()
+            result = function()
+            # A router's plain number or name may come from a setting that is yet to be made.
+            return UNKNOWN if self._is_lenient and not tensors_in(result) else result
         return UNKNOWN
 
     def is_by_row(self, choice: Tensor) -> bool:

@@ -28,7 +28,8 @@ def is_suspect(failure: Failure) -> bool:
     if call is not None:
         return not has_unknown(call[1:])
     is_a_check = isinstance(error, FlowError) or type(error).__module__.startswith("einops")
-    return is_a_check and not any(feed.spec is None for feed in failure.feeds)
+    # A check may just as well object to an unknown input, or to a default that callers replace.
+    return is_a_check and all(isinstance(x, TensorSpec) for x in _specs_fed(failure))
 
 
 def fails_again(path: str, failure: Failure, passes: list[FakePass], *, from_dim: int) -> bool:
@@ -38,12 +39,15 @@ def fails_again(path: str, failure: Failure, passes: list[FakePass], *, from_dim
     """
 
     def outline(failure: Failure) -> Any:
-        specs = flatten([feed.spec for feed in failure.feeds])[0]
-        sizes = [x.shape[from_dim:] for x in specs if isinstance(x, TensorSpec)]
+        sizes = [x.shape[from_dim:] for x in _specs_fed(failure) if isinstance(x, TensorSpec)]
         return sizes, failure.call and failure.call.function
 
     others = [x.failures.get(path) for x in passes if x is passes[0] or path in x.reached]
     return all(x is not None and is_suspect(x) and outline(x) == outline(failure) for x in others)
+
+
+def _specs_fed(failure: Failure) -> list[Any]:
+    return flatten([feed.spec for feed in failure.feeds])[0]
 
 
 def fails_for_real(call: TorchCall) -> bool:
