@@ -6,6 +6,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
 import torch
@@ -66,12 +67,6 @@ def unwrap(target: Any) -> Any:
         if attribute in children and _is_instance(target, module, name):
             return unwrap(getattr(target, attribute))
     return target
-
-
-def uncompiled(function: Any) -> Any:
-    """The function inside `torch.compile`, which gives up for good on meeting a dispatch mode."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    return getattr(dynamo, "innermost_fn", lambda x: x)(function)
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -204,20 +199,33 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
 
     supports_higher_order_operators = True  # such as `torch.cond`, which a mode sees as a whole
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[contextlib.ExitStack] = []
+
     def __enter__(self) -> Self:
-        _python_dispatch._push_mode(self)
-        self._tell_dynamo()
+        with contextlib.ExitStack() as block:
+            if not self.is_infra_mode():
+                block.enter_context(_without_compiling())
+            _python_dispatch._push_mode(self)
+            block.callback(_python_dispatch._pop_mode, vars(self).get("_mode_key"))
+            self._blocks.append(block.pop_all())
         return self
 
     def __exit__(self, *_: object) -> None:
-        _python_dispatch._pop_mode(vars(self).get("_mode_key"))
-        self._tell_dynamo()
+        self._blocks.pop().close()
 
-    def _tell_dynamo(self) -> None:
-        """Code that was compiled earlier must not run under the mode."""
-        if not self.is_infra_mode():
-            is_in_mode = _python_dispatch.any_torch_dispatch_mode_on_stack()
-            torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(is_in_mode)
+
+@contextlib.contextmanager
+def _without_compiling() -> Iterator[None]:
+    """In this block and thread, a compiled function is the plain function.
+
+    Dynamo gives up for good on code that it meets under a dispatch mode, which breaks later calls
+    of `flex_attention`. Its one switch for a single thread is to seem to be inside a fake kernel.
+    """
+    in_kernel: Any = SimpleNamespace(in_kernel_invocation=True, shape_env=None)
+    with torch._guards.tracing(torch._guards.TracingContext(in_kernel)):
+        yield
 
 
 class FakeMode(torch._subclasses.FakeTensorMode, TorchDispatchMode):  # type: ignore[misc]

@@ -85,25 +85,23 @@ def test_two_summaries_that_overlap_are_right_and_leave_no_trace(capfd):
     assert capfd.readouterr().err == ""
 
 
-def test_a_compiled_function_is_followed_and_stays_compiled():
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile])
+def test_a_compiled_function_is_followed_and_stays_compiled(inspect):
+    torch.compiler.reset()
     runs = []
 
     def backend(graph, _):
-        return lambda *args: runs.append(type(args[0])) or graph(*args)
+        return lambda x: runs.append(type(x)) or graph(x)
 
-    flow = chain(torch.compile(lambda x: x @ x.T, backend=backend))
+    compiled = torch.compile(lambda x: x @ x.T, backend=backend, fullgraph=True)
+    flow = chain(lambda x: compiled(x))
     flow(X)
-    assert summary(flow, X).flops == profile(flow, X).flops == 72
+    inspect(flow, X)
+    assert shapes(flow, X)["lambda"].shape == (None, None)
+    assert set(runs) == {torch.Tensor}
+    runs.clear()
     flow(X)
-    assert runs == [torch.Tensor] * 2
-
-
-def test_a_compiled_kernel_never_gets_a_fake_tensor():
-    runs = []
-    hidden = torch.compile(lambda x: x + 1, backend=lambda g, _: lambda x: runs.append(1) or g(x))
-    flow = chain(lambda x: hidden(x))
-    flow(X)
-    assert (shapes(flow, X)["lambda"].shape, runs) == ((None, 4), [1])
+    assert runs == [torch.Tensor]
 
 
 # Autograd asks each new fake tensor for its device from C++ code that must not throw. This sends

@@ -186,4 +186,6 @@ def test_a_bilinear_layer_counts():
 
 def test_a_higher_order_operator_runs_in_the_real_pass():
     flow = chain(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), weights(4, 2))
-    assert summary(flow, torch.ones(3, 4)).flops == 48
+    x = torch.ones(3, 4)
+    assert summary(flow, x).flops == 48
+    assert_close(flow(x), flow.linear(x.sin()))

@@ -11,14 +11,14 @@ import operator
 import random
 import sys
 from collections.abc import Callable
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._paths import below
-from ..._torch import HOOKS, children_of, uncompiled, unwrap
+from ..._torch import HOOKS, children_of, unwrap
 from ...routing.streams import flatten, unflatten
 
 # How many plain objects deep to copy: in a module's attributes, and in an example
@@ -88,10 +88,8 @@ class ModelCopy:
         if kind is tuple:
             items = tuple(self.value(item, depth) for item in value)
             return value if all(map(operator.is_, items, value)) else items
-        if kind is FunctionType:
-            return uncompiled(value)
         if kind is MethodType:
-            return MethodType(uncompiled(value.__func__), self.value(value.__self__, depth))
+            return MethodType(value.__func__, self.value(value.__self__, depth))
         if kind is functools.partial:
             function, args, keywords = self.value((value.func, value.args, value.keywords), depth)
             return functools.partial(function, *args, **keywords)
