@@ -38,7 +38,7 @@ class _Snapshot:
 
 
 class Captured(Mapping[str, Any]):
-    """The latest value of each port that has had one."""
+    """Maps each captured port to its latest value. A port that no call reached is missing."""
 
     def __init__(self, ports: tuple[str, ...]) -> None:
         self._seen: dict[str, list[_Snapshot]] = {port: [] for port in ports}
@@ -94,8 +94,8 @@ OPEN: list[_OpenCapture] = []  # not thread-local, so that asking costs a flow n
 def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
     """Keep the values of `ports` from the calls of `model` in this block and this thread.
 
-    A port of a nested flow is that flow's module path, a dot, and the port. The values are those
-    that the graph used, so gradients flow through them.
+    For a port of a nested flow, write that flow's module path, a dot, and the port. The values are
+    those that the graph used, so gradients flow through them.
 
     >>> from flowroute import FlowBuilder
     >>> block = FlowBuilder(nn.Linear(4, 8)).tag("hidden").through(nn.Linear(8, 4)).build()

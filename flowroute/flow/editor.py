@@ -37,7 +37,7 @@ def _while_open(
 class Editor:
     """Collects the changes to one flow. A method that raises `FlowError` has changed nothing.
 
-    `name` and `metadata` are the graph's, to assign or change.
+    Assign or change `name` and `metadata` to set those of the graph.
     """
 
     def __init__(self, flow: FlowBase) -> None:
@@ -48,12 +48,12 @@ class Editor:
         self._staging = Staging(flow)
         self._new_modules: list[nn.Module] = []
         # The nodes and values of a traced model that reach into a member under another name
-        self._borrowers: dict[str, list[str]] = {}
+        self._users_below: dict[str, list[str]] = {}
         aliases = [(n.name, n.alias_of) for n in flow._graph.nodes.values() if n.alias_of]
         nested = [(name, name) for name in flow._graph.nodes if "." in name]
         for name, path in (*aliases, *nested, *flow._graph.values.items()):
             for prefix in prefixes_of(path):
-                self._borrowers.setdefault(prefix, []).append(name)
+                self._users_below.setdefault(prefix, []).append(name)
         self._is_open = True
 
     @_while_open
@@ -68,7 +68,11 @@ class Editor:
     def insert(
         self, name: str, module: Layer, *, after: str | None = None, before: str | None = None
     ) -> None:
-        """Add a node `after` a port, for all that reads it, or `before` one input of a node."""
+        """Add a node on existing edges.
+
+        With `after`, whatever read that port reads the new node. With `before`, only that input
+        of a node does.
+        """
         if (after is None) == (before is None):
             raise FlowError("insert needs one place. Pass after=port, or before=node.")
         graph = self._graph
@@ -91,24 +95,27 @@ class Editor:
 
     @_while_open
     def replace(self, name: str, module: Layer, *, outputs: Any = ...) -> None:
-        """Give a node another module. Its name and its edges stay, and unless given, its `outputs`.
+        """Give a node another module. The node keeps its name, its edges and its `outputs`.
 
-        With other `outputs`, edges move to the part of the same name, or from first to first.
+        If you pass other `outputs`, each edge moves to the part of the same name. Failing that,
+        the edges of the old first part move to the new first part.
         """
         graph = self._graph
         old, new = graph.node(name), self._checked(module, name)
         parts = old.outputs if outputs is ... else names.output_names(outputs)
         node = dataclasses.replace(old, alias_of=None, outputs=parts)
-        heirs = {old.writes[0]: node.writes[0]} | {x: x for x in node.writes if x in old.writes}
+        successors = {old.writes[0]: node.writes[0]} | {
+            x: x for x in node.writes if x in old.writes
+        }
         uses = graph.uses(old.name) if parts != old.outputs else []
         for (holder, _), port in uses:
-            if port not in heirs:
+            if port not in successors:
                 raise FlowError(
                     f"Port {str(port)!r} is still used by {holder.lstrip(':')!r}, and `outputs` "
                     "lacks it. Keep that part, or disconnect it first."
                 )
         for (holder, slot), port in uses:
-            graph.feed(holder, slot, heirs[port])
+            graph.feed(holder, slot, successors[port])
         graph.nodes[old.name], graph.touched[old.name] = node, None
         self._exchange([old], old.name, new)
         self._new_modules.append(new)
@@ -137,7 +144,7 @@ class Editor:
 
     @_while_open
     def prune(self) -> list[str]:
-        """Remove the nodes, parameters and constants that no output needs, and return them."""
+        """Remove the nodes, parameters and constants that no output needs. Return their names."""
         unneeded = self._graph.unneeded()
         self.remove(*unneeded)
         return unneeded
@@ -146,8 +153,8 @@ class Editor:
     def connect(self, source: str, target: str) -> None:
         """Feed the port `source` to an input: "node:1", "node:keyword", or just "node".
 
-        That last means the first input that this edit left unconnected, or else input 0. To
-        connect twice is to connect once.
+        A bare "node" means the first input that this edit disconnected, or else input 0. Making
+        the same connection again does nothing.
         """
         port, (name, slot) = self._graph.port(source), self._graph.target(target)
         module = member_at(self._staging.root, self._graph.nodes[name].path)
@@ -157,7 +164,7 @@ class Editor:
 
     @_while_open
     def disconnect(self, source: str, target: str) -> None:
-        """Remove the edge to "node:input", or all to "node", a control edge included."""
+        """Remove the edge from `source` to "node:input", or all of its edges to "node"."""
         self._graph.disconnect(source, *self._graph.target(target))
 
     @_while_open
@@ -190,7 +197,7 @@ class Editor:
 
     @_while_open
     def remove_input(self, name: str) -> None:
-        """Remove an input that nothing uses. Later ones move up by one position."""
+        """Remove an input that nothing uses. Later inputs move up by one position."""
         declared = self._graph.inputs.get(name) if isinstance(name, str) else None
         if declared is None:
             raise FlowError(f"There is no input {name!r}. {suggest(name, self._graph.inputs)}")
@@ -233,7 +240,7 @@ class Editor:
     ) -> None:
         """Add a last branch to a switch or gate, with a `name` if its branches have names.
 
-        A learned router gets a new row of weights. One that can't adapt needs a new `router`.
+        A learned router gets a new row of weights. If the router can't adapt, pass a new `router`.
         """
         module = self._checked(branch, node)
         self._change_branches(node, router, lambda old: with_branch(old, module, name, router))
@@ -243,7 +250,7 @@ class Editor:
     def remove_branch(self, node: str, branch: int | str, *, router: Layer | None = None) -> None:
         """Remove a branch of a switch or gate, by number or name. The others keep their keys.
 
-        A learned router loses that row of weights. One that can't adapt needs a new `router`.
+        A learned router loses that row of weights. If the router can't adapt, pass a new `router`.
         """
         self._change_branches(node, router, lambda old: without_branch(old, branch, router))
 
@@ -267,14 +274,14 @@ class Editor:
             return self._drop_unused([node.path for node in gone])
         nodes = self._graph.nodes
         # A traced model's other calls of the old module keep it, under the first one's name.
-        others = [nodes.get(other) for other in self._borrowers.get(name, [])]
-        heirs = [other for other in others if other and other.alias_of == name]
-        for heir in heirs:
-            alias_of = None if heir is heirs[0] else heirs[0].name
-            nodes[heir.name] = dataclasses.replace(heir, alias_of=alias_of)
-            self._borrowers.setdefault(heirs[0].name, []).append(heir.name)
-        if heirs:
-            self._staging.put(heirs[0].name, member_at(self._staging.root, name))
+        others = [nodes.get(other) for other in self._users_below.get(name, [])]
+        successors = [other for other in others if other and other.alias_of == name]
+        for successor in successors:
+            alias_of = None if successor is successors[0] else successors[0].name
+            nodes[successor.name] = dataclasses.replace(successor, alias_of=alias_of)
+            self._users_below.setdefault(successors[0].name, []).append(successor.name)
+        if successors:
+            self._staging.put(successors[0].name, member_at(self._staging.root, name))
         self._staging.put(name, module)
         self._drop_unused([node.path for node in gone])
 
@@ -306,7 +313,7 @@ class Editor:
         """Drop the members at these paths, unless a node or value is at or below them."""
         nodes, values = self._graph.nodes, self._graph.values
         for path in dict.fromkeys(paths):
-            users = [path, *self._borrowers.get(path, [])]
+            users = [path, *self._users_below.get(path, [])]
             used = (nodes[name].path if name in nodes else values.get(name, "") for name in users)
             if not any(path in prefixes_of(other) for other in used):
                 self._staging.drop_if_loose(path)

@@ -35,9 +35,9 @@ if TYPE_CHECKING:
 class Flow(FlowBase):
     """A module that runs the graph of a `FlowBuilder`. Each node is a child of the same name.
 
-    Get one from `FlowBuilder.build`, whose keywords it takes, or subclass it. A subclass may add
-    attributes and override `forward`, where `super().forward` runs the graph. `Flow()` is an empty
-    one to `edit`.
+    `Flow(builder)` is `builder.build()`, and takes the same keywords. `Flow()` is an empty flow to
+    `edit`. A subclass may add attributes and override `forward`. There, `super().forward` runs the
+    graph.
 
     >>> from flowroute import FlowBuilder
     >>> class Net(Flow):
@@ -89,7 +89,7 @@ class Flow(FlowBase):
 
     @property
     def graph(self) -> Graph:
-        """The wiring, to ask questions of."""
+        """A read-only snapshot of the graph, for queries."""
         return graph_of(self, _assemble)
 
     @property
@@ -98,9 +98,9 @@ class Flow(FlowBase):
         return self._program.code
 
     def edit(self, *, check: bool = True) -> contextlib.AbstractContextManager[Editor]:
-        """Change the graph. When the block ends, all of the changes land, or none of them.
+        """Change the graph. When the block ends, all of the changes take effect, or none does.
 
-        If inputs declare shapes, every node must then fit, unless `check` is false.
+        If inputs declare shapes, the shapes are then checked, unless `check` is false.
 
         >>> from flowroute import FlowBuilder
         >>> flow = FlowBuilder(nn.Linear(4, 8)).through(nn.Dropout()).build()
@@ -228,7 +228,7 @@ def _assemble(wiring: Wiring, source: nn.Module) -> Flow:
 
 
 def wiring_of(flow: Flow) -> Wiring:
-    """The flow's graph as data. Each edit makes a new object, so `is` tells whether one landed."""
+    """The flow's graph as data. Each edit makes a new object, so `is` tells of a change."""
     return flow._graph
 
 

@@ -23,7 +23,7 @@ Assemble = Callable[[Wiring, "Flow"], "Flow"]  # makes a flow that shares the me
 
 
 class Graph(Queries):
-    """A flow's wiring, as it was when this was asked for. It is read-only.
+    """A read-only snapshot of a flow's graph, as `flow.graph` returns it.
 
     >>> from torch import nn
     >>> from flowroute import FlowBuilder
@@ -38,14 +38,14 @@ class Graph(Queries):
 
     @property
     def name(self) -> str:
-        """By default, the name of the flow's class."""
+        """The name given to `build`, or else that of the flow's class."""
         return self._graph.name or type(self._flow).__name__
 
     def cut(self, inputs: Ports, outputs: Ports) -> "Flow":
-        """A new flow that computes the ports `outputs` from the ports `inputs`, with our modules.
+        """A new flow that computes the ports `outputs` from the ports `inputs`.
 
-        Each is a port, a list of ports, or a dict of ports by name. One port as `outputs` makes a
-        flow that returns that value, and the others make one that returns a dict.
+        It shares this flow's modules. Each argument is a port, a list of ports, or a dict from new
+        names to ports. If `outputs` is a single port, the flow returns its value, and else a dict.
         """
         wiring = self._graph
         if wiring is not self._flow._graph:

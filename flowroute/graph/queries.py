@@ -81,7 +81,7 @@ class Queries:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """What `build` was given under that name."""
+        """The `metadata` that was passed to `build`."""
         return MappingProxyType(self._wiring.metadata)
 
     @property
@@ -153,11 +153,11 @@ class Queries:
         return a in second.waits_for or b in first.waits_for
 
     def sources(self) -> list[str]:
-        """The nodes that wait for no other."""
+        """The nodes with no node before them."""
         return [node.name for node in self._wiring.order if not self._before(node.name)]
 
     def sinks(self) -> list[str]:
-        """The nodes that no other waits for."""
+        """The nodes with no node after them."""
         return [node.name for node in self._wiring.order if not self._after(node.name)]
 
     def dependencies(self, node: str) -> list[str]:
@@ -169,11 +169,11 @@ class Queries:
         return self._in_order(_reach(self._after(self._wiring.node(node).name), self._after))
 
     def topological_order(self) -> list[str]:
-        """The nodes in the order in which they run: as added, but after all that they wait for."""
+        """The nodes in the order in which they run: as added, but each after its dependencies."""
         return [node.name for node in self._wiring.order]
 
     def depth_first_order(self) -> list[str]:
-        """The nodes as a walk from the sources meets them, following each path to its end."""
+        """The nodes in the order of a depth-first walk from the sources."""
         return list(_reach(self.sources(), self._after))
 
     def _before(self, name: str) -> list[str]:

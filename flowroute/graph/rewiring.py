@@ -158,13 +158,16 @@ class Rewiring(Names):
             else:
                 self._delete(name)
 
-    def substitute(self, names: list[str], node: Node, heirs: Mapping[Port, Port]) -> None:
-        """Put a node in the place of some. What read one of their ports reads its heir."""
+    def substitute(self, names: list[str], node: Node, successors: Mapping[Port, Port]) -> None:
+        """Put a node in the place of some. What read one of their ports reads its successor."""
         going = set(names)
         firsts = [x for name in names for x in self.after[name] if x not in going]
         thens = [x for name in names for x in self._before[name] if x not in going]
         uses = [
-            x for name in names for x in self.uses(name) if x[0][0] not in going and x[1] in heirs
+            x
+            for name in names
+            for x in self.uses(name)
+            if x[0][0] not in going and x[1] in successors
         ]
         for (holder, slot), _ in uses:  # held, and so kept in their order, while the name is free
             self.feed(holder, slot, Port(_HELD))
@@ -176,7 +179,7 @@ class Rewiring(Names):
         for then in thens:
             self.order(node.name, then)
         for (holder, slot), port in uses:
-            self.feed(holder, slot, heirs[port])
+            self.feed(holder, slot, successors[port])
 
     def dissolve(self, name: str, sources: list[Port]) -> None:
         """Remove a node whose outputs are just these ports. Its readers keep their place."""

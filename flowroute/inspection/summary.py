@@ -26,19 +26,19 @@ _MOST_NOTES = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """None stands for what is not known. A FLOP is half a multiply-add."""
+    """A figure that is not known is None. A multiply-add counts as 2 FLOPs."""
 
     parameters: int
     active_parameters: int  # the most that one row uses
     cheapest_flops: int | None
     costliest_flops: int | None
     observed_flops: int | None
-    activation_bytes: int | None  # what the backward pass needs kept, on the costliest way
+    activation_bytes: int | None  # what the backward pass needs kept, on the costliest route
     seconds: float | None
 
     @property
     def flops(self) -> int | None:
-        """As observed on the example, and without one, the costliest."""
+        """`observed_flops` if that is known, and otherwise `costliest_flops`."""
         return self.costliest_flops if self.observed_flops is None else self.observed_flops
 
 
@@ -55,7 +55,7 @@ class Row(Figures):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Summary(Figures):
-    """The totals, and the same figures in `rows`, by path. It prints as a table."""
+    """The figures of a whole model. `rows` has those of each node, by path. Prints as a table."""
 
     trainable_parameters: int
     rows: Mapping[str, Row]
@@ -76,8 +76,8 @@ class Summary(Figures):
 def summary(flow: nn.Module, /, *example: Any, **keywords: Any) -> Summary:
     """Shapes, parameters, FLOPs and memory per node, for an example call or the declared inputs.
 
-    It uses fake tensors, as `shapes` does. Where the cost depends on the data, it also runs the
-    example once, and leaves buffers and random state as they were.
+    A copy of the flow runs on fake tensors, as in `shapes`. If the cost depends on the data, a copy
+    also runs the example for real. The flow and torch's random state stay as they are.
 
     >>> import torch
     >>> from flowroute import FlowBuilder

@@ -30,7 +30,7 @@ _FIRST, SECOND_SIZE, _LARGE = 32, 96, 6720
 
 
 class Shapes(Mapping[str, Any]):
-    """What each port holds. A tag, or a node's name for its first output, is a key too."""
+    """What each port holds. Tags are keys too, and a node's name stands for its first output."""
 
     def __init__(self, specs: dict[str, Any], aliases: dict[str, str]) -> None:
         self._specs, self._aliases = specs, aliases
@@ -57,8 +57,8 @@ class Shapes(Mapping[str, Any]):
 def shapes(flow: nn.Module, /, *example: Any, **keywords: Any) -> Shapes:
     """Each port's `.shape`, `.dtype` and `.device`, for an example call or the declared inputs.
 
-    It runs every branch on fake tensors, so it computes and changes nothing, and raises `FlowError`
-    where shapes don't fit. The batch dimension is None. A port that can't be known is None.
+    A copy of the flow runs on fake tensors, and takes every branch. Where shapes don't fit, this
+    raises `FlowError`. A free dimension, such as the batch, is None. So is an unknown port.
 
     >>> from flowroute import FlowBuilder
     >>> flow = FlowBuilder(nn.Linear(4, 8)).through(nn.Flatten()).build()
