@@ -115,7 +115,7 @@ class _Measurements:
         self.costs = _costs(self.fake)
         if inference.is_free:
             self._free_the_sizes(inference, paths)
-        self.real, self.seconds = None, dict[str, float]()
+        self.real, self.timed = None, timed
         total = self.fake.cost
         depends_on_data = not total.is_whole or total.cheapest != total.costliest
         if (
@@ -123,7 +123,7 @@ class _Measurements:
             and (timed or depends_on_data)
             and not why_not_real(self.root.module, self.example)
         ):
-            self.real, self.seconds = measure(self.root.module, self.example, paths, timed=timed)
+            self.real = measure(self.root.module, self.example, paths, timed=timed)
             self.ports = self.real.ports | {k: x for k, x in self.ports.items() if x is not None}
             self.outputs = _outputs(self.real.readings) | self.outputs
 
@@ -183,7 +183,7 @@ class _Measurements:
             "costliest_flops": cost.costliest if cost.is_whole else None,
             "observed_flops": observed,
             "activation_bytes": cost.memory if cost.is_whole else None,
-            "seconds": self.seconds.get(path, 0.0) if self.seconds else None,
+            "seconds": self.real.seconds.get(path, 0.0) if self.real and self.timed else None,
         }
 
     def _counts(self) -> dict[str, int]:

@@ -207,7 +207,7 @@ class FakePass(Pass):
         if self._evaluates_norms and getattr(module, "track_running_stats", False):
             module.training = False
         control.instrument(self, module, place.path)
-        if type(module).forward.__module__.startswith("torch.nn.") and not children_of(module):
+        if type(module).__module__.startswith("torch.nn.") and not children_of(module):
             wrap(module, "forward", functools.partial(self._run_layer, place.original))
         super()._instrument(place)
         if self._is_lenient and any(hooks := has_forward_hooks(module)):
@@ -225,26 +225,18 @@ class FakePass(Pass):
             self._note_raised(error, TorchCall(layer, args, kwargs))
             raise
 
-    def _run_experts(
-        self,
-        experts: GroupedMLP,
-        _: Any,
-        /,
-        x: Tensor,
-        index: Any,
-        weight: Any = None,
-        keep: Any = None,
-    ) -> Tensor:
+    def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
+        routing = Routing(*args, **kw)
         up: Any = experts.gate_up_proj if experts.gated else experts.up_proj
         check_experts_input(x, up)
         dtype = working_dtype(x)
-        slots = read_slots(Routing(index, weight, keep), tuple(x.shape[:-1]), len(experts))
+        slots = read_slots(routing, tuple(x.shape[:-1]), len(experts))
         flops = slots.index.numel() * flops_per_slot(experts)
-        self.cost.add(Cost(flops if keep is None else 0, flops))
+        self.cost.add(Cost(flops if routing.keep is None else 0, flops))
         if up.requires_grad or x.requires_grad:  # it keeps the input and the pre-activations
             self._save(x)
             self.cost.memory += slots.index.numel() * up.shape[1] * dtype.itemsize
-        return (x + up[0, 0]).to(dtype)  # type: ignore[no-any-return]
+        return (x + up[0, 0]).to(dtype)
 
     def _save(self, tensor: Tensor) -> None:
         if is_fake(tensor) and tensor.layout == torch.strided:

@@ -25,8 +25,8 @@ from .fakes import FakePass
 from .passes import Example
 from .specs import UNKNOWN, TensorSpec, describe, with_free_dimensions
 
-# Sizes for free dimensions. All of them halve often, and the largest has every divisor up to 8.
-_FIRST, SECOND_SIZE, _LARGE = 32, 96, 6720
+# Sizes for free dimensions. All of them halve often, and the large batch has every divisor up to 8.
+_FIRST, SECOND_SIZE, _LARGE_SIZE, _LARGE_BATCH = 32, 96, 768, 6720
 
 
 class Shapes(Mapping[str, Any]):
@@ -158,8 +158,8 @@ class ShapeInference:
             run = FakePass(is_lenient=True, takes_one_for_many=self.has_free_batch)
             return self.run(run, batch, others)
 
-        by_batch = [again(size, _FIRST) for size in (_LARGE, 1)[: 1 + self.has_free_batch]]
-        by_others = [again(_FIRST, size) for size in (_LARGE, 1) if self.has_other_free_sizes]
+        by_batch = [again(size, _FIRST) for size in (_LARGE_BATCH, 1)[: 1 + self.has_free_batch]]
+        by_others = [again(_FIRST, size) for size in (_LARGE_SIZE, 1) if self.has_other_free_sizes]
         for path, failure in suspects.items():
             if (
                 mismatch.fails_again(path, failure, by_batch, from_dim=1)

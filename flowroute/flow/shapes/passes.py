@@ -90,7 +90,7 @@ class Pass:
     def _observer(self, path: str | None, second_calls: dict[str, nn.Module]) -> Observer:
         return PortNoter(self.ports, path, second_calls)
 
-    def _run_experts(self, experts: GroupedMLP, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
         """Torch does not know the FLOPs of their fast paths, so each pass counts them itself."""
         raise NotImplementedError
 

@@ -1,11 +1,10 @@
 """Running a copy of a model on real data, for what fake tensors can't tell: routes and time."""
 
 import contextlib
-import functools
-import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +15,8 @@ from ..._random import OwnGenerator
 from ..._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, tensors_written_by
 from ...errors import FlowError
 from ...experts.grouped import GroupedMLP
-from ...routing.records import Record, record
+from ...routing.choice import Routing
+from ...routing.records import record
 from ...routing.streams import tensors_in
 from ..nesting import too_deep_to_inspect
 from .model_copy import ModelCopy
@@ -24,7 +24,7 @@ from .passes import Cost, Example, FlopCounter, Pass, flops_per_slot
 
 T = TypeVar("T")
 
-_TIMED_PASSES = 5
+_TIMED_CALLS = 5
 
 
 def why_not_real(model: nn.Module, example: Example | None) -> str | None:
@@ -52,64 +52,35 @@ def run_copy(
     `training` is passed to the copy's `train`. With None, each module keeps its mode.
     """
 
-    def job(copier: ModelCopy, guard: _WriteGuard) -> Any:
-        copy, (args, kwargs) = copier.module(model), _own(example)
-        with torch.set_grad_enabled(gradients), OwnGenerator(seed), guard:
+    def job(copy: _GuardedCopy) -> Any:
+        args, kwargs = _own(example)
+        with torch.set_grad_enabled(gradients), OwnGenerator(seed), copy:
             if training is not None:
-                copy.train(training)
-            return copy(*args, **kwargs)
+                copy.model.train(training)
+            return copy.model(*args, **kwargs)
 
-    return _with_guard(job)
-
-
-class _WriteError(BaseException):  # so that the model's own `except Exception` lets it pass
-    """Its argument is the kind of tensor that the model was about to overwrite."""
+    return _on_copy(model, job)
 
 
-class _WriteGuard(TorchDispatchMode):
-    """Makes the tensors for a copy of a model, and keeps the originals from being overwritten.
-
-    The copy borrows the memory of the kinds of tensor that are not `cloned`.
-    """
-
-    def __init__(self, cloned: Container[str]) -> None:
-        super().__init__()
-        self.redirects = 0  # how many operators got a clone in place of its original
-        self._cloned = cloned
-        self._kinds: dict[Any, str] = {}  # of the originals, by storage
-        self._clones: dict[int, Tensor] = {}  # by the id of the original
-
-    def copy_of(self, tensor: Tensor, is_in_object: bool) -> Tensor:
-        is_parameter = isinstance(tensor, nn.Parameter)
-        if is_parameter and type(tensor) is not nn.Parameter:
-            return tensor  # a subclass, such as a quantized weight, has state of its own
-        kind = "parameter" if is_parameter else "in an object" if is_in_object else "buffer"
-        is_dense = tensor.layout == torch.strided and not is_dtensor(tensor)
-        is_cloned = kind in self._cloned or not is_dense
-        copy = tensor.detach().clone() if is_cloned else tensor.data
-        copy = nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
-        self._kinds |= {tensor.untyped_storage(): kind} if is_dense else {}
-        self._clones |= {id(tensor): copy} if is_cloned else {}
-        return copy
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(id(x) in self._clones for x in args):  # a closure has reached the original model
-            args = [self._clones.get(id(x), x) for x in args]
-            self.redirects += 1
-        for x in tensors_written_by(func, args, kwargs or {}):
-            if x.untyped_storage() in self._kinds:
-                raise _WriteError(self._kinds[x.untyped_storage()])
-        return func(*args, **(kwargs or {}))
+def measure(
+    model: nn.Module, example: Example, paths: Container[str], *, timed: bool
+) -> "MeasuringPass":
+    """Run a copy of the model without gradients, or with them if that fails."""
+    try:
+        return _on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients=False))
+    except RecursionError as error:
+        raise too_deep_to_inspect() from error
+    except RuntimeError:  # as from a model that calls `autograd.grad`
+        return _on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients=True))
 
 
-def _with_guard(job: Callable[[ModelCopy, _WriteGuard], T]) -> T:
+def _on_copy(model: nn.Module, job: Callable[["_GuardedCopy"], T]) -> T:
     """Do a job on a copy of a model. If it writes to borrowed memory, start again with clones."""
     cloned = {"buffer"}  # a norm's operator overwrites these without saying so
     while True:
-        guard = _WriteGuard(cloned)
         try:
             with torch.inference_mode(False):
-                return job(ModelCopy(guard.copy_of), guard)
+                return job(_GuardedCopy(model, cloned))
         except _WriteError as error:
             if error.args[0] in cloned:
                 raise FlowError(
@@ -123,130 +94,119 @@ def _own(example: Example) -> Any:
     return ModelCopy(lambda x, _: x.detach().clone()).example(example)
 
 
-class MeasuringPass(Pass):
-    """Counts what a copy of the model does with an example. Hooks run, and see the copy."""
+class _WriteError(BaseException):  # so that the model's own `except Exception` lets it pass
+    """Its argument is the kind of tensor that the model was about to overwrite."""
 
-    routes: Record
+
+class _GuardedCopy(TorchDispatchMode):
+    """A copy of a model, which borrows the memory of the kinds of tensor that are not `cloned`.
+
+    Inside `with`, no operator overwrites a tensor of the original.
+    """
+
+    def __init__(self, model: nn.Module, cloned: Container[str]) -> None:
+        super().__init__()
+        self.redirects = 0  # how many operators got a clone in place of its original
+        self._cloned = cloned
+        self._kinds: dict[Any, str] = {}  # of the originals, by storage
+        self._clones: dict[int, Tensor] = {}  # by the id of the original
+        self.copier = ModelCopy(self._copy_of)
+        self.model = self.copier.module(model)
+
+    def _copy_of(self, tensor: Tensor, is_in_object: bool) -> Tensor:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if is_parameter and type(tensor) is not nn.Parameter:
+            return tensor  # a subclass, such as a quantized weight, has state of its own
+        kind = "parameter" if is_parameter else "in an object" if is_in_object else "buffer"
+        is_dense = tensor.layout == torch.strided and not is_dtensor(tensor)
+        if is_dense:
+            self._kinds[tensor.untyped_storage()] = kind
+        copy = tensor.data
+        if kind in self._cloned or not is_dense:
+            copy = self._clones[id(tensor)] = copy.clone()
+        return nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(id(x) in self._clones for x in args):  # a closure has reached the original model
+            args = [self._clones.get(id(x), x) for x in args]
+            self.redirects += 1
+        for x in tensors_written_by(func, args, kwargs or {}):
+            if x.untyped_storage() in self._kinds:
+                raise _WriteError(self._kinds[x.untyped_storage()])
+        return func(*args, **(kwargs or {}))
+
+
+class MeasuringPass(Pass):
+    """The FLOPs, routes and times of a copy of the model on an example. Hooks run on the copy.
+
+    A dispatch mode slows every operator. So the call that counts FLOPs also finds out which modules
+    need the private generator or the guard, and the timed calls enter those modes only there.
+    """
 
     def __init__(
         self,
-        model: nn.Module,
+        copy: _GuardedCopy,
         example: Example,
-        measured: Container[str],
-        copier: ModelCopy,
-        guard: _WriteGuard,
+        paths: Container[str],
+        timed: bool,
+        gradients: bool,
     ) -> None:
-        super().__init__(measured)
-        self._copy, self._example, self._guard = copier.module(model), example, guard
-        self._instrument_all(copier)
-        devices = {x.device for x in (*model.parameters(), *tensors_in(example))}
+        super().__init__(paths)
+        self._instrument_all(copy.copier)
+        self._copy, self._example, self._gradients = copy, example, gradients
+        devices = {x.device for x in (*copy.model.parameters(), *tensors_in(example))}
         self._accelerators = [x for x in devices if x.type not in ("cpu", "meta")]
-        self._generator, self._is_protected = OwnGenerator(), False
-        self._needs_protection: dict[str, bool] = {}  # by path, for the calls that were counted
-        self._by_callees = 0  # the draws and redirects that calls which have ended account for
-        self._seconds: Counter[str] | None = None  # of the pass that is being timed
-
-    def count(self, gradients: bool) -> None:
-        self._gradients, (args, kwargs) = gradients, _own(self._example)
+        self._need_no_modes: set[str | None] = set()
+        self._is_in_modes, self._is_counting = False, True
         # Any function mode turns off the fused attention layers, whose FLOPs torch lacks.
-        with (
-            torch.set_grad_enabled(gradients),
-            record(self._copy) as self.routes,
-            FlopCounter(self),
-            _Unfused(),
-            self._protected(),
-            self._counting(""),
-        ):
-            self._copy(*args, **kwargs)
-
-    def time(self) -> dict[str, float]:
-        """Seconds by path: the median of several passes, after one to warm up."""
-        counted, passes = self.readings, []
-        for _ in range(1 + _TIMED_PASSES):
-            self.readings, self._seconds, self._generator = {}, Counter(), OwnGenerator()
-            with torch.inference_mode(False), torch.set_grad_enabled(self._gradients):
-                args, kwargs = _own(self._example)
-                with self.apart(), self._protected(self._needs_protection[""]):
-                    self._copy(*args, **kwargs)
-            passes.append(self._seconds)
+        with record(copy.model) as self.routes, FlopCounter(self), _Unfused():
+            self._call()
+        self._need_no_modes = {path for path, uses in self._mode_uses.items() if not uses}
+        counted, self.readings, self._is_counting = self.readings, {}, False
+        calls = [self._call() for _ in range(1 + _TIMED_CALLS if timed else 0)][1:]  # one warms up
         self.readings = counted
-        return {path: statistics.median(x[path] for x in passes[1:]) for path in passes[-1]}
+        self.seconds = {path: median(x[path] for x in calls) for path in counted if timed}
 
-    def _around(self, path: str) -> contextlib.AbstractContextManager[object]:
-        return self._counting(path) if self._seconds is None else self._timing(path, self._seconds)
-
-    @contextlib.contextmanager
-    def _counting(self, path: str) -> Iterator[None]:
-        """Find out whether the call's own code draws random numbers or reaches the original."""
-
-        def unaccounted() -> int:
-            return self._generator.draws + self._guard.redirects - self._by_callees
-
-        before = unaccounted()
-        yield
-        own = unaccounted() - before
-        self._by_callees += own
-        self._needs_protection[path] = self._needs_protection.get(path, False) or own > 0
+    def _call(self) -> dict[str | None, float]:
+        self._generator, self._copy.redirects, self._accounted = OwnGenerator(), 0, 0
+        self._mode_uses: Counter[str | None] = Counter()  # by a module's own code
+        self._seconds: dict[str | None, float] = defaultdict(float)
+        args, kwargs = _own(self._example)
+        with torch.set_grad_enabled(self._gradients), self._around(None):  # the root's hooks too
+            self._copy.model(*args, **kwargs)
+        return self._seconds
 
     @contextlib.contextmanager
-    def _timing(self, path: str, seconds: Any) -> Iterator[None]:
-        """A dispatch mode slows every operator, so only the calls that need the modes get them."""
-        with self._protected(self._needs_protection.get(path, True)):
-            start = self._clock()
+    def _around(self, path: str | None) -> Iterator[None]:
+        with contextlib.ExitStack() as modes:
+            if path not in self._need_no_modes and not self._is_in_modes:
+                self._is_in_modes = True
+                modes.callback(setattr, self, "_is_in_modes", False)
+                modes.enter_context(self._generator)
+                modes.enter_context(self._copy)
+            before, start = self._unaccounted_uses(), self._clock()
             yield
-            seconds[path] += self._clock() - start
+            self._seconds[path] += self._clock() - start
+            own = self._unaccounted_uses() - before
+            self._mode_uses[path] += own
+            self._accounted += own
 
-    @contextlib.contextmanager
-    def _protected(self, is_needed: bool = True) -> Iterator[None]:
-        if self._is_protected or not is_needed:
-            yield
-            return
-        self._is_protected = True
-        try:
-            with self._generator, self._guard:
-                yield
-        finally:
-            self._is_protected = False
+    def _unaccounted_uses(self) -> int:
+        return self._generator.draws + self._copy.redirects - self._accounted
 
     def _clock(self) -> float:
         for device in self._accelerators:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
 
-    def _run_experts(
-        self,
-        experts: GroupedMLP,
-        forward: Any,
-        /,
-        x: Any,
-        index: Any,
-        weight: Any = None,
-        keep: Any = None,
-    ) -> Any:
+    def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
+        routing = Routing(*args, **kw)
         with self.apart():
-            output = forward(x, index, weight, keep)
-        if self._seconds is None:
-            flops = flops_per_slot(experts) * int(index.numel() if keep is None else keep.sum())
-            self.cost.add(Cost(flops, flops))
+            output = forward(x, *args, **kw)
+        if self._is_counting:  # a read from the device, which a timed call must not make
+            slots = routing.index.numel() if routing.keep is None else int(routing.keep.sum())
+            self.cost.add(Cost(slots * flops_per_slot(experts), slots * flops_per_slot(experts)))
         return output
-
-
-def measure(
-    model: nn.Module, example: Example, paths: Container[str], *, timed: bool
-) -> tuple[MeasuringPass, dict[str, float]]:
-    """A counted pass, and if `timed` the seconds by path. Gradients are off, unless that fails."""
-
-    def job(gradients: bool, copier: ModelCopy, guard: _WriteGuard) -> Any:
-        run = MeasuringPass(model, example, paths, copier, guard)
-        run.count(gradients)
-        return run, run.time() if timed else {}
-
-    try:
-        return _with_guard(functools.partial(job, False))  # type: ignore[no-any-return]
-    except RecursionError as error:
-        raise too_deep_to_inspect() from error
-    except RuntimeError:  # as from a model that calls `autograd.grad`
-        return _with_guard(functools.partial(job, True))  # type: ignore[no-any-return]
 
 
 class _Unfused(TorchFunctionMode):
