@@ -15,9 +15,9 @@ from .flow.flow import Flow
 from .routing.cascade import Cascade
 from .routing.choice import Routing
 from .routing.loop import Loop
-from .routing.records import record, replay
+from .routing.recording.record import record, replay
+from .routing.recording.updates import update_routers
 from .routing.switch import Switch
-from .routing.updates import update_routers
 
 if TYPE_CHECKING:
     from . import patterns

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -59,7 +59,7 @@ def may_work_in_place(target: Any) -> bool:
     return not hasattr(getattr(type(unwrap(target)), "forward", None), "only_reads")
 
 
-class Keywords(NamedTuple):
+class KeywordSignature(NamedTuple):
     """What a callable takes by keyword, after the stream."""
 
     named: tuple[str, ...]
@@ -70,10 +70,11 @@ class Keywords(NamedTuple):
 
 
 # Reading a signature costs more than a small layer does, and a switch asks on every call.
-_cache: weakref.WeakKeyDictionary[Any, dict[bool, Keywords | None]] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[Any, dict[bool, KeywordSignature | None]]
+_cache = weakref.WeakKeyDictionary()
 
 
-def keywords_of(function: Callable[..., Any]) -> Keywords | None:
+def keywords_of(function: Callable[..., Any]) -> KeywordSignature | None:
     """The keywords in a signature, or None for a built-in that has no signature."""
     bound = type(function) is MethodType
     key = function.__func__ if bound else function  # type: ignore[attr-defined]
@@ -85,11 +86,13 @@ def keywords_of(function: Callable[..., Any]) -> Keywords | None:
         return _cache.setdefault(key, {}).setdefault(bound, _read_signature(function))
 
 
-def _read_signature(function: Callable[..., Any]) -> Keywords | None:
+def _read_signature(function: Callable[..., Any]) -> KeywordSignature | None:
     if isinstance(function, BuiltinFunctionType):
         return None
     if isinstance(function, torch.ScriptMethod):
-        return Keywords(tuple(arg.name for arg in function.schema.arguments[2:]), variadic=False)
+        return KeywordSignature(
+            tuple(arg.name for arg in function.schema.arguments[2:]), variadic=False
+        )
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -99,7 +102,7 @@ def _read_signature(function: Callable[..., Any]) -> Keywords | None:
         for position, p in enumerate(parameters)
         if p.kind == p.KEYWORD_ONLY or (p.kind == p.POSITIONAL_OR_KEYWORD and position > 0)
     )
-    return Keywords(named, variadic=any(p.kind == p.VAR_KEYWORD for p in parameters))
+    return KeywordSignature(named, variadic=any(p.kind == p.VAR_KEYWORD for p in parameters))
 
 
 def callee_of(target: Any) -> Any:
@@ -142,27 +145,3 @@ def takes_arguments(target: Any, count: int) -> bool:
     except TypeError:
         return False
     return True
-
-
-def reaches_parameters(function: Any, depth: int = 3) -> bool:
-    """Whether a method, closure or partial refers to a module or a tensor that may be trained."""
-    if isinstance(function, (nn.Module, torch.Tensor)):
-        return isinstance(function, nn.Module) or function.requires_grad
-    return depth > 0 and any(reaches_parameters(x, depth - 1) for x in _referents(function))
-
-
-def _referents(value: Any) -> Iterable[Any]:
-    if isinstance(value, MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, FunctionType):
-        try:
-            found = inspect.getclosurevars(value)
-        except ValueError:  # a variable of the closure has no value yet
-            return []
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*found.nonlocals.values(), *found.globals.values(), *defaults]
-    if isinstance(value, (list, tuple, dict)):
-        return value.values() if isinstance(value, dict) else value
-    return [] if isinstance(value, (type, ModuleType)) else getattr(value, "__dict__", {}).values()

@@ -4,6 +4,9 @@ Dynamo keeps eight compiled versions per code object, and all switches share one
 Dynamo never starts at a shared function of ours: where it would, it gets a copy of the code for
 that structure of module. Where it comes from the caller's frame, it inlines the original. Which
 copy a module gets only decides who shares a cache. Dynamo's own guards keep the results right.
+
+`torch.compile` has options that lift the limit, but not in torch 2.11, and each user would have to
+know of them by the ninth model.
 """
 
 import functools
@@ -28,8 +31,9 @@ callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 _set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 
 _serial = itertools.count(1)
-_codes: dict[tuple[CodeType, int], CodeType] = {}
-_copies: dict[int, dict[Any, Any]] = {}  # by the module's id, and then by the original function
+# By the module's id, and then by name: a function and its copy. An entry goes when its module does.
+_copies: dict[int, dict[str, tuple[Any, Any]]] = {}
+_MOST_STRUCTURES = 256  # that are remembered for modules to come. A live module keeps its own copy.
 
 
 class _Paused(threading.local):
@@ -106,11 +110,11 @@ def compiles_parts() -> bool:
 
 
 @never_a_start
-def call_compiled(part: Any, stream: Any, kwargs: dict[str, Any], split: list[Tensor]) -> Any:
-    """Call a part of such a dispatch. `split` has the tensors whose rows depend on the routing."""
+def call_compiled(part: Any, stream: Any, kwargs: dict[str, Any], dynamic: list[Tensor]) -> Any:
+    """Call a part of such a dispatch. The rows of the `dynamic` tensors depend on the routing."""
     paused, _PAUSED.callback = _PAUSED.callback, None
     try:
-        for x in split:
+        for x in dynamic:
             if x.ndim:
                 torch._dynamo.maybe_mark_dynamic(x, 0)
         call = copy_for(part, _call) if isinstance(part, nn.Module) else _call
@@ -133,10 +137,11 @@ def copy_for(module: nn.Module, function: F) -> F:
         if id(module) not in _copies:
             _copies[id(module)] = {}
             weakref.finalize(module, _copies.pop, id(module), None)
-        copies = _copies[id(module)]
-        if function not in copies:
-            copies[function] = with_code(function, _code_for(module, function.__code__))
-        return cast(F, copies[function])
+        copies, name = _copies[id(module)], function.__name__
+        if name not in copies or copies[name][0] is not function:  # an edit gives a flow another
+            code = _code_for(function.__code__, _structure_of(module))
+            copies[name] = function, with_code(function, code)
+        return cast(F, copies[name][1])
     finally:
         _set_callback(active)
 
@@ -145,21 +150,23 @@ def copy_for(module: nn.Module, function: F) -> F:
 def with_code(function: Any, code: CodeType) -> FunctionType:
     """Another function object, with the same globals, defaults and closure."""
     defaults, closure = function.__defaults__, function.__closure__
-    twin = FunctionType(code, function.__globals__, code.co_name, defaults, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copy = FunctionType(code, function.__globals__, code.co_name, defaults, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
-def _code_for(module: nn.Module, code: CodeType) -> CodeType:
+@functools.lru_cache(_MOST_STRUCTURES)
+def _code_for(code: CodeType, structure: int) -> CodeType:
+    # Dynamo remembers by name which sizes it has seen change.
+    return code.replace(co_name=f"{code.co_name}_{next(_serial)}")
+
+
+def _structure_of(module: nn.Module) -> int:
     parts = [
         (path, type(part), _outline({**vars(part), "training": None}, depth=4))
         for path, part in module.named_modules()
     ]
-    key = code, hash(tuple(parts))
-    if key not in _codes:
-        # Dynamo remembers by name which sizes it has seen change.
-        _codes[key] = code.replace(co_name=f"{code.co_name}_{next(_serial)}")
-    return _codes[key]
+    return hash(tuple(parts))
 
 
 def _outline(value: Any, depth: int) -> Any:

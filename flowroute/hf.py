@@ -22,8 +22,8 @@ from .experts import activations
 from .experts.activations import BACKENDS, Activation, Backend
 from .experts.moe import MoE
 from .experts.plain import Weights
-from .experts.run import run_experts
-from .routing.choice import Routing
+from .experts.run import check_input, run_experts, slots_of
+from .routers.unapplied import set_default
 
 try:
     from transformers.integrations import moe as transformers_moe
@@ -46,7 +46,7 @@ _ACTIVATIONS = {
 def register(*, backend: Backend = "auto") -> None:
     """Make `model.set_experts_implementation("flowroute")` available. It copies no weights.
 
-    `backend` is as for `GroupedMLP`. The last call's holds for all models.
+    `backend` is as for `GroupedMLP`. It applies to all models, until `register` is called again.
     """
     require_one_of(backend, "backend", BACKENDS)
     forward = functools.partial(_experts_forward, backend)
@@ -65,15 +65,16 @@ def _experts_forward(
     weights, sharded = _weights(experts), getattr(experts, "_is_expert_parallel", True)
     keep = top_k_index != len(weights.up) if sharded else None
     has_norm = getattr(experts, "has_post_expert_norm", False)
-    post_norm = experts._apply_post_expert_norm if has_norm else None
     if has_norm and backend == "triton":
         raise FlowError(
             "backend='triton' has no kernel for a norm after each expert. Use backend='torch'."
         )
-    routing = Routing(top_k_index, top_k_weights, keep)
     activation = activations.on_backend(_activation(experts), backend)
-    out = run_experts(hidden_states, routing, weights, activation, post_norm)
-    return out.to(hidden_states.dtype)
+    if has_norm:
+        activation = activation._replace(post_norm=experts._apply_post_expert_norm)
+    check_input(hidden_states, weights.up)
+    slots = slots_of(hidden_states, top_k_index, top_k_weights, keep, len(weights.up))
+    return run_experts(hidden_states, slots, weights, activation).to(hidden_states.dtype)
 
 
 def _weights(experts: Any) -> Weights:
@@ -159,7 +160,7 @@ def from_block(block: nn.Module) -> MoE:
     moe.router.weight = gate.weight
     moe.branches.gate_up_proj, moe.branches.down_proj = weights.up, weights.down
     if "bias_rate" in options:
-        moe.router._set_unasked("bias_rate", options["bias_rate"])  # so a plain loop may train it
+        set_default(moe.router, "bias_rate", options["bias_rate"])  # so a plain loop may train it
         moe.router.balance_bias = gate.e_score_correction_bias.detach().to(torch.float32, copy=True)
     for module in (moe, moe.router, moe.branches):
         module.training = block.training

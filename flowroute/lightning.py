@@ -13,8 +13,8 @@ import torch.distributed as dist
 from .errors import require_size
 from .inspection.monitoring import DeadBranches, Window
 from .routing.ranks import is_distributed
-from .routing.records import Record, paired, record
-from .routing.updates import Loads
+from .routing.recording.record import Record, paired, record
+from .routing.recording.updates import Loads
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -56,9 +56,10 @@ class _Recording(Callback):
 class RoutingMonitor(_Recording):
     """Logs each switch's load, entropy, dropped share and losses, over all ranks.
 
-    Keys read "routing/<module path>/<train, val or test>/<figure>". In training they are logged
-    every `log_every_n_steps`, and describe that optimizer step. Else they describe the epoch.
-    Before a validation and at an epoch's end, other callbacks get the last training batch's too.
+    Keys read "routing/<module path>/<train, val or test>/<figure>". Training figures are logged
+    every `log_every_n_steps`, and describe that optimizer step. Validation and test figures
+    describe the whole epoch. Before a validation and at the end of an epoch, the figures of the
+    last training batch are put into `trainer.callback_metrics`, for other callbacks.
 
     Args:
         dead_after: Warn, once, of a branch that has had no row for this many optimizer steps.
@@ -90,7 +91,7 @@ class RoutingMonitor(_Recording):
         if will_log:
             totals = self._training.read(_all_ranks(trainer))
             _log(trainer, totals.metrics("train"), trainer.loggers)
-            for message in self._dead.news(totals, self._n_steps):
+            for message in self._dead.warnings(totals, self._n_steps):
                 rank_zero_warn(message)
             self._training, self._n_steps, self._unlogged = Window(), 0, None
 
@@ -156,7 +157,7 @@ class RoutingMonitor(_Recording):
 
 
 class UpdateRouters(_Recording):
-    """Calls `update_routers` after each optimizer step, with its micro-batches on all ranks."""
+    """Calls `update_routers` after each optimizer step, with the load of all ranks."""
 
     def __init__(self) -> None:
         super().__init__()

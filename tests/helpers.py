@@ -1,3 +1,5 @@
+import contextlib
+import sys
 from collections import Counter
 
 import torch
@@ -38,6 +40,17 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.counts[func.overloadpacket.__name__] += 1
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def python_calls():
+    """Counts the calls of Python functions in this block, by their code objects."""
+    calls, before = Counter(), sys.getprofile()
+    sys.setprofile(lambda frame, event, _: calls.update([frame.f_code] if event == "call" else []))
+    try:
+        yield calls
+    finally:
+        sys.setprofile(before)
 
 
 def gradients(output, sources):

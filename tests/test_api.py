@@ -6,10 +6,20 @@ import re
 from pathlib import Path
 
 import flowroute
+from flowroute.routing.branches import StackedBranches
+from flowroute.routing.routed import Routed
+from flowroute.routing.router_hooks import RouterHooks
 
 PINNED = Path(__file__).with_name("api.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ["", ".routers", ".patterns", ".distributed", ".lightning", ".hf"]
+# What the subpackages ask of each other's classes. The reference shows none of it.
+INTERNAL = {
+    Routed: vars(Routed).keys() - {"forward"},
+    RouterHooks: vars(RouterHooks).keys(),
+    StackedBranches: vars(StackedBranches).keys(),
+    flowroute.Switch: {"run_branches"},
+}
 
 
 def exported():
@@ -37,12 +47,16 @@ def signature(function):
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
+def internal_names(cls):
+    return {name for base in INTERNAL if issubclass(cls, base) for name in INTERNAL[base]}
+
+
 def members(cls):
     """Those that our classes define, but for the hooks that torch and Lightning call."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("flowroute")]
     names = {name for base in ours for name in vars(base)}
     names |= {name for base in ours for name in inspect.get_annotations(base)}
-    for name in sorted(names):
+    for name in sorted(names - internal_names(cls)):
         if not name.startswith(("_", "on_", "extra_repr")):
             member = getattr(cls, name, None)
             yield name + signature(member) if callable(member) else name
@@ -63,6 +77,15 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 def test_every_public_name_has_a_docstring_and_is_in_the_reference():
     assert [path for path, _ in exported() if path not in documented()] == []
     assert [path for path, value in [*exported(), *returned()] if not value.__doc__] == []
+
+
+def test_no_public_class_documents_an_internal_member():
+    """The reference lists a class's own members that have a docstring."""
+    classes = [value for _, value in exported() if inspect.isclass(value)]
+    own = [vars(cls)[name] for cls in classes for name in internal_names(cls) & vars(cls).keys()]
+    methods = [x for x in own if inspect.isfunction(x) and not x.__name__.startswith("_")]
+    assert methods
+    assert [method.__qualname__ for method in methods if method.__doc__] == []
 
 
 def test_the_error_is_a_value_error():

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from .._paths import below, modules_by_path
 from ..errors import FlowError, kind_of
 from ..experts.grouped import GroupedMLP
-from ..routing import branch_order
+from ..routing import branches
 from . import folders, optimizers
 from .guards import require_one_model, require_shape
 
@@ -37,7 +37,7 @@ def save_checkpoint(
     if Path(folder).is_file() or "://" in str(folder):
         found = "a file" if Path(folder).is_file() else "a URL"
         raise FlowError(f"{str(folder)!r} is {found}, but a checkpoint is a folder. Pass another.")
-    orders = {path: branch_order.names_of(x) for path, x in _with_named_branches(model).items()}
+    orders = {path: branches.names_of(x) for path, x in _with_named_branches(model).items()}
     state: dict[str, Any] = {_MODEL: get_model_state_dict(model), _BRANCHES: json.dumps(orders)}
     require_one_model(model, state[_MODEL])
     if optimizer is not None:
@@ -118,11 +118,11 @@ def _room_for(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _with_named_branches(model: nn.Module) -> dict[str, branch_order.HasBranches]:
+def _with_named_branches(model: nn.Module) -> dict[str, branches.HasBranches]:
     return {
         path: module
         for path, module in modules_by_path(model)
-        if isinstance(module, branch_order.HasBranches) and branch_order.names_of(module)
+        if isinstance(module, branches.HasBranches) and branches.names_of(module)
     }
 
 
@@ -130,5 +130,5 @@ def _check_branches(model: nn.Module, orders: dict[str, list[str]], stored: list
     for path, module in _with_named_branches(model).items():
         prefix = below(path, "")
         keys = [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]
-        saved = orders.get(path) or branch_order.order_of_keys(keys)
-        branch_order.require_order(module, path, saved, keys)
+        saved = orders.get(path) or branches.order_of_keys(keys)
+        branches.require_order(module, path, saved, keys)

@@ -1,20 +1,17 @@
 """Catching the uses of sharded experts that would be wrong without an error of their own."""
 
-import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from .._paths import below, modules_by_path
-from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit
+from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit, running_ddp
 from ..errors import FlowError, count_of
-from ..experts.grouped import GroupedMLP
+from ..experts.grouped import GroupedMLP, is_sharded
 from ..routing.ranks import is_distributed
 
 _SAMPLED = 16  # values of each parameter
@@ -25,7 +22,7 @@ def sharded_layers(model: nn.Module) -> dict[str, GroupedMLP]:
     return {
         path: module
         for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, GroupedMLP) and module._run_sharded is not None
+        if isinstance(module, GroupedMLP) and is_sharded(module)
     }
 
 
@@ -43,17 +40,18 @@ class Averaging:
         """A forward pass alone is right, so it is the backward pass of `output` that fails."""
         if (model := self._model()) is None or not output.requires_grad:
             return
-        spans = _spans(model)
-        everyone = frozenset().union(*spans.values())
-        short = [name for name, ranks in spans.items() if ranks != everyone]
+        ranks_by_name = _averaging_ranks(model)
+        everyone = frozenset().union(*ranks_by_name.values())
+        short = [name for name, ranks in ranks_by_name.items() if ranks != everyone]
         if not short:
             self._model = lambda: None
             return
         more = f" and {len(short) - 1} more" if len(short) > 1 else ""
+        actual = count_of(len(ranks_by_name[short[0]]), "rank")
         message = (
             f"The gradients of {short[0]!r}{more} are not averaged over all {len(everyone)} ranks, "
-            f"but over {count_of(len(spans[short[0]]), 'rank')}, so the ranks' copies would drift "
-            f"apart. expert_parallel shards the experts alone. On one mesh, go on with {_RECIPE}. "
+            f"but over {actual}, so the ranks' copies would drift apart. "
+            f"expert_parallel shards the experts alone. On one mesh, go on with {_RECIPE}. "
             "On two, shard each GroupedMLP over the other dimension, and the model over all ranks. "
             "If you average them yourself, pass check=False to expert_parallel."
         )
@@ -64,7 +62,7 @@ class Averaging:
         output.register_hook(refuse)
 
 
-def _spans(model: nn.Module) -> dict[str, frozenset[int]]:
+def _averaging_ranks(model: nn.Module) -> dict[str, frozenset[int]]:
     """The ranks that each parameter's gradient is taken over. FSDP's own is a DTensor's mesh."""
     shards = {
         (module, name): shard
@@ -74,7 +72,7 @@ def _spans(model: nn.Module) -> dict[str, frozenset[int]]:
     in_units = {
         module for unit in filter(is_fsdp_unit, model.modules()) for module in unit.modules()
     }
-    spans = {}
+    ranks_by_name = {}
     for path, module in model.named_modules():
         # FSDP has it, in a unit around the model, which we can't see. Trust that one.
         is_unseen = is_fsdp_managed(module) and module not in in_units
@@ -87,8 +85,8 @@ def _spans(model: nn.Module) -> dict[str, frozenset[int]]:
             else:
                 ranks = [dist.get_rank()]
             if parameter.requires_grad or len(ranks) > 1:  # a frozen one still shows who takes part
-                spans[f"{path}.{name}".lstrip(".")] = frozenset(ranks)
-    return spans
+                ranks_by_name[f"{path}.{name}".lstrip(".")] = frozenset(ranks)
+    return ranks_by_name
 
 
 def no_ddp() -> FlowError:
@@ -98,16 +96,28 @@ def no_ddp() -> FlowError:
     )
 
 
-@functools.cache
-def refuse_ddp_from_now_on() -> None:
-    """DDP asks nothing of the modules that it wraps, but it adopts them before it communicates."""
+def refuse_wrapping_in_ddp(model: nn.Module) -> None:
+    """Have DDP's constructor fail on each module in `model` that holds sharded experts.
 
-    def on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        is_ddp = isinstance(parent, DistributedDataParallel)
-        if is_ddp and child is not None and sharded_layers(child):
-            raise no_ddp()
+    It asks the module that it wraps for one thing, the names to ignore, before it communicates.
+    """
+    for path in sharded_layers(model):
+        names = path.split(".") if path else []
+        for depth in range(len(names) + 1):
+            holder = model.get_submodule(".".join(names[:depth]))
+            vars(holder)["_ddp_params_and_buffers_to_ignore"] = _RefusesDDP()
 
-    register_module_module_registration_hook(on_adoption)
+
+class _RefusesDDP:
+    def __iter__(self) -> NoReturn:
+        raise no_ddp()
+
+
+def refuse_running_ddp() -> None:
+    """At a call of sharded experts, for a DDP around a module that was made around them later."""
+    wrapper = running_ddp()
+    if wrapper is not None and any(map(is_sharded, wrapper.modules())):
+        raise no_ddp()
 
 
 def before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

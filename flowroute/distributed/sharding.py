@@ -14,10 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._paths import modules_by_path
 from .._torch import is_fsdp_managed, never_compiled
 from ..errors import FlowError, count_of, kind_of
-from ..experts.activations import Activation
-from ..experts.grouped import GroupedMLP
-from ..experts.plain import Weights
-from ..routing.choice import Routing
+from ..experts.grouped import GroupedMLP, set_sharded_runner, stacks_of
 from . import guards
 from .exchange import run_sharded
 
@@ -29,9 +26,9 @@ _layer_numbers = itertools.count()
 def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
     """Shard each `GroupedMLP` in `model` over the ranks of a 1-D `mesh`, and return the model.
 
-    Of n experts on w ranks, the first rank keeps the first n / w, and so on. They are taken from
-    the first rank's model. Their parameters become DTensors under the same names, so make the
-    optimizer afterwards. A model on the meta device stays there.
+    With n experts on w ranks, the first rank keeps the first n / w experts, and so on. The values
+    come from the first rank's model. The experts' parameters become DTensors under the same names,
+    so make the optimizer afterwards. A model on the meta device stays there.
 
     The other parameters still need data parallelism:
 
@@ -49,14 +46,14 @@ def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
     sharded: WeakIdKeyDictionary = WeakIdKeyDictionary()
     averaging = guards.Averaging(model) if check else None
     for experts, number in zip(layers.values(), numbers, strict=True):
-        for name, whole in _stacks(experts).items():
+        for name, whole in stacks_of(experts).items():
             if whole not in sharded:
                 part = distribute_tensor(whole.detach(), mesh, [Shard(0)])
                 sharded[whole] = nn.Parameter(part, whole.requires_grad)
             setattr(experts, name, sharded[whole])
-        experts._run_sharded = _Runner(number, averaging)
+        set_sharded_runner(experts, _Runner(number, averaging))
     model.register_load_state_dict_pre_hook(guards.before_loading)
-    guards.refuse_ddp_from_now_on()
+    guards.refuse_wrapping_in_ddp(model)
     return model
 
 
@@ -65,20 +62,19 @@ def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
     layers = guards.sharded_layers(model).values()
     if not layers:
         raise FlowError("The model has no sharded experts. Call expert_parallel on it first.")
-    return {stack for experts in layers for stack in _stacks(experts).values()}
+    return {stack for experts in layers for stack in stacks_of(experts).values()}
 
 
 class _Runner:
-    """What a sharded `GroupedMLP` calls in place of `run_experts`."""
+    """What a sharded `GroupedMLP` calls to run its experts on the ranks that hold them."""
 
     def __init__(self, layer: int, averaging: guards.Averaging | None) -> None:
         self._layer, self._averaging = layer, averaging
 
     @never_compiled
-    def __call__(
-        self, x: Tensor, routing: Routing, weights: Weights, activation: Activation
-    ) -> Tensor:
-        output = run_sharded(x, routing, weights, activation, self._layer)
+    def __call__(self, *arguments: Any) -> Tensor:
+        guards.refuse_running_ddp()
+        output = run_sharded(*arguments, layer=self._layer)  # type: ignore[misc]
         if self._averaging is not None:
             self._averaging.guard(output)
         return output
@@ -91,10 +87,6 @@ class _Runner:
             "A pickle of sharded experts would hold those of one rank alone. Use "
             "flowroute.distributed.save_checkpoint."
         )
-
-
-def _stacks(experts: GroupedMLP) -> dict[str, nn.Parameter]:
-    return {name: x for name in experts._names() if (x := getattr(experts, name)) is not None}
 
 
 def _check_mesh(mesh: Any) -> None:
@@ -138,7 +130,7 @@ def _layers_to_shard(model: nn.Module, mesh: DeviceMesh) -> dict[str, GroupedMLP
 def _fault(experts: GroupedMLP, n_ranks: int, others: dict[int, str]) -> str | None:
     if parametrize.is_parametrized(experts):
         return "are parametrized. Merge that in with remove_parametrizations first."
-    stacks = _stacks(experts).values()
+    stacks = stacks_of(experts).values()
     if is_fsdp_managed(experts) or any(isinstance(stack, DTensor) for stack in stacks):
         return "are sharded already. Call expert_parallel once, and before fully_shard."
     if not all(isinstance(stack, nn.Parameter) for stack in stacks):
@@ -159,7 +151,7 @@ def _agree_on(layers: dict[str, GroupedMLP], mesh: DeviceMesh) -> list[int]:
     outline = [
         (path, name, tuple(stack.shape), stack.dtype, "meta" if stack.is_meta else "real")
         for path, experts in layers.items()
-        for name, stack in _stacks(experts).items()
+        for name, stack in stacks_of(experts).items()
     ]
     gathered: list[Any] = [None] * mesh.size()
     numbers = [next(_layer_numbers) for _ in layers]

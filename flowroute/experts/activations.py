@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .._callables import require_callable
 from ..errors import FlowError, require_one_of, shape_or_kind, suggest
-from ..routing.idle import runs_when_idle
+from ..routing.idle_gradients import runs_when_idle
 
 aten = torch.ops.aten
 Unary = Callable[[Tensor], Tensor]
@@ -29,6 +29,8 @@ class Activation(NamedTuple):
     # What an operator, which takes no functions, is told in its place. None if it has no name.
     name: str | None = None
     gated: bool = False
+    # For some `transformers` models: of the experts' outputs [kept, dim], and the expert of each
+    post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
     backend: Backend = "auto"  # whose kernels compute it, and so the projections around it
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from .._torch import cpu_has_matmul_for, is_batched, is_transformed, without_autocast
-from ..errors import FlowError
 from ..routing import dispatch
+from ..routing.choice import Slots
 from .activations import Activation
 from .plain import Weights, plain_gradients
-from .sorting import OTHER_CHOICE
+from .sorting import require_same_choice, signature_of
 
 _BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
 _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulating 16-bit products
@@ -55,11 +55,9 @@ def _blocks(counts: list[int], weights: Weights) -> Iterator[_Block]:
         yield block()
 
 
-def run_on_cpu(
-    x: Tensor, weight: Tensor | None, weights: Weights, plan: dispatch.Plan, activation: Activation
-) -> Tensor:
-    """[rows, dim] -> [rows, dim], with `weight` [slots]. `x` and `weights` have one type."""
-    wide = torch.promote_types(x.dtype, torch.float32)
+def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
+    plan = dispatch.plan(dispatch.count(slots, weights.up.shape[0]), slots.k)
+    weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)
     if weight is None:
         kept_weight = torch.ones(plan.rows.shape, dtype=wide, device=x.device)
     else:
@@ -148,14 +146,14 @@ class _Experts(torch.autograd.Function):
         pre_activations: list[Tensor] = []
         out = _forward(x, weight, Weights(*ws), plan, activation, pre_activations)
         ctx.plan, ctx.activation = plan, activation
-        ctx.save_for_backward(_signature(plan), x, weight, *ws, *pre_activations)
+        ctx.signature = signature_of(plan.slots, plan.slots.new_tensor(plan.counts))
+        ctx.save_for_backward(ctx.signature, x, weight, *ws, *pre_activations)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         signature, x, weight, *rest = ctx.saved_tensors
-        if not torch.equal(signature, _signature(ctx.plan)):
-            raise FlowError(OTHER_CHOICE)
+        require_same_choice(ctx.signature, signature)
         call = (x, weight, Weights(*rest[:4]), ctx.plan, ctx.activation, ctx.needs_input_grad[2:])
         with without_autocast("cpu"):
             if torch.is_grad_enabled() or is_transformed() or is_batched(grad):
@@ -163,11 +161,6 @@ class _Experts(torch.autograd.Function):
             else:
                 grads = _backward(grad, *call, rest[4:])
         return None, None, *grads
-
-
-def _signature(plan: dispatch.Plan) -> Tensor:
-    """Equal for two plans just if each slot goes to the same expert."""
-    return torch.cat([plan.slots, plan.slots.new_tensor(plan.counts)])
 
 
 def _backward(

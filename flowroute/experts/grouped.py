@@ -10,24 +10,25 @@ from .._frames import compiled_by_structure, refuse_jit_trace
 from .._initial import like_linear_
 from .._torch import is_dtensor
 from ..errors import FlowError, require_size
-from ..routing.choice import Routing
-from ..routing.stacked import StackedBranches
+from ..routing.branches import StackedBranches
 from . import activations, mlps
 from .activations import Activation, Backend, Unary
 from .plain import Weights
-from .run import run_experts
+from .run import check_input, run_experts, slots_of
 
 
 class GroupedMLP(StackedBranches):
     """`n_experts` MLPs in stacked weights. Pass it to a `Switch` as all of its branches.
 
-    A gated expert computes `down(activation(gate(x)) * up(x))`, a plain one
-    `down(activation(up(x)))`. The weights are laid out as in `transformers`: `gate_up_proj`
-    [n_experts, 2 * hidden, dim] with the gate first, or ungated `up_proj`, and `down_proj`
-    [n_experts, dim, hidden]. A bias adds `_bias` to the name.
+    A gated expert computes `down(activation(gate(x)) * up(x))`. With `gated=False` it computes
+    `down(activation(up(x)))`.
+
+    The weights are laid out as in `transformers`. `gate_up_proj` is [n_experts, 2 * hidden, dim],
+    with the gate first. Without a gate, `up_proj` [n_experts, hidden, dim] takes its place.
+    `down_proj` is [n_experts, dim, hidden]. Each bias has its weight's name plus `_bias`.
 
     `activation` is "silu", "gelu", "gelu_tanh" or "relu". Any other module or function works too,
-    more slowly.
+    but is slower.
 
     `backend` is "torch" for torch's own kernels, "triton" for flowroute's CUDA kernels, or "auto",
     which is "torch" for now. It is an attribute too, and may be changed between calls.
@@ -39,7 +40,7 @@ class GroupedMLP(StackedBranches):
     """
 
     # `expert_parallel` puts a function here that runs the experts on the ranks that hold them.
-    _run_sharded: Callable[[Tensor, Routing, Weights, Activation], Tensor] | None = None
+    _run_sharded: Callable[..., Tensor] | None = None
     backend: Backend = "auto"  # for pickles from before it was an option
 
     def __init__(
@@ -82,14 +83,18 @@ class GroupedMLP(StackedBranches):
     def forward(
         self, x: Tensor, index: Tensor, weight: Tensor | None = None, keep: Tensor | None = None
     ) -> Tensor:
-        """[T, dim], with `index`, `weight` and `keep` of [T, k] -> [T, dim]."""
+        """Map `x` [T, dim] to [T, dim]. The other arguments are [T, k], as in a `Routing`."""
         refuse_jit_trace("each row")
-        run = self._run_sharded or run_experts
-        return run(x, Routing(index, weight, keep), self._weights(), self._activation())
+        weights, activation = self._weights(), self._activation()
+        if self._run_sharded is not None:
+            return self._run_sharded(x, index, weight, keep, weights, activation)
+        check_input(x, weights.up)
+        slots = slots_of(x, index, weight, keep, weights.up.shape[0])
+        return run_experts(x, slots, weights, activation)
 
     @classmethod
     def from_modules(cls, modules: Iterable[nn.Module]) -> Self:
-        """Stack copies of ordinary MLPs, having checked that the result computes what they do.
+        """Stack copies of ordinary MLPs, and check that the result computes what they do.
 
         Each is an `nn.Sequential(Linear, activation, Linear)`, or a gated MLP with the layers
         `gate_proj`, `up_proj` and `down_proj`, or `w1`, `w3` and `w2`.
@@ -128,6 +133,24 @@ class GroupedMLP(StackedBranches):
         sizes = f"dim={self.dim}, hidden={self.hidden}, n_experts={self.n_experts}"
         backend = "" if self.backend == "auto" else f", backend={self.backend!r}"
         return f"{sizes}{activation}, gated={self.gated}{backend}"
+
+
+def weights_of(experts: GroupedMLP) -> Weights:
+    return experts._weights()
+
+
+def stacks_of(experts: GroupedMLP) -> dict[str, nn.Parameter]:
+    """The stacked weights and biases that it has, by name."""
+    return {name: x for name in experts._names() if (x := getattr(experts, name)) is not None}
+
+
+def set_sharded_runner(experts: GroupedMLP, runner: Callable[..., Tensor]) -> None:
+    """Have `forward` call `runner` with its arguments, the weights and the activation."""
+    experts._run_sharded = runner
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return isinstance(module, GroupedMLP) and module._run_sharded is not None
 
 
 def require_float(dtype: object) -> None:

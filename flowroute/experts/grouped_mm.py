@@ -17,9 +17,10 @@ from torch.nn import functional
 
 from .._torch import define_operator, is_fake, is_surely
 from ..routing import dispatch
+from ..routing.choice import Slots
 from .activations import Activation
 from .plain import Weights
-from .sorting import Order, require_same_choice, signature_of
+from .sorting import require_same_choice, signature_of, sort_slots
 
 _ALIGN = 8  # elements of bfloat16 in 16 bytes
 _MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
@@ -51,40 +52,18 @@ def _is_aligned(stack: Tensor) -> bool:
     return torch.compiler.is_compiling() or is_fake(stack) or stack.data_ptr() % 16 == 0
 
 
-def run_sorted(
-    x: Tensor,
-    weight: Tensor | None,
-    weights: Weights,
-    order: Order,
-    k: int,
-    may_drop: bool,
-    activation: Activation,
-) -> Tensor:
-    """[rows, dim] -> [rows, dim], with `weight` [slots]. `x` and `weights` have one type."""
-    plan = dispatch.Plan([], order.slots, order.slots // k, order.positions, k, may_drop=False)
-    kept = None
-    if may_drop:
-        kept = (torch.arange(order.slots.shape[0], device=x.device) < order.ends[-1])[:, None]
-    return _run(x, weight, weights, plan, order.ends, kept, activation)
+def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
+    weight, k, kept = slots.weight, slots.k, None
+    if slots.counts is None:
+        order, positions, ends = sort_slots(slots, weights.up.shape[0], x.device)
+        plan = dispatch.Plan([], order, order // k, positions, k, may_drop=False)
+        if slots.keep is not None:
+            kept = (torch.arange(order.shape[0], device=x.device) < ends[-1])[:, None]
+    else:  # the host has the counts already, so dropped slots need take no room
+        plan = dispatch.plan(slots.counts, k)
+        ends = torch.tensor(plan.counts, device="cpu").cumsum(0, dtype=torch.int32)
+        ends = ends.to(x.device, non_blocking=True)
 
-
-def run_counted(
-    x: Tensor, weight: Tensor | None, weights: Weights, plan: dispatch.Plan, activation: Activation
-) -> Tensor:
-    """The same where the host has the counts already, so that dropped slots take no room."""
-    ends = torch.tensor(plan.counts, device="cpu").cumsum(0, dtype=torch.int32)
-    return _run(x, weight, weights, plan, ends.to(x.device, non_blocking=True), None, activation)
-
-
-def _run(
-    x: Tensor,
-    weight: Tensor | None,
-    weights: Weights,
-    plan: dispatch.Plan,
-    ends: Tensor,
-    kept: Tensor | None,
-    activation: Activation,
-) -> Tensor:
     def masked(values: Tensor) -> Tensor:  # not a product, since 0 * NaN is NaN
         return values if kept is None else torch.where(kept, values, 0)
 
@@ -183,7 +162,7 @@ torch.library.register_autograd("flowroute::grouped_outer", _outer_backward, set
 
 
 class _SameChoice(torch.autograd.Function):
-    """No shape depends on the routing, so a checkpoint can't notice that it recomputed another."""
+    """Calls `require_same_choice` in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, slots: Tensor, ends: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from .._callables import may_work_in_place
 from .._torch import unwrap
 from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
-from ..routing import keywords, parts
+from ..routing import keywords
 from ..routing.choice import Routing, real_rows
+from ..routing.routed import Keywords, call_part
 from ..routing.switch import Switch
 from .activations import Backend, Unary
 from .grouped import GroupedMLP, require_float
@@ -27,8 +28,8 @@ class MoE(Switch):
         dim, hidden, n_experts, activation, gated, bias, backend: As for `GroupedMLP`.
         k: How many experts the default router picks for each row. By default 2.
         router: Any router, in place of the default.
-        shared: What every row goes through as well: a number of experts, or a module. A module
-            gets `valid` too, if it names it.
+        shared: Shared experts, which run on every row and are added to the output. Pass their
+            number, or a module. The module gets `valid` if its signature has that keyword.
         **router_options: Further options of the default `TopKRouter`.
 
     >>> MoE(16, 32, n_experts=8, k=2, shared=1)(torch.randn(4, 10, 16)).shape
@@ -76,11 +77,10 @@ class MoE(Switch):
         elif shared != 0:  # several experts that all get every row are one wider MLP
             width = hidden * require_size(shared, "shared")
             (self.shared,) = GroupedMLP(dim, width, 1, **kind).to_modules()
+        self.check_nesting()
 
-    def _run(
-        self, stream: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]
-    ) -> Any:
-        out: Tensor = super()._run(stream, routing, per_row, whole)
+    def run_branches(self, stream: Any, routing: Any, given: Keywords) -> Any:
+        out: Tensor = super().run_branches(stream, routing, given)
         if self.shared is None:
             return out
         real, kwargs, n_rows = None, {}, math.prod(stream.shape[:-1])
@@ -90,7 +90,7 @@ class MoE(Switch):
             stream = stream.masked_fill(~real[..., None], 0)
         elif may_work_in_place(self.shared):
             stream = stream.clone()
-        shared = parts.call(self.shared, "`shared`", stream, kwargs, n_rows)
+        shared = call_part(self.shared, "`shared`", stream, kwargs, n_rows)
         if not isinstance(shared, Tensor) or shared.shape != out.shape:
             raise FlowError(
                 f"`shared` returned {shape_or_kind(shared)}. Return a tensor of the input's shape, "

@@ -20,7 +20,7 @@ from ..routing.choice import Slots
 from . import activations, cpu
 from .activations import Activation
 from .plain import Weights, plain_gradients
-from .sorting import Order, counted_plan, require_same_choice, signature_of, sort_slots, with_counts
+from .sorting import Order, require_same_choice, signature_of, sort_slots, with_counts
 
 _TENSORS = "Tensor x, Tensor weight, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias"
 _OPTIONS = "int k, str activation, bool gated, bool triton"
@@ -28,7 +28,7 @@ _INPUTS = f"{_TENSORS}, Tensor index, Tensor? keep, {_OPTIONS}"
 _SAVED = "Tensor pre, Tensor slots, Tensor positions, Tensor ends, Tensor signature"
 
 
-class _Call(NamedTuple):
+class _Inputs(NamedTuple):
     """`_INPUTS`, by name."""
 
     x: Tensor
@@ -51,8 +51,8 @@ class _Call(NamedTuple):
         return Slots(self.chosen, None, self.keep, self.k, (self.x.shape[0],))
 
 
-def run_operator(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Any:
-    """[rows, dim] -> [rows, dim]. `x` and `weights` have one type; the activation has a name."""
+def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Any:
+    """The activation must have a name."""
     wide = torch.promote_types(x.dtype, torch.float32)
     if slots.weight is None:
         weight = torch.ones(slots.index.shape, dtype=wide, device=x.device)
@@ -70,7 +70,7 @@ def run_operator(x: Tensor, slots: Slots, weights: Weights, activation: Activati
 
 def _experts(*inputs: Any) -> tuple[Tensor, ...]:
     """The output, and what the backward pass needs."""
-    call = _Call(*inputs)
+    call = _Inputs(*inputs)
     if call.triton:
         out, pre, order = _on_triton(call)
     else:
@@ -97,19 +97,19 @@ def _fake_experts(x: Tensor, weight: Tensor, up: Tensor, *_: Any) -> tuple[Tenso
 
 
 def _experts_no_grad(*inputs: Any) -> Tensor:
-    call = _Call(*inputs)
+    call = _Inputs(*inputs)
     return _on_triton(call)[0] if call.triton else _on_cpu(call, None)[0]
 
 
-def _on_cpu(call: _Call, pre: Tensor | None) -> tuple[Tensor, dispatch.Plan]:
-    plan = counted_plan(call.slots(), call.up.shape[0])
+def _on_cpu(call: _Inputs, pre: Tensor | None) -> tuple[Tensor, dispatch.Plan]:
+    plan = dispatch.plan(dispatch.count(call.slots(), call.up.shape[0]), call.k)
     weight = dispatch.kept_weights(call.weight, plan)
     activation = activations.build(call.activation, call.gated)
     with without_autocast("cpu"):
         return cpu.forward_into(pre, call.x, weight, call.weights(), plan, activation), plan
 
 
-def _on_triton(call: _Call) -> tuple[Tensor, Tensor, Order]:
+def _on_triton(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
     x, weights = call.x, call.weights()
     launch, order = _kernels(x, weights), sort_slots(call.slots(), call.up.shape[0], x.device)
     options = (call.k, call.activation, call.gated)

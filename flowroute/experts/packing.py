@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from .._callables import callee_of
 from .._torch import assert_on_device, check, class_of, is_fake, require_on_device
-from ..errors import FlowError, kind_of, locate, shape_or_kind
-from ..routing import dispatch, keywords, parts, streams
+from ..errors import FlowError, kind_of, shape_or_kind
+from ..routing import dispatch, keywords, streams
 from ..routing.choice import Slots, refuse_first_bad_index
-from ..routing.idle import parameters_of, runs_when_idle, tie
+from ..routing.idle_gradients import attach_zero_grads, parameters_of, runs_when_idle
+from ..routing.routed import locate_in_part, run_part
 from .mlps import GatedMLP
 
 _TORCHS_MASK = "src_key_padding_mask"  # true for padding
@@ -115,7 +116,7 @@ def run_block(
     elif not (lengths := tokens.lengths())[-1]:
         if not is_waited_for:
             unused = [tokens.weight, per_row, whole, *parameters_of(block)]
-            return tie(x.clone(), [], unused if torch.is_grad_enabled() else [])  # type: ignore[no-any-return]
+            return attach_zero_grads(x.clone(), unused if torch.is_grad_enabled() else [])  # type: ignore[no-any-return]
         *place, after = run(everyone, min(x.shape[1], 1), is_idle=True)
     elif len(lengths) == 1 or _ignores_fillers(block):
         *place, after = run(everyone, lengths[-1])
@@ -176,9 +177,9 @@ def _masks(block: nn.Module, runs: Tensor, own: Any, has_padding: bool) -> dict[
 
 def _call(block: nn.Module, tokens: Tensor, kwargs: dict[str, Any], is_idle: bool) -> Tensor:
     try:
-        out = parts.run(block, tokens, kwargs, int(not is_idle), [])
+        out = run_part(block, tokens, kwargs, int(not is_idle), [])
     except Exception as error:
-        locate(error, "branch 'block'", f", which got shape {tuple(tokens.shape)}")
+        locate_in_part(error, "branch 'block'", f", which got shape {tuple(tokens.shape)}")
         raise
     if not isinstance(out, Tensor) or out.shape != tokens.shape:
         raise FlowError(

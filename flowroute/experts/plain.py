@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..routing import dispatch, parts
+from ..routing import dispatch
+from ..routing.choice import Slots
+from ..routing.routed import run_part
 from .activations import Activation
-
-PostNorm = Callable[[Tensor, Tensor], Tensor]  # outputs [kept, dim], and the expert of each
 
 
 class Weights(NamedTuple):
@@ -25,13 +25,13 @@ class Weights(NamedTuple):
         return Weights._make(None if stack is None else function(stack) for stack in self)
 
 
-def run_plain(
-    x: Tensor,
-    weight: Tensor | None,
-    weights: Weights,
-    plan: dispatch.Plan,
-    activation: Activation,
-    post_norm: PostNorm | None = None,
+def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
+    plan = dispatch.plan(dispatch.count(slots, weights.up.shape[0]), slots.k)
+    return _run_planned(x, slots.weight, weights, plan, activation)
+
+
+def _run_planned(
+    x: Tensor, weight: Tensor | None, weights: Weights, plan: dispatch.Plan, activation: Activation
 ) -> Tensor:
     """[rows, dim] -> [rows, dim], with `weight` [slots]."""
     n_experts = len(plan.counts)
@@ -43,13 +43,13 @@ def run_plain(
     for e in range(n_experts) if activation.runs_when_idle else dispatch.busy_branches(plan.counts):
         hidden = functional.linear(rows[e], up[e], up_bias[e])  # type: ignore[arg-type]
         if activation.name is None:  # the user's, which may have weights and look across rows
-            hidden = parts.run(activation.function, hidden, {}, plan.counts[e], None)
+            hidden = run_part(activation.function, hidden, {}, plan.counts[e], None)
         else:
             hidden = activation.function(hidden)
         outputs.append(functional.linear(hidden, down[e], down_bias[e]))  # type: ignore[arg-type]
-    if post_norm is not None:
+    if activation.post_norm is not None:
         experts = [torch.full((n,), e, device=x.device) for e, n in enumerate(plan.counts)]
-        outputs = [post_norm(torch.cat(outputs), torch.cat(experts))]
+        outputs = [activation.post_norm(torch.cat(outputs), torch.cat(experts))]
     return dispatch.combine(outputs, plan, weight)
 
 
@@ -75,7 +75,7 @@ def plain_gradients(
         by_slot = inputs[1]
         if kept_only:
             by_slot = by_slot.new_zeros(plan.positions.shape[0]).index_copy(0, plan.slots, by_slot)
-        out = run_plain(inputs[0], by_slot, Weights(*inputs[2:]), plan, activation)
+        out = _run_planned(inputs[0], by_slot, Weights(*inputs[2:]), plan, activation)
     wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
     grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
     return [next(grads) if need else None for need in needs]

@@ -1,7 +1,11 @@
-"""Running stacked experts: check the call, pick the path, and plan the dispatch for it."""
+"""Running stacked experts: check the call, and pick one of four paths.
+
+Every path is `run(x, slots, weights, activation)`, from [rows, dim] to [rows, dim]. `x` and the
+weights have one type, except on the plain path, which leaves autocast on.
+"""
 
 import math
-from typing import Literal
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -16,82 +20,50 @@ from .._torch import (
     without_autocast,
 )
 from ..errors import FlowError, shape_or_kind
-from ..routing import dispatch
 from ..routing.choice import Routing, Slots, read_slots
-from . import grouped_mm
+from . import cpu, grouped_mm, operators, plain
 from .activations import Activation
-from .cpu import run_on_cpu
-from .operators import run_operator
-from .plain import PostNorm, Weights, run_plain
-from .sorting import counted_plan, sort_slots
+from .plain import Weights
 
-# "operator" is Triton's kernels, or the CPU path inside a compiled graph.
-Path = Literal["plain", "cpu", "grouped_mm", "operator"]
+Path = Callable[[Tensor, Slots, Weights, Activation], Tensor]
 
 
-def run_experts(
-    x: Tensor,
-    routing: Routing,
-    weights: Weights,
-    activation: Activation,
-    post_norm: PostNorm | None = None,
-) -> Tensor:
+def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     """[*rows, dim] -> [*rows, dim]: for each row, the weighted sum of its experts' outputs."""
-    n_experts, _, dim = weights.up.shape
-    check_input(x, weights.up)
-    rows = tuple(x.shape[:-1])
-    slots = read_slots(routing, rows, n_experts)
-    flat = x if x.ndim == 2 else x.reshape(math.prod(rows), dim)
-    path = "plain" if post_norm is not None else _path(flat, slots.index, weights, activation)
-    if path in ("operator", "grouped_mm"):
-        out = _run_uncounted(path, flat, slots, weights, activation)
+    flat = x if x.ndim == 2 else x.reshape(math.prod(slots.row_shape), x.shape[-1])
+    path = _pick_path(flat, slots, weights, activation)
+    if path is plain.run or autocast_dtype(x.device.type) is None:
+        out = path(flat, slots, weights, activation)
     else:
-        plan = counted_plan(slots, n_experts)
-        out = _run_planned(path, flat, slots.weight, weights, plan, activation, post_norm)
+        dtype = working_dtype(x)
+        flat, weights = flat.to(dtype), weights.map(lambda stack: stack.to(dtype))
+        with without_autocast(x.device.type):
+            out = path(flat, slots, weights, activation)
     return out if x.ndim == 2 else out.reshape(x.shape)
 
 
-def run_tallied(
-    x: Tensor,
-    weight: Tensor | None,
-    weights: Weights,
-    tally: dispatch.Tally,
-    k: int,
-    activation: Activation,
-) -> Tensor:
-    """[rows, dim] -> [rows, dim], with `weight` [slots], for slots that are checked and counted."""
-    path = _path(x, tally.bins, weights, activation)
-    if path == "operator":
-        keep = tally.bins < len(tally.counts)
-        slots = Slots(tally.bins, weight, keep, k, (x.shape[0],))
-        return _run_uncounted(path, x, slots, weights, activation)
-    if path == "grouped_mm" and not any(tally.counts):
-        path = "plain"
-    return _run_planned(path, x, weight, weights, dispatch.plan(tally, k), activation)
-
-
-def _path(x: Tensor, index: Tensor, weights: Weights, activation: Activation) -> Path:
-    if activation.recompute is None or needs_plain_operators():
-        return "plain"
+def _pick_path(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Path:
+    if activation.recompute is None or activation.post_norm is not None or needs_plain_operators():
+        return plain.run
     if activation.backend == "triton":
         if counts_flops() or is_exporting_to_onnx():
-            return "plain"
+            return plain.run
         if not (is_exporting() or is_fake(x) or _are_ordinary(x, weights)):
             raise FlowError(
                 "backend='triton' takes ordinary tensors, but the input or a weight is of a "
                 "subclass. Use backend='torch'."
             )
-        return "operator"
+        return operators.run
     # An exported program has only ATen's operators, so that it loads without flowroute.
     if is_exporting() or not _are_ordinary(x, weights):
-        return "plain"
+        return plain.run
     if grouped_mm.applies(x, weights, working_dtype(x)) and not counts_flops():
-        return "grouped_mm"
-    if not (x.is_cpu and index.is_cpu):
-        return "plain"
+        return grouped_mm.run if slots.counts is None or any(slots.counts.per_branch) else plain.run
+    if not (x.is_cpu and slots.index.is_cpu):
+        return plain.run
     if not torch.compiler.is_compiling():
-        return "cpu"
-    return "plain" if activation.name is None else "operator"
+        return cpu.run
+    return plain.run if activation.name is None else operators.run  # the CPU path, as an operator
 
 
 def _are_ordinary(x: Tensor, weights: Weights) -> bool:
@@ -99,39 +71,31 @@ def _are_ordinary(x: Tensor, weights: Weights) -> bool:
     return all(t is None or type(t) in (Tensor, nn.Parameter) for t in (x, *weights))
 
 
-def _run_uncounted(
-    path: Path, x: Tensor, slots: Slots, weights: Weights, activation: Activation
-) -> Tensor:
-    x, weights = _as_autocast_would(x, weights)
-    if path == "operator":
-        return run_operator(x, slots, weights, activation)  # type: ignore[no-any-return]
-    order, may_drop = sort_slots(slots, weights.up.shape[0], x.device), slots.keep is not None
-    with without_autocast(x.device.type):
-        return grouped_mm.run_sorted(x, slots.weight, weights, order, slots.k, may_drop, activation)
+def slots_of(
+    x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None, n_experts: int
+) -> Slots:
+    """The slots in the arguments of `GroupedMLP.forward`.
+
+    A switch has read its routing already, and passes [T, k] tensors. Hooks, checkpoints and FSDP
+    must see those as tensors, and may replace them, so their shapes are compared and no more.
+    """
+    if (
+        isinstance(index, Tensor)
+        and index.dtype == torch.int64
+        and x.ndim == index.ndim == 2
+        and index.shape[0] == x.shape[0]
+        and index.shape[1] > 0
+        and (weight is None or (_is_like(weight, index) and weight.is_floating_point()))
+        and (keep is None or (_is_like(keep, index) and keep.dtype == torch.bool))
+    ):
+        weight = None if weight is None else weight.reshape(-1)
+        keep = None if keep is None else keep.reshape(-1)
+        return Slots(index.reshape(-1), weight, keep, index.shape[1], (x.shape[0],))
+    return read_slots(Routing(index, weight, keep), tuple(x.shape[:-1]), n_experts)
 
 
-def _run_planned(
-    path: Path,
-    x: Tensor,
-    weight: Tensor | None,
-    weights: Weights,
-    plan: dispatch.Plan,
-    activation: Activation,
-    post_norm: PostNorm | None = None,
-) -> Tensor:
-    if path == "plain":
-        return run_plain(x, weight, weights, plan, activation, post_norm)
-    x, weights = _as_autocast_would(x, weights)
-    run = run_on_cpu if path == "cpu" else grouped_mm.run_counted
-    with without_autocast(x.device.type):
-        return run(x, weight, weights, plan, activation)
-
-
-def _as_autocast_would(x: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
-    if autocast_dtype(x.device.type) is None:
-        return x, weights
-    dtype = working_dtype(x)
-    return x.to(dtype), weights.map(lambda stack: stack.to(dtype))
+def _is_like(field: object, index: Tensor) -> bool:
+    return isinstance(field, Tensor) and field.shape == index.shape and field.device == index.device
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

@@ -5,13 +5,14 @@ from torch import Tensor, nn
 
 from .._frames import compiled_by_structure
 from ..errors import FlowError, require_size
-from ..routers.scoring import LinearScorer
-from ..routing.options import Branches
+from ..routers.scoring import LinearScorer, without_padding
+from ..routing.branches import Branches
+from ..routing.router_hooks import RouterHooks
 from ..routing.switch import Switch
 
 
 class SoftMoE(nn.Module):
-    """Each expert gets weighted means of a sequence's tokens, and each token a mean of theirs.
+    """Each expert runs on weighted means of a sequence's tokens, and each token mixes the results.
 
     Nothing is dropped and nothing needs balancing. Every token's result depends on all tokens of
     its sequence, later ones too, so this does not suit a causal model.
@@ -44,7 +45,7 @@ class SoftMoE(nn.Module):
     @compiled_by_structure
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
         """[..., tokens, dim] -> the same. `valid` [..., tokens] is false for padding."""
-        x, valid = self.scorer._without_padding(x, valid)
+        x, valid = without_padding(x, valid, self.scorer.dim)
         if x.ndim < 2:
             raise FlowError(f"SoftMoE got shape {tuple(x.shape)}. Pass [..., tokens, dim].")
         logits: Tensor = self.scorer(x)  # [..., tokens, slots]
@@ -56,10 +57,10 @@ class SoftMoE(nn.Module):
         return spread.to(outputs.dtype) @ outputs
 
 
-class _Owners(nn.Module):
+class _Owners(nn.Module, RouterHooks):
     """Routes each slot to the expert that owns it."""
 
-    _chooses_by_position = True
+    chooses_by_position = True
 
     def __init__(self, slots: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The experts' plans: one with counts on the host, and an `Order` that stays on the device."""
+"""Sorting slots by expert without a read from the device, and checking a checkpoint's routing."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ..errors import FlowError
 from ..routing import dispatch
 from ..routing.choice import Slots, refuse_first_bad_index
 
-OTHER_CHOICE = (
+_OTHER_CHOICE = (
     "A checkpoint's recomputation chose other experts than the forward pass did. Keep the backward "
     "pass inside `replay`, call `update_routers` after it, and leave preserve_rng_state on."
 )
@@ -22,14 +22,6 @@ class Order(NamedTuple):
     slots: Tensor  # [slots], int64: the slot at each sorted position
     positions: Tensor  # [slots], int64: the sorted position of each slot
     ends: Tensor  # [experts], int32: the position after each expert's last
-
-
-def counted_plan(slots: Slots, n_experts: int) -> dispatch.Plan:
-    """For the paths that loop over experts. This reads from the device."""
-    tally = dispatch.tally(
-        slots.index, slots.keep, n_experts, lambda: refuse_first_bad_index(slots, n_experts)
-    )
-    return dispatch.plan(tally, slots.k)
 
 
 def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
@@ -48,7 +40,7 @@ def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
 
 
 def with_counts(order: Order, k: int) -> dispatch.Plan:
-    """What `counted_plan` would have given. This reads from the device too."""
+    """The plan that `dispatch.plan` would have given. This reads from the device."""
     ends = order.ends.tolist()
     counts = [end - start for start, end in zip([0, *ends], ends, strict=False)]
     kept, may_drop = order.slots[: ends[-1]], ends[-1] < order.slots.shape[0]
@@ -57,13 +49,17 @@ def with_counts(order: Order, k: int) -> dispatch.Plan:
 
 
 def signature_of(slots: Tensor, ends: Tensor) -> Tensor:
-    """Equal for two orders just if each slot goes to the same expert."""
+    """Equal for two routings only if each slot goes to the same expert in both."""
     return torch.cat([slots, ends])
 
 
 def require_same_choice(first: Tensor, saved: Tensor) -> None:
-    """Compare the signatures of a forward pass and of what it saved, which a checkpoint redoes."""
+    """Refuse a checkpoint's recomputation that took another routing than the forward pass.
+
+    No shape on a fast path depends on the routing, so the checkpoint can't notice that itself. A
+    path keeps the `first` signature outside of its saved tensors, which a checkpoint replaces.
+    """
     if not is_free_to_read(saved):
-        assert_on_device((first == saved).all(), OTHER_CHOICE)
+        assert_on_device((first == saved).all(), _OTHER_CHOICE)
     elif not torch.equal(first, saved):
-        raise FlowError(OTHER_CHOICE)
+        raise FlowError(_OTHER_CHOICE)

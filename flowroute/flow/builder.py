@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from .._callables import Layer, accepts, as_module, takes_arguments
 from ..errors import FlowError, locate, require_options
 from ..graph.wiring import Port
-from ..routing.cascade import Cascade
+from ..routing.branches import Branches
 from ..routing.gate import Gate
 from ..routing.loop import Loop
-from ..routing.options import Branches
+from ..routing.routed import Routed
 from ..routing.switch import Switch
 from . import inputs, names
 from .constants import owned
@@ -22,10 +22,11 @@ from .merge import Merge
 
 
 class FlowBuilder:
-    """Chains modules and functions into a graph, along a stream that each verb moves.
+    """Builds a `Flow` by chaining modules and functions.
 
-    Each verb changes the builder and returns it; one that raises leaves it as it was.
-    `copy.copy` forks a builder, and the two share the modules that they have so far.
+    The builder keeps track of the stream: the value that the next node will get. Each method
+    changes the builder and returns it. A method that raises leaves the builder as it was.
+    `copy.copy` forks a builder, and the two builders share the modules that were added so far.
     `FlowBuilder(module)` is short for `FlowBuilder().input("x").through(module)`.
 
     >>> flow = (
@@ -47,9 +48,9 @@ class FlowBuilder:
             self.through(module)
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _draft=self._draft.fork())
-        return twin
+        fork = object.__new__(type(self))
+        vars(fork).update(vars(self), _draft=self._draft.fork())
+        return fork
 
     def input(
         self,
@@ -61,7 +62,7 @@ class FlowBuilder:
     ) -> Self:
         """Add an input, passed by position or keyword. The first one starts the stream.
 
-        Every call checks `shape`, where None is a free dimension, and `dtype`.
+        Every call of the flow checks `shape` and `dtype`. None in `shape` allows any size.
         """
         declared = inputs.declare(names.input_name(name), shape, dtype, default)
         with self._draft.atomic():
@@ -71,7 +72,7 @@ class FlowBuilder:
         return self
 
     def parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> Self:
-        """Add a parameter that the flow owns: a copy of a tensor, or an `nn.Parameter` as it is."""
+        """Add a parameter to the flow. A tensor is copied, and an `nn.Parameter` is shared."""
         return self._value(name, inputs.as_parameter(name, tensor, trainable))
 
     def constant(self, name: str, value: Any) -> Self:
@@ -83,8 +84,8 @@ class FlowBuilder:
     ) -> Self:
         """Feed the stream to a module or function.
 
-        `outputs` names the parts of a tuple or dict result, as the ports "node:part". The stream
-        goes on with the first.
+        `outputs` names the parts of a tuple or dict result. Each part becomes the port
+        "node:part", and the first part becomes the stream.
         """
         draft, layer = self._draft, as_module(module, "The argument of .through()")
         with draft.atomic():
@@ -131,7 +132,8 @@ class FlowBuilder:
                 raise FlowError(f"Node {node.name!r} gets {keyword!r} twice. Give it once.")
             if not accepts(draft.members[node.name], keyword, if_unknown=True):
                 remedy = f"Rename it, as in .using(its_keyword={address!r})"
-                if isinstance(draft.members[node.name], (Switch, Loop, Cascade)):
+                member = draft.members[node.name]
+                if isinstance(member, Routed) and member.control_flow != "gate":
                     remedy += ", and list a branch's keyword in `per_row` or `whole`"
                 raise FlowError(f"Node {node.name!r} accepts no keyword {keyword!r}. {remedy}.")
             given[keyword] = port

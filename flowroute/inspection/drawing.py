@@ -11,7 +11,7 @@ from torch import nn
 
 from ..errors import FlowError, kind_of, require_size
 from ..flow.shapes.inference import ShapeInference
-from ..routing.records import Record, paired
+from ..routing.recording.record import Record, paired
 from .languages import as_dot, as_mermaid
 from .outline import outline
 from .scene import Scene
@@ -41,7 +41,7 @@ class Drawing:
 
     @functools.cached_property
     def svg(self) -> str:
-        """This needs Graphviz."""
+        """The picture as SVG. This needs Graphviz."""
         return self._render("svg").decode()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -115,12 +115,12 @@ def draw(
     """A picture of a flow, or of any module that holds flows or switches.
 
     Args:
-        example, keywords: A call of the flow, for the shapes on the edges. Without one they come
-            from `profile`, or from the declared inputs. Pass an input that has one of the next
-            three names by position.
+        example, keywords: The arguments of one call, which give the shapes on the edges. Without
+            them, the shapes come from `profile` or from the declared inputs. If an input is named
+            `record`, `profile` or `depth`, pass it by position.
         record: From `flowroute.record`. The edges then show their share of the rows.
-        profile: From `flowroute.profile`. The nodes then show their time, and the edges the shares
-            of its example.
+        profile: From `flowroute.profile`. The nodes then show their time, and the edges show their
+            share of the rows in the profiled call.
         depth: How many levels of nested flows and switches to open. By default, all.
 
     >>> from flowroute import FlowBuilder
@@ -144,7 +144,7 @@ def draw(
 
     routes: Any = {} if profile is None else profile._routes or {}
     if record is not None:  # a shared switch has one entry, for all of its places
-        entries = dict(paired(trial.model, record))
+        entries: dict[nn.Module, Any] = {x: record[s.path] for x, s in paired(trial.model, record)}
         routes = {
             part.path: entries[part.module] for part, _ in root.walk() if part.module in entries
         }

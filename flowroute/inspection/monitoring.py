@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..errors import count_of
 from ..routing.choice import Key
-from ..routing.figures import add
-from ..routing.loop_record import LoopRecord
 from ..routing.ranks import sum_over_ranks
-from ..routing.records import Record
+from ..routing.recording.entries import stats_of
+from ..routing.recording.record import Record
+from ..routing.recording.stats import add
 
 _MOST_NAMED = 8
 
@@ -28,18 +28,18 @@ class Window:
     def add(self, rec: Record, *, in_full: bool) -> None:
         """Unless `in_full`, only note which branches had rows, which is quick."""
         for path, entry in rec.items():
-            is_stepwise = isinstance(entry, LoopRecord)
-            self._keys[path] = None if is_stepwise else entry._keys
-            if not (calls := entry._main_calls()):
+            stats = stats_of(entry)
+            self._keys[path] = None if stats.is_stepwise else stats.keys
+            if not (calls := stats.main_calls()):
                 continue
-            found = {} if is_stepwise else {"seen": entry._own("kept", calls)}
+            found = {} if stats.is_stepwise else {"seen": stats.over(calls, "kept")}
             if in_full:
-                found["entropy"] = entry._own("entropy", calls)
-                if is_stepwise:
-                    found["steps"] = entry._steps_and_rows(calls)
+                found["entropy"] = stats.over(calls, "entropy")
+                if stats.is_stepwise:
+                    found["steps"] = stats.over(calls, "steps")
                 else:
-                    found |= {"kept": found["seen"], "asked": entry._own("asked", calls)}
-                for name, (total, n_calls) in entry._loss_sums(weighted=False).items():
+                    found |= {"kept": found["seen"], "asked": stats.over(calls, "asked")}
+                for name, (total, n_calls) in stats.loss_sums(weighted=False).items():
                     found[f"loss/{name}"] = torch.stack([total.float(), n_calls.float()])
             for figure, value in found.items():
                 before = self._sums.get((path, figure))
@@ -94,7 +94,7 @@ class DeadBranches:
         self._idle_steps: dict[str, dict[Key, int]] = {}
         self._warned: dict[str, list[Key]] = {}
 
-    def news(self, totals: Totals, n_steps: int) -> Iterator[str]:
+    def warnings(self, totals: Totals, n_steps: int) -> Iterator[str]:
         """A warning for each switch with branches that are dead for the first time."""
         for path, sums in totals.sums.items():
             if self._patience is None or not any(counts := sums.get("seen", [])):

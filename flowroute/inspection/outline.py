@@ -9,16 +9,14 @@ from .._paths import below
 from .._torch import unwrap
 from ..flow.flow import Flow
 from ..flow.parts import parts_of
-from ..routing.gate import Gate
-from ..routing.stepwise import Stepwise
-from ..routing.switch import Switch
+from ..routing.routed import Routed
 
-STRUCTURED = (Flow, Switch, Gate, Stepwise)
+STRUCTURED = (Flow, Routed)
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A module at one of its places. Only ours, and modules that hold ours, are opened."""
+    """A module at one of its places. It has `parts` if it is or holds a flow or a routed module."""
 
     name: str  # in the part above it
     path: str

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import nn
 
 from .._torch import children_of, is_lazy, unwrap
-from ..routing.stacked import StackedBranches
-from ..routing.switch import Switch
+from ..routing.branches import StackedBranches
+from ..routing.routed import Routed
 from .outline import Part
 
 Sizes = dict[int, int]  # the elements of each parameter, by its id, so that a shared one is one
@@ -21,15 +21,13 @@ def count_parameters(root: Part, slots: Mapping[str, int]) -> dict[str, tuple[Si
         own = {id(x): x.numel() for x in module.parameters() if not is_lazy(x)}
         below = {key for inner in part.parts for key in counted[inner.path][0]}
         used = part.parts
-        if isinstance(module, Switch):
-            k = slots.get(part.path) or getattr(module.router, "k", 1)
-            branches = [inner for inner in used if inner.name.partition(".")[0] == "branches"]
+        if names := _alternatives(module):
+            k = slots.get(part.path) or getattr(module.deciding_part(), "k", 1)  # type: ignore[operator]
+            branches = [inner for inner in used if inner.name in names]
             if isinstance(stacked := branches[0].module, StackedBranches):
                 whole, n = counted[branches[0].path][0], len(stacked)
-                counted[branches[0].path] = (
-                    whole,
-                    {key: x * min(k, n) // n for key, x in whole.items()},
-                )
+                share = {key: size * min(k, n) // n for key, size in whole.items()}
+                counted[branches[0].path] = whole, share
             extra = {
                 x.path: sum(n for key, n in counted[x.path][1].items() if key not in always)
                 for x in branches
@@ -43,15 +41,21 @@ def count_parameters(root: Part, slots: Mapping[str, int]) -> dict[str, tuple[Si
     return counted
 
 
+def _alternatives(module: nn.Module) -> set[str]:
+    """The paths of the parts that a row chooses among. Stacked experts are one such part."""
+    if not isinstance(module, Routed) or module.control_flow != "switch":
+        return set()
+    return set(module.called_parts()) or {"branches"}
+
+
 def _outside_of_branches(model: nn.Module) -> set[int]:
     found: set[int] = set()
     stack = [model]
     while stack:
         module = unwrap(stack.pop())
         found.update(map(id, module.parameters(recurse=False)))
-        children = children_of(module).items()
-        is_switch = isinstance(module, Switch)
+        skipped = {path.partition(".")[0] for path in _alternatives(module)}
         stack += [
-            x for name, x in children if x is not None and not (is_switch and name == "branches")
+            x for name, x in children_of(module).items() if x is not None and name not in skipped
         ]
     return found

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import FlowError, kind_of, require_size, suggest
-from ..routing.loop_record import LoopRecord
-from ..routing.records import Record
+from ..routing.recording.entries import SwitchRecord, stats_of
+from ..routing.recording.record import Record
 from .tables import shortened
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _MOST_LABELS = 16
 
 
 def plot_load(rec: Record, path: str | None = None, *, ax: "Axes | None" = None) -> "Figure":
-    """Bars of the rows that each branch got: for the switch at `path`, or a panel for each."""
+    """Plot a bar for the rows that each branch got. Without a `path`, each switch gets a panel."""
     if not isinstance(rec, Record):
         raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
     paths = _paths(rec, path)
@@ -49,7 +49,7 @@ def plot_load_over_time(
     window: int = 1,
     ax: "Axes | None" = None,
 ) -> "Figure":
-    """Each branch's share of the load, step by step: lines, or for many branches a heat map.
+    """Plot each branch's share of the load at each step: as lines, or as a heat map past ten.
 
     `history` has a record for each step. A record holds every routing, so in a long run keep only
     `{path: rec[path].counts}`. `window` pools that many steps into each point, which evens out the
@@ -133,9 +133,12 @@ def _panels(paths: list[str], ax: Any) -> tuple["Figure", list[Any]]:
 
 def _labels(entry: Any) -> tuple[str, Sequence[Any]]:
     """What an entry counts by, and the names of its bins if it has any."""
-    if isinstance(entry, LoopRecord):
-        return ("steps taken" if entry._is_loop else "exit"), ()
-    return "branch", getattr(entry, "_keys", ())
+    if not isinstance(entry, SwitchRecord):
+        return "branch", ()
+    stats = stats_of(entry)
+    if stats.is_stepwise:
+        return ("steps taken" if stats.module.control_flow == "loop" else "exit"), ()
+    return "branch", stats.keys
 
 
 def _name(names: Sequence[Any], number: int) -> str:

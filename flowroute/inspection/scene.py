@@ -3,21 +3,20 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torch import nn
 
 from .._paths import below
 from .._traced import name_of
-from ..flow.flow import Flow
+from ..flow.flow import Flow, wiring_of
 from ..flow.merge import Merge
 from ..flow.names import kind_name
 from ..flow.shapes.specs import describe
-from ..graph.wiring import Port, Wiring
-from ..routing.cascade import Cascade
-from ..routing.gate import Gate
-from ..routing.loop import Loop
-from ..routing.switch import Switch
+from ..graph.wiring import Port
+from ..routing.loop import step_limit
+from ..routing.recording.entries import stats_of
+from ..routing.routed import Routed
 from .outline import Part
 from .tables import duration, shortened
 
@@ -103,16 +102,13 @@ class Scene:
         module = part.module
         if isinstance(module, Flow):
             return self._flow(part, cluster, level)
-        if isinstance(module, (Switch, Gate)):
-            return self._switch(part, cluster, level)
-        if isinstance(module, Loop):
-            return self._loop(part, cluster, level)
-        if isinstance(module, Cascade):
-            return self._cascade(part, cluster, level)
+        if isinstance(module, Routed):
+            layouts = {"loop": self._loop, "cascade": self._cascade}
+            return layouts.get(module.control_flow, self._switch)(part, cluster, level)
         return self._container(part, cluster, level)
 
     def _flow(self, part: Part, cluster: Cluster, level: int) -> _Ends:
-        wiring: Wiring = vars(part.module)["_graph"]
+        wiring = wiring_of(cast(Flow, part.module))
         tails = {Port(name): self._box(cluster, "port", name).id for name in wiring.inputs}
         entries: dict[Any, str] = {port.owner: box for port, box in tails.items()}
         entries |= dict(enumerate(tails.values()))
@@ -160,17 +156,18 @@ class Scene:
     def _switch(self, part: Part, cluster: Cluster, level: int) -> _Ends:
         module: Any = part.module
         parts = {inner.name: inner for inner in part.parts}
-        if "router" in parts:
-            router = self._place(parts.pop("router"), cluster, level, "choice")
+        deciding, branches = module.deciding_name(), module.called_parts()
+        if deciding in parts:
+            router = self._place(parts.pop(deciding), cluster, level, "choice")
         else:
-            box = self._box(cluster, "choice", "router", name_of(module.router))
+            box = self._box(cluster, "choice", deciding, name_of(module.deciding_part()))
             router = _Ends(box.id, box.id)
         placed = {name: self._place(inner, cluster, level) for name, inner in parts.items()}
         joint = self._box(cluster, "joint").id
         shares = iter(self._shares(part))
         for name, ends in placed.items():
             share, lines = None, []
-            if name.startswith("branches."):
+            if name in branches:
                 share = next(shares, None)
                 lines = [] if share is None else [_percent(share)]
             elif name == "branches":  # stacked, and too many for an edge each
@@ -185,11 +182,11 @@ class Scene:
         loop: Any = part.module
         parts = {inner.name: inner for inner in part.parts}
         body = self._place(parts["body"], cluster, level)
-        again = [f"{loop._limit()} times" if loop.times is not None else f"{loop._limit()} at most"]
+        again = [f"{step_limit(loop)} {'at most' if loop.times is None else 'times'}"]
         entry = self._routes.get(part.path)
         if entry is not None and loop.times is None and entry.steps.numel():
             again.append(f"{entry.steps.double().mean():.3g} steps per row")
-        test = parts.get("until") or parts.get("while_")
+        test = parts.get(loop.deciding_name())
         if test is None:
             self.arrows.append(Arrow(body.exit, body.entry, again, goes_back=True))
             return _Ends(body.entry, body.exit)
@@ -230,7 +227,7 @@ class Scene:
     def _shares(self, part: Part) -> list[float]:
         """Of the rows, by branch. With k slots for a row they sum to k."""
         entry: Any = self._routes.get(part.path)
-        n_rows = 0 if entry is None else entry._n_rows()
+        n_rows = 0 if entry is None else stats_of(entry).n_rows()
         return [count / n_rows for count in entry.counts.tolist()] if n_rows else []
 
     def _shape(self, port: str) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._torch import assert_on_device, in_backward, is_fake, is_func_transformed, shallow_copy
 from ..errors import FlowError
-from ..routing.edit_branches import Change
+from ..routing.router_hooks import BranchChange
 from .scoring import Float32Buffers, LinearScorer, resized
 
 # The shares that have a quantile are evenly spaced in log-odds, so that the rare ones are exact
@@ -102,7 +102,7 @@ class Cutoffs(Float32Buffers):
         super()._load_from_state_dict(*args, **kwargs)
         self._is_in_doubt = not self.n_batches.is_meta and bool(self.n_batches == _NEVER_LEARNED)
 
-    def for_branches(self, change: Change) -> Self:
+    def for_branches(self, change: BranchChange) -> Self:
         """A new branch starts with the mean of the others' cutoffs."""
         copy = shallow_copy(self)
         copy.quantiles, copy.n_batches = resized(self.quantiles, change), self.n_batches.clone()
@@ -115,7 +115,7 @@ class ComparesRows(LinearScorer):
     """A router that takes the best rows in training, and those above its cutoffs in evaluation."""
 
     _per_branch = ("weight", "cutoffs.quantiles", "cutoffs.n_batches")
-    _learns_from_output = True
+    learns_from_output = True
     causal: bool
 
     def __init__(self, dim: int, n_branches: int, **place: Any) -> None:
@@ -144,8 +144,8 @@ class ComparesRows(LinearScorer):
         super().reset_parameters()
         self.cutoffs.reset_parameters()
 
-    def _for_branches(self, change: Change) -> Self:
-        router = super()._for_branches(change)
+    def for_branches(self, change: BranchChange) -> Self:
+        router = super().for_branches(change)
         router.cutoffs = self.cutoffs.for_branches(change)
         return router
 

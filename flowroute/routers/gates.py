@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._callables import only_reads
-from .scoring import LinearScorer
+from .scoring import LinearScorer, without_padding
 
 
 class SoftmaxGate(LinearScorer):
@@ -16,7 +16,7 @@ class SoftmaxGate(LinearScorer):
 
     @only_reads
     def forward(self, stream: Tensor) -> Tensor:
-        return self._logits(self._without_padding(stream, None)[0]).softmax(-1)
+        return self._logits(without_padding(stream, None, self.dim)[0]).softmax(-1)
 
 
 class SigmoidGate(LinearScorer):
@@ -29,4 +29,4 @@ class SigmoidGate(LinearScorer):
 
     @only_reads
     def forward(self, stream: Tensor) -> Tensor:
-        return self._logits(self._without_padding(stream, None)[0]).sigmoid()
+        return self._logits(without_padding(stream, None, self.dim)[0]).sigmoid()

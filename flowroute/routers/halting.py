@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from .._callables import require_callable
 from ..errors import FlowError, require_number, shape_or_kind
 from ..routing.choice import Routing
-from ..routing.ponder import Ponders
-from .unapplied import Losses, WatchedScorer
+from ..routing.early_exit import SoftHalting
+from ..routing.router_hooks import Losses
+from .scoring import without_padding
+from .unapplied import WatchedScorer
 
 
 class ThresholdHalting(nn.Module):
     """A row is done once its score is at least `threshold`, which you may assign at any time.
 
-    `scorer` maps the stream to one score per row. Without one, the stream is logits [rows, classes]
-    and the score is the largest of their softmax.
+    `scorer` maps the stream to one score per row. Without a scorer, the stream must be logits
+    [rows, classes], and a row's score is its largest softmax probability.
 
     >>> ThresholdHalting(0.9)(torch.tensor([[0.0, 5.0], [0.0, 1.0]]))
     tensor([ True, False])
@@ -58,15 +60,18 @@ class ThresholdHalting(nn.Module):
         return f"threshold={self.threshold}"
 
 
-class LearnedHalting(WatchedScorer, Ponders):
+class LearnedHalting(WatchedScorer, SoftHalting):
     """Adaptive computation time: a linear layer gives each step a probability of being the last.
 
-    A row halts once its probabilities sum to `1 - epsilon`, and its last step gets what is left of
-    1. The loop returns the mean of the steps by these weights, which is how this layer learns. The
-    "ponder" loss is a row's steps plus that remainder. `ponder_coef` weights it in a record's
-    `aux_loss`, by default at 0.01. If you pass one, a run that does not apply the loss is stopped.
+    A row halts once its probabilities sum to `1 - epsilon`. Its last step gets the remainder, so
+    that the sum is 1. The loop returns the steps' results weighted by these probabilities, which is
+    how this layer learns.
 
-    For a stream that is not one tensor [rows, dim], override `forward` to pick one.
+    The "ponder" loss is a row's number of steps plus its remainder. `ponder_coef` is that loss's
+    coefficient in a record's `aux_loss`, by default 0.01. If you pass `ponder_coef` and then train
+    without adding `aux_loss`, the backward pass raises a `FlowError` after three optimizer steps.
+
+    If the stream is not one tensor [rows, dim], override `forward` to pick the tensor to score.
 
     >>> from flowroute import Loop
     >>> Loop(nn.Linear(8, 8), until=LearnedHalting(8), max_steps=6)(torch.randn(3, 8)).shape
@@ -95,13 +100,14 @@ class LearnedHalting(WatchedScorer, Ponders):
 
     def forward(self, stream: Tensor) -> Tensor:
         """[rows, dim] -> [rows]"""
-        return (self._logits(self._without_padding(stream, None)[0]) + self.bias)[..., 0].sigmoid()
+        logits = self._logits(without_padding(stream, None, self.dim)[0])
+        return (logits + self.bias)[..., 0].sigmoid()
 
     def losses(self, routing: Routing) -> Losses:
         """`routing.index` has each row's steps, and `routing.scores` the weights from step 0."""
         assert routing.scores is not None
         remainder = routing.scores.gather(-1, routing.index[..., None])[..., 0]
-        return self._noting({"ponder": ((routing.index + remainder).mean(), self.ponder_coef)})
+        return self.watch_losses({"ponder": ((routing.index + remainder).mean(), self.ponder_coef)})
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, ponder_coef={self.ponder_coef}"

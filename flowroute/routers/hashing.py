@@ -8,16 +8,17 @@ from torch import Tensor, nn
 from .._callables import only_reads
 from ..errors import FlowError, kind_of, require_size
 from ..routing.choice import Routing
+from ..routing.router_hooks import RouterHooks
 from .scoring import checked_mask
 
 _32_BITS = (1 << 32) - 1
 
 
-class HashRouter(nn.Module):
+class HashRouter(nn.Module, RouterHooks):
     """Sends each row to the branch that a hash of its id names. It has nothing to learn.
 
-    The ids come as the keyword `ids`, or else are the stream itself. The hash is the same on every
-    device and in every version. Give each layer its own `seed`.
+    Pass the ids as the keyword `ids`. Without it, the stream itself must be the ids. The hash is
+    the same on every device and in every version. Give each layer its own `seed`.
 
     >>> import torch
     >>> HashRouter(4)(torch.randn(3, 8), ids=torch.tensor([7, 3, 7])).index.flatten()
@@ -25,7 +26,7 @@ class HashRouter(nn.Module):
     """
 
     k = 1
-    _chooses_by_position = True
+    chooses_by_position = True
 
     def __init__(self, n_branches: int, *, seed: int = 0) -> None:
         super().__init__()

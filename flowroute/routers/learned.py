@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .._callables import only_reads
 from ..routing.choice import Routing
+from ..routing.router_hooks import Losses
 from .losses import balance_loss
-from .scoring import chosen_scores
-from .unapplied import Losses, WatchedScorer
+from .scoring import chosen_scores, without_padding
+from .unapplied import WatchedScorer
 
 
 class LearnedRouter(WatchedScorer):
@@ -24,7 +25,7 @@ class LearnedRouter(WatchedScorer):
     @only_reads
     def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
         """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
-        stream, valid = self._without_padding(stream, valid)
+        stream, valid = without_padding(stream, valid, self.dim)
         routing = self._choose(self._logits(stream), valid)
         return dataclasses.replace(routing, weight=self.weigh(routing))
 
@@ -39,7 +40,7 @@ class LearnedRouter(WatchedScorer):
         """`{name: (value, coefficient)}` for one call. A record asks for them when it is read."""
         if routing.scores is None:  # someone else made this choice, and passed it to Switch.run
             return {}
-        return self._noting(self._losses(routing))
+        return self.watch_losses(self._losses(routing))
 
     def _losses(self, routing: Routing) -> Losses:
         assert routing.scores is not None

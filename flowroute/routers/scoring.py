@@ -17,7 +17,7 @@ from .._torch import (
 )
 from ..errors import FlowError, kind_of, require_size
 from ..routing.choice import Routing
-from ..routing.edit_branches import PASS_A_ROUTER, Change
+from ..routing.router_hooks import PASS_A_ROUTER, BranchChange, RouterHooks
 
 _NOT_A_MASK = (
     "`valid` holds other numbers than 0 and 1. Pass a mask that is true for real rows: for an "
@@ -54,10 +54,10 @@ class Float32Buffers(nn.Module):
             setattr(self, name, buffer.float())
 
 
-class LinearScorer(nn.Module):
+class LinearScorer(nn.Module, RouterHooks):
     """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
 
-    _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `_for_branches` resizes
+    _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `for_branches` resizes
 
     def __init__(
         self,
@@ -89,26 +89,7 @@ class LinearScorer(nn.Module):
             torch.float64 if torch.float64 in (stream.dtype, self.weight.dtype) else torch.float32
         )
 
-    def _without_padding(
-        self, stream: Tensor, valid: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The checked stream with zeros for its padding, which may hold NaN, and the bool mask."""
-        if not isinstance(stream, Tensor):
-            raise FlowError(
-                f"A learned router scores one tensor, but the stream is {kind_of(stream)}. Pass "
-                "the other tensors as `per_row` keywords, or override Switch.route to pick one."
-            )
-        if stream.ndim == 0 or stream.shape[-1] != self.dim or not stream.is_floating_point():
-            raise FlowError(
-                f"The router needs floats of shape [*rows, {self.dim}], but the stream is "
-                f"{stream.dtype} of shape {tuple(stream.shape)}. Route features, and set `dim` to "
-                "their width."
-            )
-        valid = checked_mask(valid, tuple(stream.shape[:-1]), stream.device)
-        return stream if valid is None else stream.masked_fill(~valid[..., None], 0), valid
-
-    def _for_branches(self, change: Change) -> Self:
-        """A copy with a row of weights fewer, or with a new one drawn as the first ones were."""
+    def for_branches(self, change: BranchChange) -> Self:
         if self.n_branches != len(change.keys) or not is_plain(self, self._per_branch):
             raise FlowError(
                 f"Its {type(self).__name__} has other weights than one row for each branch, so it "
@@ -132,13 +113,30 @@ class LinearScorer(nn.Module):
         return f"dim={self.dim}, n_branches={self.n_branches}"
 
 
+def without_padding(stream: Tensor, valid: Tensor | None, dim: int) -> tuple[Tensor, Tensor | None]:
+    """The checked stream with zeros for its padding, which may hold NaN, and the bool mask."""
+    if not isinstance(stream, Tensor):
+        raise FlowError(
+            f"A learned router scores one tensor, but the stream is {kind_of(stream)}. Pass "
+            "the other tensors as `per_row` keywords, or override Switch.route to pick one."
+        )
+    if stream.ndim == 0 or stream.shape[-1] != dim or not stream.is_floating_point():
+        raise FlowError(
+            f"The router needs floats of shape [*rows, {dim}], but the stream is "
+            f"{stream.dtype} of shape {tuple(stream.shape)}. Route features, and set `dim` to "
+            "their width."
+        )
+    valid = checked_mask(valid, tuple(stream.shape[:-1]), stream.device)
+    return stream if valid is None else stream.masked_fill(~valid[..., None], 0), valid
+
+
 def is_plain(router: nn.Module, known: tuple[str, ...]) -> bool:
     """Whether it has no tensors but the `known` ones, as a subclass or a wrapper might add."""
     tensors = [*router.named_parameters(), *router.named_buffers()]
     return all(name in known and not is_dtensor(tensor) for name, tensor in tensors)
 
 
-def resized(rows: Tensor, change: Change) -> Tensor:
+def resized(rows: Tensor, change: BranchChange) -> Tensor:
     """[n_branches, ...] without the row of a removed branch, or with zeros for a new one."""
     if change.removed is None:
         return torch.cat([rows, torch.zeros_like(rows[:1])])

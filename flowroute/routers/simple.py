@@ -11,10 +11,10 @@ from .._torch import shallow_copy
 from ..errors import FlowError, shape_or_kind
 from ..routing import keywords
 from ..routing.choice import Routing
-from ..routing.edit_branches import PASS_A_ROUTER, Change
+from ..routing.router_hooks import PASS_A_ROUTER, BranchChange, RouterHooks
 
 
-class FixedRouter(nn.Module):
+class FixedRouter(nn.Module, RouterHooks):
     """Sends every batch to one branch, given by its number or its name.
 
     >>> import torch
@@ -38,7 +38,7 @@ class FixedRouter(nn.Module):
     def forward(self, stream: Any) -> int | str:
         return self.index
 
-    def _for_branches(self, change: Change) -> "FixedRouter":
+    def for_branches(self, change: BranchChange) -> "FixedRouter":
         if change.removed is None:
             return self
         if self.index in (change.removed, change.keys[change.removed]):
@@ -53,7 +53,7 @@ class FixedRouter(nn.Module):
         return repr(self.index)
 
 
-class InputRouter(nn.Module):
+class InputRouter(nn.Module, RouterHooks):
     """Lets the caller choose: the value of one keyword argument is the routing.
 
     >>> import torch
@@ -86,7 +86,7 @@ class InputRouter(nn.Module):
     def _accepts(self, keyword: str) -> bool:
         return keyword == self.keyword
 
-    def _for_branches(self, change: Change) -> "InputRouter":
+    def for_branches(self, change: BranchChange) -> "InputRouter":
         change.keep_numbers()
         return self
 

@@ -9,12 +9,11 @@ from torch.nn import functional
 
 from ..errors import FlowError, require_number, require_one_of, require_size
 from ..routing.choice import Routing, real_rows
-from ..routing.edit_branches import PASS_A_ROUTER, Change
+from ..routing.router_hooks import PASS_A_ROUTER, BranchChange, Losses
 from .capacity import capacity, require_ratio, within_capacity
 from .learned import LearnedRouter
 from .losses import balance_loss, z_loss
 from .scoring import Float32Buffers, chosen_scores, per_slot, resized
-from .unapplied import Losses
 
 _TINY = 1e-30
 
@@ -22,11 +21,12 @@ _TINY = 1e-30
 class TopKRouter(LearnedRouter, Float32Buffers):
     """Scores the branches with a linear layer, and sends each row to the best k.
 
-    The chosen scores weight the branches' outputs, which is how the router learns. They are
-    float32 or wider, under autocast and in a bfloat16 model too.
+    Each chosen branch's output is multiplied by its score, which is how the router learns. The
+    scores are float32 or wider, even under autocast or in a bfloat16 model.
 
-    A loss acts only through a record's `aux_loss`, and a bias only through `update_routers`. If you
-    pass a coefficient or a `bias_rate`, a run that trains without applying it is stopped.
+    The losses take effect only if you add a record's `aux_loss` to your own loss, and the bias only
+    if you call `update_routers`. If you pass a coefficient or a `bias_rate` and then train without
+    doing so, the backward pass raises a `FlowError` after three optimizer steps.
 
     Args:
         dim: The size of the stream's last dimension.
@@ -36,19 +36,22 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         normalize: Whether to rescale a row's k weights to sum to 1. By default only when k > 1,
             since a lone weight of 1 gives the router no gradient. "detach" divides by the sum
             without its gradient, so that a lone weight is 1 and the router still learns.
-        scale: Multiplies the weights, after that.
-        n_groups, k_groups: Split the branches into `n_groups` runs, and choose only from a row's
-            best `k_groups`.
-        group_best: A group's score is the sum of this many of its best. By default k // k_groups.
-        noise: In training, the deviation of Gaussian noise on the logits.
-        jitter: In training, the router's own copy of its input is scaled by 1 ± up to this.
-        bias_rate: Balance without a loss: the choice, but not the weights, sees `balance_bias`,
-            which `update_routers` moves by this much toward an even load.
-        balance_coef, z_coef: The coefficients of the "balance" and "z" losses in `aux_loss`, which
-            weights "balance" at 0.01 if you give none.
+        scale: Multiplies the weights after they are normalized.
+        n_groups, k_groups: Split the branches into `n_groups` groups of neighbours. A row chooses
+            only within its best `k_groups` groups.
+        group_best: A group's score is the sum of its best `group_best` scores. By default
+            k // k_groups.
+        noise: In training, the standard deviation of Gaussian noise on the logits.
+        jitter: In training, the router multiplies its copy of the input by random factors between
+            1 - jitter and 1 + jitter.
+        bias_rate: Balances the load without a loss. `balance_bias` is added to the scores when the
+            branches are chosen, but not to the weights. Each `update_routers` moves the bias by
+            this much toward an even load.
+        balance_coef, z_coef: The coefficients of the "balance" and "z" losses in `aux_loss`.
+            `balance_coef` is 0.01 by default.
         balance: Take the balance loss over the whole "batch", or per "sequence".
         capacity_factor: In training, a branch takes at most this times its even share of the slots.
-        drop: Who keeps a place in a full branch: the earliest by "position", or the best "score".
+        drop: Which rows a full branch keeps: the first by "position", or the best by "score".
 
     >>> routing = TopKRouter(16, 8, k=2)(torch.randn(4, 10, 16))
     >>> routing.index.shape, routing.scores.shape
@@ -130,7 +133,7 @@ class TopKRouter(LearnedRouter, Float32Buffers):
 
     @property
     def capacity_factor(self) -> float | None:
-        """Assign it to change the capacity. None drops nothing, and nor does evaluation."""
+        """The capacity in training, which you may assign. None drops no slot."""
         return None if self._capacity is None else self._capacity[0] / self._capacity[1]
 
     @capacity_factor.setter
@@ -154,11 +157,11 @@ class TopKRouter(LearnedRouter, Float32Buffers):
             noisy = logits + self.noise * torch.randn_like(logits)
         scores = noisy.softmax(-1) if self.score == "softmax" else noisy.sigmoid()
         if self.balance_bias is None and self.k_groups == self.n_groups:
-            merit = noisy.detach()  # the same order, without the ties of saturated scores
+            ranking = noisy.detach()  # the same order, without the ties of saturated scores
         else:
-            merit = scores.detach() + (0 if self.balance_bias is None else self.balance_bias)
-            merit = self._in_best_groups(merit)
-        index = merit.topk(self.k, dim=-1).indices  # [*rows, k]
+            ranking = scores.detach() + (0 if self.balance_bias is None else self.balance_bias)
+            ranking = self._in_best_groups(ranking)
+        index = ranking.topk(self.k, dim=-1).indices  # [*rows, k]
         keep = real = per_slot(valid, index)
         if self.training and self._capacity is not None:
             n_slots = index.numel() if real is None else real.sum()
@@ -167,10 +170,10 @@ class TopKRouter(LearnedRouter, Float32Buffers):
             keep = within_capacity(index, real, self.n_branches, limit, by_score)
         return Routing(index, keep=keep, scores=scores, logits=logits, valid=real)
 
-    def _in_best_groups(self, merit: Tensor) -> Tensor:
+    def _in_best_groups(self, ranking: Tensor) -> Tensor:
         if self.k_groups == self.n_groups:
-            return merit
-        grouped: Tensor = merit.unflatten(-1, (self.n_groups, self.n_branches // self.n_groups))
+            return ranking
+        grouped: Tensor = ranking.unflatten(-1, (self.n_groups, self.n_branches // self.n_groups))
         totals = grouped.topk(self.group_best, dim=-1).values.sum(-1)  # [*rows, n_groups]
         best = totals.topk(self.k_groups, dim=-1).indices
         shut = torch.ones_like(totals, dtype=torch.bool).scatter(-1, best, False)
@@ -202,8 +205,8 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         from_scores = scores.clamp(min=_TINY).log()
         return from_scores if logits is None else torch.where(scores > _TINY, from_scores, logs)
 
-    def _for_balance(self, routing: Routing) -> Routing:
-        """The choice that the balance loss counts. A bias must not hide what the scores prefer."""
+    def for_balance(self, routing: Routing) -> Routing:
+        # A bias must not hide from the balance loss what the scores prefer.
         if self.balance_bias is None or routing.scores is None:
             return routing
         index = self._log_scores(routing).detach().topk(self.k, dim=-1).indices
@@ -212,34 +215,31 @@ class TopKRouter(LearnedRouter, Float32Buffers):
 
     def _losses(self, routing: Routing) -> Losses:
         shares, per_sequence = self._log_scores(routing).softmax(-1), self.balance == "sequence"
-        balance = balance_loss(self._for_balance(routing), shares, per_sequence=per_sequence)
+        balance = balance_loss(self.for_balance(routing), shares, per_sequence=per_sequence)
         losses = {"balance": (balance, self.balance_coef)}
         if self.z_coef and routing.logits is not None:
             losses["z"] = (z_loss(routing), self.z_coef)
         return losses
 
-    @property
-    def _losses_by_sequence(self) -> tuple[str, ...]:
-        """Those that a record over several ranks weighs by their sequences, not by their rows."""
+    def losses_by_sequence(self) -> tuple[str, ...]:
         return ("balance",) if self.balance == "sequence" else ()
 
-    @property
-    def _follows_load(self) -> bool:
+    def follows_load(self) -> bool:
         return (
             bool(self.bias_rate) or type(self).update_from_load is not TopKRouter.update_from_load
         )
 
     def update_from_load(self, load: Tensor) -> None:
         """Raise the bias of the branches below the mean load, and lower that of those above it."""
-        self._note_applied("bias_rate")
+        self.note_applied("bias_rate")
         if self.balance_bias is not None and self.bias_rate:
             direction = (load.sum() - load * self.n_branches).sign()
             self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
 
-    def _for_branches(self, change: Change) -> Self:
+    def for_branches(self, change: BranchChange) -> Self:
         if self.n_groups > 1:
             raise FlowError(f"Its router's groups would no longer be equal. {PASS_A_ROUTER}")
-        router = super()._for_branches(change)
+        router = super().for_branches(change)
         if self.balance_bias is not None:
             router.balance_bias = resized(self.balance_bias, change)
         return router

@@ -1,4 +1,4 @@
-"""Stopping a run that trains a router while nobody applies the loss or the bias it was given.
+"""Stopping a run that trains a router but never applies the loss or the bias that it asked for.
 
 A router can't see the optimizer. It sees its weight, after each backward pass: if that has moved
 since the last one, a step was taken. A hook on the weight also works under `torch.compile`, and is
@@ -16,10 +16,8 @@ from torch.nn.utils import parametrize
 
 from .._torch import after_gradient, is_capturing
 from ..errors import FlowError, require_number
-from ..routing.edit_branches import Change
+from ..routing.router_hooks import BranchChange, Losses
 from .scoring import LinearScorer
-
-Losses = dict[str, tuple[Tensor, float]]
 
 _PATIENCE = 3  # optimizer steps
 _USUAL_COEFFICIENT = 0.01
@@ -45,7 +43,7 @@ class _Progress:
 class WatchedScorer(LinearScorer):
     """A scorer with options that act only if the training loop applies them."""
 
-    _learns_from_output = True  # through its weights, so no gradient of its is just a filler
+    learns_from_output = True
     _unasked: tuple[str, ...] = ()  # options whose value is the library's, and not the user's
 
     def __init__(self, dim: int, n_branches: int, **place: Any) -> None:
@@ -61,14 +59,11 @@ class WatchedScorer(LinearScorer):
 
     def _set_coefficient(self, name: str, value: float | None) -> None:
         if value is None:
-            self._set_unasked(name, _USUAL_COEFFICIENT)
+            set_default(self, name, _USUAL_COEFFICIENT)
         else:
             setattr(self, name, require_number(value, name))
 
-    def _set_unasked(self, name: str, value: float) -> None:
-        vars(self).update({name: value, "_unasked": (*self._unasked, name)})
-
-    def _waiting(self) -> list[str]:
+    def _unapplied_options(self) -> list[str]:
         """The options that the user has set, and that nobody has applied yet."""
         settled = (*self._unasked, *self._progress.applied)
         return [name for name in _OPTIONS if name not in settled and getattr(self, name, None)]
@@ -78,7 +73,11 @@ class WatchedScorer(LinearScorer):
         if weight is None and parametrize.is_parametrized(self, "weight"):
             trained = [x for x in self.parameters() if x.requires_grad]
             weight = trained[-1] if trained else None
-        if type(weight) is nn.Parameter and hasattr(self, "_progress") and self._waiting():
+        if (
+            type(weight) is nn.Parameter
+            and hasattr(self, "_progress")
+            and self._unapplied_options()
+        ):
             after_gradient(weight, _StepCounter(weakref.ref(self)))
 
     def _logits(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -86,30 +85,29 @@ class WatchedScorer(LinearScorer):
             self._watch()  # nothing tells a module that it has been parametrized
         return super()._logits(*args, **kwargs)
 
-    def _note_applied(self, *options: str) -> None:
+    def note_applied(self, *options: str) -> None:
         self._progress.applied = self._progress.applied | frozenset(options)
 
-    def _note_idle(self) -> None:
-        """It had no rows, and so no loss to apply, while other ranks may have trained it."""
+    def note_idle(self) -> None:
         self._progress.restart()
 
-    def _noting(self, losses: Losses) -> Losses:
-        """A loss counts as applied once a backward pass has gone through it."""
+    def watch_losses(self, losses: Losses) -> Losses:
+        # A loss counts as applied once a backward pass has gone through it.
         for name, (value, _) in losses.items():
             # A subclass's own loss may use any of the coefficients.
             options = [f"{name}_coef"] if f"{name}_coef" in _COEFFICIENTS else list(_COEFFICIENTS)
             if torch.compiler.is_compiling():  # a graph can't hold such a hook
-                self._note_applied(*options if value.requires_grad else ())
+                self.note_applied(*options if value.requires_grad else ())
             elif value.requires_grad and not self._progress.applied.issuperset(options):
-                value.register_hook(lambda _, options=options: self._note_applied(*options))
+                value.register_hook(lambda _, options=options: self.note_applied(*options))
         return losses
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self._progress.restart()
 
-    def _for_branches(self, change: Change) -> Self:
-        router = super()._for_branches(change)
+    def for_branches(self, change: BranchChange) -> Self:
+        router = super().for_branches(change)
         router._progress = _Progress()
         router._watch()
         return router
@@ -136,6 +134,11 @@ class WatchedScorer(LinearScorer):
         self._watch()
 
 
+def set_default(router: WatchedScorer, name: str, value: float) -> None:
+    """Set an option that the user did not ask for, so that no run is stopped for ignoring it."""
+    vars(router).update({name: value, "_unasked": (*router._unasked, name)})
+
+
 @dataclass(frozen=True)
 class _StepCounter:
     router: "weakref.ref[WatchedScorer]"
@@ -145,15 +148,15 @@ class _StepCounter:
         router = None if torch.compiler.is_compiling() else self.router()
         if router is None or weight.is_meta or is_capturing(weight):
             return
-        progress, waiting = router._progress, router._waiting()
-        if not waiting:
+        progress, unapplied = router._progress, router._unapplied_options()
+        if not unapplied:
             progress.restart()
         elif progress.weight is None or _kind(progress.weight) != _kind(weight):
             progress.weight = weight.detach().clone()
         elif _has_moved(progress.weight, weight):
             progress.steps, progress.weight = progress.steps + 1, weight.detach().clone()
         if progress.steps >= _PATIENCE:
-            raise _refusal(router, waiting)
+            raise _refusal(router, unapplied)
 
 
 def _kind(weight: Tensor) -> tuple[Any, ...]:
@@ -166,9 +169,9 @@ def _has_moved(before: Tensor, now: Tensor) -> bool:
     return bool((now - before).abs().max() > rounding * before.abs().max())
 
 
-def _refusal(router: WatchedScorer, waiting: list[str]) -> FlowError:
-    given = " and ".join(f"{name}={getattr(router, name):g}" for name in waiting)
-    zeros = " and ".join(f"{name}=0" for name in waiting)
+def _refusal(router: WatchedScorer, unapplied: list[str]) -> FlowError:
+    given = " and ".join(f"{name}={getattr(router, name):g}" for name in unapplied)
+    zeros = " and ".join(f"{name}=0" for name in unapplied)
     return FlowError(
         f"A {type(router).__name__} with {given} has been trained for {_PATIENCE} steps, in which "
         "that had no effect. To apply it, run the model in `with record(model) as rec:`. Then a "

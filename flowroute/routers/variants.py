@@ -1,4 +1,4 @@
-"""Learned routers that choose otherwise than by the best k."""
+"""The learned routers other than top-k: Gumbel, Sinkhorn, threshold and expert choice."""
 
 import math
 from typing import Self
@@ -8,13 +8,12 @@ from torch import Tensor
 
 from ..errors import require_number, require_size
 from ..routing.choice import Routing
-from ..routing.edit_branches import Change
+from ..routing.router_hooks import BranchChange, Losses
 from .capacity import capacity, require_ratio, within_capacity
 from .cutoffs import ComparesRows
 from .learned import LearnedRouter
 from .losses import entropy_loss
 from .scoring import chosen_scores, per_slot
-from .unapplied import Losses
 
 
 class GumbelRouter(LearnedRouter):
@@ -84,10 +83,10 @@ class SinkhornRouter(LearnedRouter):
         self.iterations = require_size(iterations, "iterations")
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
-        merit = logits.detach()
+        ranking = logits.detach()
         if self.training:
-            merit = merit + self._branch_offsets(merit.reshape(-1, self.n_branches), valid)
-        index = merit.topk(self.k, dim=-1).indices
+            ranking = ranking + self._branch_offsets(ranking.reshape(-1, self.n_branches), valid)
+        index = ranking.topk(self.k, dim=-1).indices
         real = per_slot(valid, index)
         return Routing(index, keep=real, scores=logits.softmax(-1), logits=logits, valid=real)
 
@@ -111,8 +110,9 @@ class SinkhornRouter(LearnedRouter):
 class ThresholdRouter(LearnedRouter):
     """Sends each row to the fewest branches whose softmax scores add up to `threshold`.
 
-    A row that the router is sure of takes one, and a doubtful one more, up to `max_k`. The weights
-    are the scores. `entropy_coef` weights the "entropy" loss, which pushes toward fewer.
+    A row with one high score takes one branch, and a row with even scores takes more, up to
+    `max_k`. The weights are the scores. `entropy_coef` is the coefficient of the "entropy" loss,
+    which pushes rows toward fewer branches.
 
     >>> routing = ThresholdRouter(8, 4, threshold=0.6)(torch.zeros(1, 8))
     >>> routing.keep
@@ -144,8 +144,8 @@ class ThresholdRouter(LearnedRouter):
         keep = keep if valid is None else keep & valid[..., None]
         return Routing(index, keep=keep, scores=scores, logits=logits, valid=keep)
 
-    def _for_branches(self, change: Change) -> Self:
-        router = super()._for_branches(change)
+    def for_branches(self, change: BranchChange) -> Self:
+        router = super().for_branches(change)
         if self.max_k == self.n_branches:  # no limit, then as now
             router.max_k = router.n_branches
         return router
@@ -161,8 +161,8 @@ class ExpertChoiceRouter(LearnedRouter, ComparesRows):
     """Each branch takes the rows that score best for it, so the load is even and needs no loss.
 
     In training, a branch takes `capacity_factor * rows / n_branches` rows of the batch, rounded up.
-    In evaluation, it takes each row that scores as well as those did, whatever the other rows are.
-    A row may get several branches or none.
+    In evaluation, a branch takes each row whose score would have been high enough in training, so
+    no row's routing depends on another row. A row may get several branches or none.
 
     With `causal=False`, as for an encoder, evaluation compares the rows of the batch too.
 
@@ -207,8 +207,8 @@ class ExpertChoiceRouter(LearnedRouter, ComparesRows):
             limit = capacity(n_rows, self._capacity, self.n_branches)
             keep = within_capacity(index, per_slot(valid, index), self.n_branches, limit, scores)
         # A row that nobody took counts as dropped, by the branch that it scored best for.
-        spurned = ~keep.any(-1, keepdim=True) & (index == scores.argmax(-1, keepdim=True))
-        real = keep | spurned if valid is None else (keep | spurned) & valid[..., None]
+        unchosen = ~keep.any(-1, keepdim=True) & (index == scores.argmax(-1, keepdim=True))
+        real = keep | unchosen if valid is None else (keep | unchosen) & valid[..., None]
         return Routing(index, keep=keep, scores=scores, logits=logits, valid=real)
 
     def _losses(self, routing: Routing) -> Losses:

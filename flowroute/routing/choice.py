@@ -23,21 +23,22 @@ _USE_ARGMAX = (
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """A router's choice of k branches, or slots, for each row.
+    """A router's choice of one or more branches for each row.
 
-    A row's output is the sum over its slots of the weight times that branch's output.
+    Each row has k slots, and each slot names one branch. The row's output is the sum of those
+    branches' outputs, each times its slot's weight.
 
     Attributes:
         index: `[*rows]` or `[*rows, k]`. The branch of each slot.
         weight: Shaped like `index`. Gradients flow through it to the router. By default 1.
-        keep: Bool, shaped like `index`. A slot where it is false is not run and adds zero,
-            whatever its index and weight are.
-        scores: `[*rows, n_branches]`. For the router's `losses`; it does not change the output.
-        logits: Shaped like `scores`. What they were made from, for losses that need it.
-        valid: Bool, shaped like `index`. False for a slot that does not exist: padding, or one
-            that a row has no use for. It is not run either, but does not count as dropped.
-        load: `[n_branches]`. A router leaves it out. A record over several ranks fills it in for
-            `losses`, with the slots that asked for each branch on all of them. A bias is left out.
+        keep: Bool, shaped like `index`. False drops a slot: it is not run and adds zero, whatever
+            its index and weight are.
+        scores: `[*rows, n_branches]`. The router's `losses` use them. They don't change the output.
+        logits: Shaped like `scores`. The scores before the softmax or sigmoid, for the losses.
+        valid: Bool, shaped like `index`. False marks padding, or a slot that its row does not need.
+            Such a slot is not run, and a record does not count it as dropped.
+        load: `[n_branches]`. Routers don't set it. A record over several ranks sets it before it
+            calls `losses`: how many slots chose each branch on all ranks, ignoring a balance bias.
 
     >>> from flowroute import Switch
     >>> both = Routing(torch.tensor([[0, 1]]), weight=torch.tensor([[0.75, 0.25]]))
@@ -69,6 +70,15 @@ def real_rows(routing: Routing, rows: Shape) -> Tensor:
 
 
 @dataclass(slots=True)
+class Counts:
+    """How many slots each branch got. Counting them is a call's one read from the device."""
+
+    bins: Tensor  # [slots]: the branch, or for a dropped slot a number past every branch
+    per_branch: list[int]  # kept slots
+    dropped: int | None  # None when no slot can have been dropped
+
+
+@dataclass(slots=True)
 class Slots:
     """A checked routing, with each field flattened to `[rows * k]`."""
 
@@ -78,6 +88,7 @@ class Slots:
     k: int
     row_shape: Shape
     scores: Tensor | None = None  # only to explain a bad index
+    counts: Counts | None = None  # if they are known already, as after an exchange between ranks
 
 
 def whole_batch_choice(routing: Any, keys: Sequence[Key]) -> int | None:

@@ -7,59 +7,52 @@ Each row has k slots, and each slot names a branch or is dropped. In the shapes 
     kept    the slots that are not dropped, sorted by branch
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .._torch import check, is_any_autocast_on, is_exporting, is_transformed, without_autocast
+from .choice import Counts, Slots, refuse_first_bad_index
 
 # From about this many elements, a backward pass that gathers repays the cost of an
 # autograd.Function. Below it, autograd's own zero-and-scatter is quicker.
 _LARGE = 1 << 17
 
 
-@dataclass(slots=True)
-class Tally:
-    """How many slots each branch got. Taking it is the one read from the device."""
-
-    bins: Tensor  # [slots]: the branch, or for a dropped slot a number past every branch
-    counts: list[int]  # kept slots per branch
-    dropped: int | None  # None when no slot can have been dropped
-
-
-def tally(
-    index: Tensor, keep: Tensor | None, n_branches: int, refuse: Callable[[], NoReturn]
-) -> Tally:
-    """Count `index` [slots] by branch, and call `refuse` if a kept slot names no branch."""
+def count(slots: Slots, n_branches: int) -> Counts:
+    """Count the slots by branch, and refuse a kept slot that names no branch."""
+    if slots.counts is not None:
+        return slots.counts
     bad, dropped = n_branches, n_branches + 1
-    bins = bins_of(index, keep, n_branches)
+    bins = bins_of(slots.index, slots.keep, n_branches)
     compiling = torch.compiler.is_compiling()
     sizes = _count_on_cpu(bins, bad) if bins.is_cpu and not compiling else _count(bins, bad)
     if compiling:
         check(sizes[bad] == 0)
     elif sizes[bad]:
-        refuse()
-    may_drop = keep is not None and (compiling or sizes[dropped] > 0)
-    return Tally(bins, sizes[:bad], sizes[dropped] if may_drop else None)
+        refuse_first_bad_index(slots, n_branches)
+    may_drop = slots.keep is not None and (compiling or sizes[dropped] > 0)
+    return Counts(bins, sizes[:bad], sizes[dropped] if may_drop else None)
 
 
 def bins_of(index: Tensor, keep: Tensor | None, n_branches: int) -> Tensor:
     """Each slot's branch. A bad one is `n_branches` or negative; a dropped one `n_branches + 1`."""
-    bins = _as_int64(index, n_branches).clamp_max(n_branches)
+    whole = index if index.dtype == torch.int64 else _as_int64(index, n_branches)
+    bins = whole.clamp_max(n_branches)
     return bins if keep is None else torch.where(keep, bins, n_branches + 1)
 
 
-def tally_mask(mask: Tensor) -> Tally:
-    """The same for bools [rows], which choose between two branches and can't be out of range."""
+def count_mask(mask: Tensor) -> Counts:
+    """`count` for bools [rows], which choose between two branches and can't be out of range."""
     if torch.compiler.is_compiling():
         bins = mask.long()
-        return Tally(bins, _read_counts(bins, 2), None)
+        return Counts(bins, _read_counts(bins, 2), None)
     chosen = int(mask.sum())
-    return Tally(mask.to(torch.uint8), [mask.shape[0] - chosen, chosen], None)
+    return Counts(mask.to(torch.uint8), [mask.shape[0] - chosen, chosen], None)
 
 
 def _count(bins: Tensor, bad: int) -> list[int]:
@@ -70,8 +63,8 @@ def _count(bins: Tensor, bad: int) -> list[int]:
 def _read_counts(bins: Tensor, n_bins: int) -> list[int]:
     counts: list[int] = count_slots(bins, n_bins).tolist()
     if torch.compiler.is_compiling():  # they are symbols, and must be known to be sizes
-        for count in counts:
-            check(count >= 0)
+        for size in counts:
+            check(size >= 0)
     return counts
 
 
@@ -86,7 +79,7 @@ def busy_branches(counts: list[int]) -> list[int]:
     """The branches that have to run. With no rows at all, the first gives the output its shape."""
     if torch.compiler.is_compiling():  # the counts are symbols
         return list(range(len(counts)))
-    return [number for number, count in enumerate(counts) if count] or [0]
+    return [number for number, size in enumerate(counts) if size] or [0]
 
 
 def _count_on_cpu(bins: Tensor, bad: int) -> list[int]:
@@ -98,8 +91,6 @@ def _count_on_cpu(bins: Tensor, bad: int) -> list[int]:
 
 def _as_int64(index: Tensor, n_branches: int) -> Tensor:
     """The same numbers, with one that is out of range in place of any that is not whole."""
-    if index.dtype == torch.int64:
-        return index
     if index.is_floating_point():
         index = index.detach() if index.dtype == torch.float64 else index.detach().float()
         index = torch.where(index == index.floor(), index.clamp(-1, n_branches), -1)
@@ -118,21 +109,21 @@ class Plan:
     may_drop: bool
 
 
-def plan(counted: Tally, k: int) -> Plan:
+def plan(counts: Counts, k: int) -> Plan:
     """Sort the slots by branch. The sort is stable, so a branch gets its rows in their order."""
-    bins = counted.bins
+    bins = counts.bins
     # torch sorts this many by radix, with one pass per byte. A graph would guard on the size.
     if not torch.compiler.is_compiling() and bins.shape[0] >= 1 << 15:
-        n_bins = len(counted.counts) + 2
+        n_bins = len(counts.per_branch) + 2
         bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
     slots = stable_order(bins)
     positions = inverse_permutation(slots)
-    if counted.dropped is not None:
-        kept = sum(counted.counts)
-        slots = slots.split_with_sizes([kept, counted.dropped])[0]
+    if counts.dropped is not None:
+        kept = sum(counts.per_branch)
+        slots = slots.split_with_sizes([kept, counts.dropped])[0]
         positions = positions.clamp(max=kept)
     rows = slots if k == 1 else slots // k
-    return Plan(counted.counts, slots, rows, positions, k, may_drop=counted.dropped is not None)
+    return Plan(counts.per_branch, slots, rows, positions, k, may_drop=counts.dropped is not None)
 
 
 def stable_order(values: Tensor, *, descending: bool = False) -> Tensor:
@@ -178,12 +169,12 @@ def combine(parts: list[Tensor], plan: Plan, weight: Tensor | None) -> Tensor:
 
 def kept_weights(weight: Tensor, plan: Plan) -> Tensor:
     """[slots] -> [kept]. A dropped slot's weight is never read, so even NaN adds nothing."""
-    return weight.index_select(0, _beside(plan.slots, weight))
+    return weight.index_select(0, _on_device_of(plan.slots, weight))
 
 
 def scale(values: Tensor, weight: Tensor) -> Tensor:
     """[n, ...] * [n], in the wider of the two types."""
-    return values * _beside(weight, values)[(..., *[None] * (values.ndim - 1))]
+    return values * _on_device_of(weight, values)[(..., *[None] * (values.ndim - 1))]
 
 
 def narrow_to(weighted: Tensor, dtype: torch.dtype) -> Tensor:
@@ -201,7 +192,7 @@ def _cat(parts: list[Tensor]) -> Tensor:
         return torch.cat(parts)
 
 
-def _beside(small: Tensor, values: Tensor) -> Tensor:
+def _on_device_of(small: Tensor, values: Tensor) -> Tensor:
     return small if small.is_cpu and values.is_cpu else small.to(values.device)
 
 
@@ -212,7 +203,7 @@ def _beside(small: Tensor, values: Tensor) -> Tensor:
 def gather(values: Tensor, plan: Plan) -> Tensor:
     """[rows, ...] -> [kept, ...]"""
     if _plain_autograd_suffices(values, plan):
-        return values.index_select(0, _beside(plan.rows, values))
+        return values.index_select(0, _on_device_of(plan.rows, values))
     return _Gather.apply(values, plan)  # type: ignore[no-any-return]
 
 
@@ -235,7 +226,7 @@ def _plain_autograd_suffices(values: Tensor, plan: Plan) -> bool:
 
 
 def _select_and_sum(values: Tensor, plan: Plan) -> Tensor:
-    slots = _with_zero_row(values, plan).index_select(0, _beside(plan.positions, values))
+    slots = _with_zero_row(values, plan).index_select(0, _on_device_of(plan.positions, values))
     if plan.k == 1:
         return slots
     by_row = slots.reshape(slots.shape[0] // plan.k, plan.k, *slots.shape[1:])
@@ -251,7 +242,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, plan: Plan) -> Tensor:
         ctx.plan = plan
-        return values.index_select(0, _beside(plan.rows, values))
+        return values.index_select(0, _on_device_of(plan.rows, values))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -269,7 +260,7 @@ class _SumSlots(torch.autograd.Function):
         if plan.k == 1 or not values.is_floating_point() or not values.numel():
             return _select_and_sum(values, plan)
         # The same in one pass, with no [rows, k, ...] tensor in between.
-        bags = _beside(plan.positions, values).view(-1, plan.k)
+        bags = _on_device_of(plan.positions, values).view(-1, plan.k)
         return functional.embedding_bag(bags, _with_zero_row(values, plan), mode="sum")
 
     @staticmethod

@@ -1,40 +1,19 @@
-"""Adding a branch to a switch or a gate, and removing one.
+"""Adding a branch to a switch or a gate, and removing one."""
 
-A router that can follow has a method `_for_branches(change)`. It returns a router for the new
-branches, and leaves itself as it is, since another switch may share it.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from .._callables import require_callable
-from .._torch import children_of, class_of, shallow_copy
+from .._torch import children_of, shallow_copy
 from ..errors import FlowError, kind_of, suggest
-from . import options
+from .branches import HasBranches, branch_container
 from .choice import Key
-from .gate import Gate
-from .switch import Switch
-
-PASS_A_ROUTER = "Pass one for the new branches as `router=`."
-
-
-class Change(NamedTuple):
-    keys: list[Key]  # of the branches before
-    removed: int | None  # the number of the one that goes, or None if one is added last
-
-    def keep_numbers(self) -> None:
-        """For a router whose numbers come from somewhere that we can't change."""
-        if self.removed is not None and self.removed < len(self.keys) - 1:
-            raise FlowError(
-                f"The branches after {self.keys[self.removed]!r} would move up by one, and the "
-                f"router's numbers would not. {PASS_A_ROUTER} If it chooses by name, that may be "
-                "the same one."
-            )
+from .router_hooks import BranchChange, cannot_follow
 
 
 def with_branch(switch: Any, branch: nn.Module, name: str | None, router: Any) -> nn.Module:
-    """A copy of the switch, which shares all else with it, hooks too."""
+    """A copy of the switch with one more branch. It shares the other branches and the hooks."""
     children = _branches_of(switch)
     if isinstance(switch.branches, nn.ModuleList):
         if name is not None:
@@ -62,7 +41,7 @@ def without_branch(switch: Any, branch: Key, router: Any) -> nn.Module:
 
 
 def _branches_of(switch: nn.Module) -> dict[str, nn.Module]:
-    if not isinstance(switch, (Switch, Gate)):
+    if not isinstance(switch, HasBranches):
         raise FlowError(f"It is {kind_of(switch)}, which has no branches. Name a switch or a gate.")
     if not isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict)):
         raise FlowError(
@@ -73,16 +52,15 @@ def _branches_of(switch: nn.Module) -> dict[str, nn.Module]:
 
 
 def _changed(switch: Any, branches: Any, removed: int | None, router: Any) -> nn.Module:
-    container = options.branch_container(branches)
+    container = branch_container(branches)
     container.training = switch.branches.training
-    change = Change(options.keys_of(switch.branches), removed)
+    change = BranchChange(switch.branch_keys(), removed)
     if router is not None:
         require_callable(router, "The router")
-    elif hasattr(switch.router, "_for_branches"):
-        router = switch.router._for_branches(change)
+    elif hasattr(switch.router, "for_branches"):
+        router = switch.router.for_branches(change)
     elif isinstance(switch.router, nn.Module):
-        name = class_of(switch.router).__name__
-        raise FlowError(f"Its {name} can't follow a change of branches. {PASS_A_ROUTER}")
+        raise cannot_follow(switch.router)
     else:
         change.keep_numbers()
         router = switch.router

@@ -1,4 +1,4 @@
-"""`Gate`: the dense twin of a switch."""
+"""`Gate`: every branch runs, and the router's weights mix their outputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from .._callables import may_work_in_place, require_callable
-from .._frames import compiled_by_structure
-from .._torch import children_of
 from ..errors import FlowError, shape_or_kind
-from . import keywords, options, parts, streams
-from .branch_order import HasBranches
+from . import streams
+from .branches import Branches, HasBranches, StackedBranches, branch_container
 from .choice import Routing
 from .dispatch import narrow_to
-from .stacked import StackedBranches
+from .routed import Keywords, call_part
 from .streams import cloned, cloned_among
 
 
@@ -24,37 +22,29 @@ class Gate(HasBranches):
     The router and each branch get the keywords that they accept.
     """
 
-    def __init__(self, router: Callable[..., Any], branches: options.Branches) -> None:
+    control_flow = "gate"
+
+    def __init__(self, router: Callable[..., Any], branches: Branches) -> None:
         super().__init__()
         require_callable(router, "The router")
         if isinstance(branches, StackedBranches):
             raise FlowError("A gate runs its branches one by one. Pass experts.to_modules().")
         self.router = router
-        self.branches = options.branch_container(branches)
+        self.branches = branch_container(branches)
+        self.check_nesting()
 
-    @compiled_by_structure
-    def forward(self, stream: Any, **kwargs: Any) -> Any:
-        for name in kwargs:
-            if not self._accepts(name):
-                raise FlowError(
-                    f"Neither the router nor a branch gets the keyword {name!r}. Check its "
-                    "spelling, or add it to the signature of one of them."
-                )
-        keys, branches = options.keys_of(self.branches), children_of(self.branches).values()
-        (n_rows,), own = streams.apparent_rows(stream), (stream, kwargs)
-        # Each gets a copy, since one that works in place would change what the others see.
-        if may_work_in_place(self.router):
-            own = cloned(stream), cloned_among(kwargs, kwargs)
-        weights = _checked(parts.call(self.router, "the router", *own, n_rows), len(keys))
+    def run_parts(self, stream: Any, keywords: Keywords) -> Any:
+        router, keys = self.deciding_part(), self.branch_keys()
+        (n_rows,), asked = streams.apparent_rows(stream), (stream, keywords.deciding)
+        # Each part gets a copy, since one that works in place would change what the others see.
+        if may_work_in_place(router):
+            asked = cloned(stream), cloned_among(keywords.deciding, keywords.whole)
+        weights = _checked(call_part(router, "the router", *asked, n_rows), len(keys))
         outputs = {
-            key: parts.call(branch, f"branch {key!r}", cloned(stream), kwargs, n_rows)
-            for key, branch in zip(keys, branches, strict=True)
+            key: call_part(branch, f"branch {key!r}", cloned(stream), keywords.whole, n_rows)
+            for key, branch in zip(keys, self._parts(), strict=True)
         }
         return mix(outputs, weights)
-
-    def _accepts(self, keyword: str) -> bool:
-        takers = [self.router, *children_of(self.branches).values()]
-        return any(keywords.takes(part, keyword) for part in takers)
 
 
 def _checked(weights: Any, n_branches: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Adding up figures over the ranks of a process group."""
+"""Process groups: which ranks hold a module, and adding up vectors over them."""
 
 import zlib
 from collections.abc import Mapping
@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._torch import is_device_mesh
+from .._torch import children_of, fsdp_shards, is_device_mesh, is_dtensor, is_fsdp_unit
 from ..errors import FlowError, kind_of
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Ranks: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
+ProcessGroups = list["dist.ProcessGroup"]  # a sum over each in turn is a sum over all their ranks
 K = TypeVar("K")
 
 
@@ -92,3 +93,31 @@ def _all_reduce(values: Tensor, op: Any, group: "dist.ProcessGroup") -> Tensor:
         values = values.to(torch.accelerator.current_accelerator())
     dist.all_reduce(values, op, group)
     return values.cpu()
+
+
+def holders_of(model: nn.Module) -> dict[nn.Module, ProcessGroups]:
+    """Which ranks hold a copy of each module, as the nearest DDP or FSDP2 around it tells."""
+    found: dict[nn.Module, ProcessGroups] = {}
+    seen: set[nn.Module] = set()
+    stack: list[tuple[nn.Module, ProcessGroups]] = [(model, [])]
+    while stack:
+        module, groups = stack.pop()
+        if module is None or module in seen:
+            continue
+        seen.add(module)
+        if groups := _own_groups(module) or groups:
+            found[module] = groups
+        stack += [(child, groups) for child in children_of(module).values()]
+    return found
+
+
+def _own_groups(module: Any) -> ProcessGroups:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return [module.process_group]
+    weights: list[Any] = []
+    if is_fsdp_unit(module):
+        weights = [shard for _, _, shard in fsdp_shards(module)]
+    elif hasattr(module, "update_from_load"):  # its unit may be outside of the model that we got
+        weights = list(module.parameters())
+    meshes = [weight.device_mesh for weight in weights if is_dtensor(weight)]
+    return meshes[0].get_all_groups() if meshes else []

@@ -1,10 +1,63 @@
-"""The base class of the modules that decide at run time which of their parts to call."""
+"""`Routed`, the base of the modules that decide at run time which of their parts to call.
 
-from torch import nn
+Records, shapes, summaries and pictures know such a module only through this class. A new one
+implements `called_parts`, `branch_keys` and `run_parts`, and calls its parts with `call_part`.
+The members here are for the rest of the package, and are not public.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
+
+import torch
+from torch import Tensor, nn
+
+from .._frames import call_compiled, compiled_by_structure, compiles_parts
+from .._torch import children_of, is_surely
+from ..errors import FlowError, kind_of, locate, require_one_of
+from . import keywords, no_rows
+from .choice import Key
+from .streams import tensors_in
+
+Idle = Literal["auto", "skip", "zero", "run"]
+ControlFlow = Literal["switch", "gate", "loop", "cascade"]
+
+MAX_NESTING = 128  # routed modules, one inside the other
+_LEVELS_TO_BLAME = 32  # a RecursionError that has come up through this many is due to the nesting
+
+# What messages call the deciding part, and any one of the called parts
+_NOUNS = {
+    "switch": ("the router", "a branch"),
+    "gate": ("the router", "a branch"),
+    "loop": ("the condition", "the body"),
+    "cascade": ("the condition", "a stage or a head"),
+}
+
+# By module and keyword: the ids of the parts that were found not to name that keyword
+_not_named: weakref.WeakKeyDictionary[nn.Module, dict[str, list[int]]] = weakref.WeakKeyDictionary()
+
+
+class Keywords(NamedTuple):
+    """The keyword arguments of one call, by who gets them. One may be in several of these."""
+
+    deciding: dict[str, Any]  # for the router or the condition
+    per_row: dict[str, Any]  # for the called parts, split with the rows
+    whole: dict[str, Any]  # for the called parts, as they are
+    unlisted: dict[str, Any]  # in neither `per_row` nor `whole`
 
 
 class Routed(nn.Module):
     """A switch, gate, loop or cascade."""
+
+    # "switch": each row goes through some of the called parts. "gate": it goes through all of
+    # them, gets every keyword, and is not recorded. The others are as in `Loop` and `Cascade`.
+    control_flow: ControlFlow = "switch"
+    row_dims: int = 1
+    per_row: tuple[str, ...] = ()
+    whole: tuple[str, ...] = ()
+    idle: Idle = "auto"
+    _nesting = 1  # levels of routed modules, its own included
 
     def called_parts(self) -> dict[str, nn.Module]:
         """The parts that compute, by path: not the router or the condition.
@@ -12,3 +65,173 @@ class Routed(nn.Module):
         This module does nothing with a part but call it, so an equal module may take its place.
         """
         raise NotImplementedError
+
+    def deciding_name(self) -> str:
+        """The attribute that holds the router or the condition."""
+        return "router"
+
+    def deciding_part(self) -> Any:
+        """The router or the condition: a module, a function, or None."""
+        return self._child(self.deciding_name())
+
+    def branch_keys(self) -> Sequence[Key]:
+        """What a row can choose, and a record counts: numbers of steps, exits, or branches.
+
+        Branches are in the order in which the module holds them.
+        """
+        raise NotImplementedError
+
+    def run_parts(self, stream: Any, keywords: Keywords) -> Any:
+        """The work of one call, once its keywords have been checked."""
+        raise NotImplementedError
+
+    @compiled_by_structure
+    def forward(self, stream: Any, **kwargs: Any) -> Any:
+        given = self.sort_keywords(kwargs)
+        if given.unlisted:
+            self._refuse_withheld(given.unlisted)
+        return self.run_parts(stream, given)
+
+    def sort_keywords(self, kwargs: dict[str, Any], *, check: bool = True) -> Keywords:
+        """Say who gets each keyword. With `check`, refuse one that nobody gets."""
+        given = Keywords({}, {}, {}, {})
+        for name, value in kwargs.items():
+            try:
+                if keywords.takes(self.deciding_part(), name):
+                    given.deciding[name] = value
+                elif check and not self._is_used_by_others(name):
+                    self._refuse_unused(name)
+            except RecursionError:
+                raise _TooDeepError from None
+            if name in self.per_row:
+                given.per_row[name] = value
+            elif name in self.whole or self.control_flow == "gate":
+                given.whole[name] = value
+            else:
+                given.unlisted[name] = value
+        return given
+
+    def set_row_options(
+        self, row_dims: int, per_row: Iterable[str], whole: Iterable[str], idle: Idle
+    ) -> None:
+        """Check and keep the options that switches, loops and cascades share."""
+        if not isinstance(row_dims, int) or isinstance(row_dims, bool) or row_dims == 0:
+            raise FlowError(
+                f"row_dims is {row_dims!r}. Use 1 to route samples, 2 for the tokens of [B, T, D], "
+                "or -1 for all dimensions but the last."
+            )
+        require_one_of(idle, "idle", get_args(Idle))
+        self.row_dims, self.idle = row_dims, idle
+        self.per_row, self.whole = _names(per_row, "per_row"), _names(whole, "whole")
+        if both := [name for name in self.per_row if name in self.whole]:
+            raise FlowError(f"{both[0]!r} is in both `per_row` and `whole`. List it in only one.")
+
+    def check_nesting(self) -> None:
+        """Call it last in `__init__`. It looks no further than the next routed modules down."""
+        seen, stack = {id(self)}, list(children_of(self).values())
+        while stack:
+            module = stack.pop()
+            if isinstance(module, Routed):
+                self._nesting = max(self._nesting, module._nesting + 1)
+            elif id(module) not in seen:
+                seen.add(id(module))
+                stack += children_of(module).values()
+        if self._nesting > MAX_NESTING:
+            raise _TooDeepError
+
+    def _accepts(self, keyword: str) -> bool:
+        return keywords.takes(self.deciding_part(), keyword) or self._is_used_by_others(keyword)
+
+    def _is_used_by_others(self, keyword: str) -> bool:
+        """Whether anything but the deciding part gets the keyword."""
+        if keyword in self.per_row or keyword in self.whole or self.control_flow == "gate":
+            for part in self._parts():
+                if keywords.takes(part, keyword):
+                    return True
+        return False
+
+    def _refuse_unused(self, keyword: str) -> NoReturn:
+        decider, part = _NOUNS[self.control_flow]
+        remedy = "Check its spelling, or add it to the signature of one of them."
+        if any(keywords.takes(x, keyword) for x in self._parts()):
+            remedy = f"To pass it to {part}, list it in `per_row` or `whole`."
+        raise FlowError(f"Neither {decider} nor {part} gets the keyword {keyword!r}. {remedy}")
+
+    def _refuse_withheld(self, unlisted: dict[str, Any]) -> None:
+        """A part that names a keyword must not go without it just because the router took it."""
+        parts, compiling = self._parts(), torch.compiler.is_compiling()
+        checked = {} if compiling else _not_named.setdefault(self, {})
+        ids = [0] if compiling else list(map(id, parts))
+        for name, value in unlisted.items():
+            if value is None or checked.get(name) == ids:
+                continue
+            if any(keywords.names(part, name) for part in parts):
+                decider, part = _NOUNS[self.control_flow]
+                raise FlowError(
+                    f"The keyword {name!r} goes to {decider} alone, but {part} names it too. List "
+                    "it in `per_row` or `whole`, or rename one of the two."
+                )
+            checked[name] = ids
+
+    def _parts(self) -> list[nn.Module]:
+        return list(self.called_parts().values())
+
+    def _child(self, name: str) -> Any:
+        """`self.<name>`, without the failed lookup that nn.Module's attributes each begin with."""
+        child = self._modules.get(name)
+        return getattr(self, name) if child is None else child
+
+    def extra_repr(self) -> str:
+        options = {name: getattr(self, name) for name in ("row_dims", "per_row", "whole", "idle")}
+        return ", ".join(f"{k}={x!r}" for k, x in options.items() if x != getattr(Routed, k))
+
+
+def _names(names: Iterable[str], option: str) -> tuple[str, ...]:
+    listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
+    for name in listed:
+        if not isinstance(name, str):
+            raise FlowError(f"`{option}` holds {kind_of(name)}. List the keywords' names.")
+    return tuple(dict.fromkeys(listed))
+
+
+def call_part(
+    part: Any, role: str, stream: Any, kwargs: dict[str, Any], n_rows: int, detail: str = ""
+) -> Any:
+    """Call a part with the keywords that it takes. An error names the part by its `role`."""
+    try:
+        dynamic = tensors_in(stream) if compiles_parts() else None
+        return run_part(part, stream, kwargs, n_rows, dynamic)
+    except Exception as error:
+        locate_in_part(error, role, detail)
+        raise
+
+
+def run_part(
+    part: Any, stream: Any, kwargs: dict[str, Any], n_rows: int, dynamic: list[Tensor] | None
+) -> Any:
+    """`dynamic` has the tensors whose rows depend on the routing. With None, nothing compiles."""
+    if not is_surely(n_rows > 0):
+        return no_rows.call(lambda given: keywords.call(part, stream, given), part, kwargs, n_rows)
+    if dynamic is not None and compiles_parts():
+        compiled = functools.partial(call_compiled, dynamic=dynamic)
+        return keywords.call(part, stream, kwargs, compiled)
+    return keywords.call(part, stream, kwargs) if kwargs else part(stream)
+
+
+def locate_in_part(error: Exception, role: str, detail: str) -> None:
+    """Say which part `error` came from, unless the nesting itself is its cause."""
+    if isinstance(error, RecursionError):
+        levels = vars(error)["routed_levels"] = vars(error).get("routed_levels", 0) + 1
+        if levels >= _LEVELS_TO_BLAME:
+            raise _TooDeepError from None
+    if not isinstance(error, _TooDeepError):
+        locate(error, role, detail)
+
+
+class _TooDeepError(FlowError):
+    def __str__(self) -> str:
+        return (
+            f"Switches, gates, loops or cascades are nested too deeply: over {MAX_NESTING} levels, "
+            "or more than Python's recursion limit lets a call pass. Use one switch with many "
+            "branches, or a Loop, and check that none of them contains itself."
+        )

@@ -63,8 +63,8 @@ def path_to(stream: Any, position: int) -> str:
 
 def row_shape(stream: Any, row_dims: int, per_row: Mapping[str, Any]) -> Shape:
     """The leading dimensions that count rows, which every leaf must share."""
-    if row_dims == 1 and not per_row and isinstance(stream, Tensor) and stream.ndim:
-        return (stream.size(0),)
+    if not per_row and isinstance(stream, Tensor) and stream.ndim >= abs(row_dims):
+        return (stream.size(0),) if row_dims == 1 else tuple(stream.shape[:row_dims])
     leaves = _checked_leaves(stream, "stream")
     ranks = [-1 if leaf is None else leaf.ndim for leaf in leaves]
     if max(ranks, default=-1) < 0:
@@ -86,7 +86,16 @@ def row_shape(stream: Any, row_dims: int, per_row: Mapping[str, Any]) -> Shape:
 
 def apparent_rows(stream: Any) -> Shape:
     """The rows of a stream that is not split, and so may be anything."""
+    if isinstance(stream, Tensor) and stream.ndim:
+        return (stream.shape[0],)
     return next(((x.shape[0],) for x in tensors_in(stream) if x.ndim), (1,))
+
+
+def rows_of_batch(stream: Any, row_dims: int, per_row: Mapping[str, Any]) -> Shape:
+    """The rows of a stream that goes one way. Unless it must be reshaped, it may be anything."""
+    if row_dims == 1 and not per_row:
+        return apparent_rows(stream)
+    return row_shape(stream, row_dims, per_row)
 
 
 def _checked_leaves(stream: Any, name: str) -> list[Any]:
@@ -130,11 +139,11 @@ def restore_row_dims(stream: Any, shape: Shape) -> Any:
 
 def cloned(stream: Any) -> Any:
     """A copy for something that may work in place."""
-    return map_tensors(torch.clone, stream)
+    return stream.clone() if isinstance(stream, Tensor) else map_tensors(torch.clone, stream)
 
 
 def cloned_among(kwargs: dict[str, Any], shared: Container[str]) -> dict[str, Any]:
-    """The same for the keywords that have tensors, and that something else gets too."""
+    """`kwargs`, with copies of the tensors in those that another part gets too."""
     return {k: cloned(x) if k in shared and tensors_in(x) else x for k, x in kwargs.items()}
 
 

@@ -1,52 +1,47 @@
-"""`Switch`: route, dispatch, run, combine."""
+"""`Switch`: route, dispatch, run, combine.
 
+Read `forward` and then `run_branches`. `split_merge.py` has the two steps that move the rows.
+"""
+
+import math
 from collections.abc import Callable, Iterable
-from typing import Any, get_args
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._callables import keywords_of, may_work_in_place, require_callable
-from .._frames import (
-    compiled_by_structure,
-    compiles_parts,
-    refuse_jit_trace,
-    whole_or_eager,
-)
-from .._torch import children_of, is_fsdp_managed, is_fsdp_unit
-from ..errors import FlowError, count_of, locate, require_one_of
-from . import calls, keywords, options, own_run, parts, replays, untrained
-from .branch_order import HasBranches
-from .choice import Key, Routing, whole_batch_choice
-from .groups import Groups, Inputs, apart, combined, group
-from .idle import (
-    Idle,
-    owed_to_router,
-    parameters_of,
-    runs_when_idle,
-    skips_idle_branches,
-    stand_in,
-    tie,
-)
-from .outputs import check_rows
-from .stacked import StackedBranches, run_stacked, slots_for
-from .streams import cloned, cloned_among, tensors_in, without_rows
+from .._frames import compiled_by_structure, compiles_parts, refuse_jit_trace, whole_or_eager
+from .._torch import is_fsdp_unit
+from ..errors import FlowError, count_of, kind_of
+from . import streams, untrained
+from .branches import Branches, HasBranches, StackedBranches, branch_container
+from .choice import Key, Routing, read_slots, whole_batch_choice
+from .idle_gradients import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches
+from .keywords import call_with
+from .recording import custom_run, log, replay
+from .routed import Idle, Keywords, locate_in_part, run_part
+from .split_merge import Groups, by_branch, check_rows, merge_rows, split_rows
 
 
 class Switch(HasBranches):
     """Sends a batch, or each of its rows, to the branches that a router picks, and runs only those.
 
+    The stream is the first argument of a call: a tensor, or a tuple, list or dict of tensors.
+
     Args:
-        router: A module or function of the stream. It returns an int, a branch's name or a tensor
-            of one element for the whole batch; a tensor with one index per row; or a `Routing`.
+        router: A module or function that gets the stream. To choose one branch for the whole batch,
+            it returns an int, a branch's name or a tensor of one element. To choose for each row,
+            it returns a tensor with one index per row, or a `Routing`.
         branches: Two or more modules or functions, in a list or a dict by name; or a `GroupedMLP`.
         row_dims: How many leading dimensions count rows: 1 for samples, 2 for the tokens of
-            `[B, T, D]`, -1 for all but the last. A branch sees them as one dimension.
-        per_row: Keyword arguments that go to the branches, split with the rows.
-        whole: Keyword arguments that go to the branches as they are.
-        idle: What becomes of a branch with no rows. "skip": its gradients stay None. "zero": they
-            are zeros. "run": it is called on zero rows. "auto": "skip" in one process, and
-            whichever keeps the ranks in step under `torch.distributed`.
+            `[B, T, D]`, -1 for all but the last. A branch gets them flattened into one dimension.
+        per_row: The names of keyword arguments that go to the branches, split with the rows.
+        whole: The names of keyword arguments that go to the branches as they are.
+        idle: What happens to a branch that gets no rows. "skip": it is not called, and its
+            gradients stay None. "zero": it is not called, and its gradients are zeros. "run": it is
+            called on zero rows. "auto": "skip" in one process, and under `torch.distributed`
+            whichever of the other two keeps the ranks in step.
         combine: If false, return `{branch: (rows, output)}` for the branches that got rows.
 
     >>> switch = Switch(lambda x: x > 0, [torch.neg, torch.sqrt])
@@ -57,7 +52,7 @@ class Switch(HasBranches):
     def __init__(
         self,
         router: Callable[..., Any],
-        branches: options.Branches,
+        branches: Branches,
         *,
         row_dims: int = 1,
         per_row: Iterable[str] = (),
@@ -67,200 +62,203 @@ class Switch(HasBranches):
     ) -> None:
         super().__init__()
         require_callable(router, "The router")
-        options.check_row_dims(row_dims)
-        require_one_of(idle, "idle", get_args(Idle))
         if isinstance(branches, StackedBranches) and not combine:
             raise FlowError(
                 "Stacked experts combine their outputs themselves. For combine=False, pass "
                 "experts.to_modules()."
             )
         self.router = router
-        self.branches = options.branch_container(branches)
-        self.row_dims = row_dims
-        self.per_row, self.whole = options.keyword_lists(per_row, whole)
-        self.idle = idle
+        self.branches = branch_container(branches)
         self.combine = combine
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.run is not Switch.run and not hasattr(cls.run, "is_recorded"):
-            cls.run = own_run.recorded(cls.run)  # type: ignore[method-assign]
+        self.set_row_options(row_dims, per_row, whole, idle)
+        self.check_nesting()
 
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
-        """`route`, and then `run`."""
+        """Call `route`, and then `run` with the routing that it returns."""
         if "routing" in kwargs:
             raise FlowError(
                 "The keyword 'routing' is taken by Switch.run. Give yours another name, or call "
                 "switch.run(stream, routing) to bypass the router."
             )
-        return self.run(stream, self.route(stream, **kwargs), **kwargs)
+        if self._overrides("route") or self._overrides("run"):
+            return self.run(stream, self.route(stream, **kwargs), **kwargs)
+        keywords = self.sort_keywords(kwargs)  # once for both steps
+        return self._run_routing(stream, self._ask_router(stream, keywords), keywords)
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
-        """Ask the router, which sees the stream as it came and the keywords that it accepts."""
-        router = self._child("router")
-        taken = {name: value for name, value in kwargs.items() if keywords.takes(router, name)}
+        """Call the router with the stream and the keywords that it accepts. Return its choice."""
         # An overriding `run` may take keywords out, so leave the check to ours if that makes one.
-        if len(taken) < len(kwargs) and (self._is_open("route") or not self._is_open("run")):
-            keywords.check(self, kwargs)
-        if may_work_in_place(router):
-            stream, taken = cloned(stream), cloned_among(taken, self.per_row + self.whole)
-        try:
-            return keywords.call(router, stream, taken)
-        except Exception as error:
-            locate(error, "the router")
-            raise
+        check = self._takes_any_keyword("route") or not self._takes_any_keyword("run")
+        return self._ask_router(stream, self.sort_keywords(kwargs, check=check))
 
     @whole_or_eager
     def run(self, stream: Any, routing: Any, **kwargs: Any) -> Any:
-        """Run the branches that `routing` picks. It is anything that a router may return."""
+        """Run the branches that `routing` picks. `routing` is anything that a router may return."""
+        keywords = self.sort_keywords(kwargs, check=not self._takes_any_keyword("route"))
+        return self._run_routing(stream, routing, keywords)
+
+    def _ask_router(self, stream: Any, keywords: Keywords) -> Any:
+        router, kwargs = self._child("router"), keywords.deciding
+        if may_work_in_place(router):
+            stream = streams.cloned(stream)
+            kwargs = streams.cloned_among(kwargs, self.per_row + self.whole) if kwargs else kwargs
+        try:
+            return call_with(router, stream, kwargs)
+        except Exception as error:
+            locate_in_part(error, "the router", "")
+            raise
+
+    @whole_or_eager
+    def _run_routing(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
         refuse_jit_trace("a switch")
-        per_row, whole = {}, {}
-        if kwargs:
-            if not self._is_open("route"):
-                keywords.check(self, kwargs)
-            per_row = {name: kwargs[name] for name in self.per_row if name in kwargs}
-            whole = {name: kwargs[name] for name in self.whole if name in kwargs}
-            if len(per_row) + len(whole) < len(kwargs):
-                self._refuse_withheld(kwargs, routing)
-        replays.refuse_late_recomputation(self)
-        untrained.watch(self, self.idle)
-        if replays.OPEN:
-            routing = replays.replayed(self, stream, routing)
-        return self._run(stream, routing, per_row, whole)
+        if unlisted := keywords.unlisted:
+            if "valid" in unlisted and isinstance(routing, Routing) and routing.valid is not None:
+                unlisted = unlisted | {"valid": None}  # no padding reaches a branch
+            self._refuse_withheld(unlisted)
+        untrained.watch(self)
+        return self.run_branches(stream, replay.replayed(self, stream, routing), keywords)
 
-    def _refuse_withheld(self, kwargs: dict[str, Any], routing: Any) -> None:
-        settled = self.per_row + self.whole
-        if isinstance(routing, Routing) and routing.valid is not None:
-            settled += ("valid",)  # no padding reaches a branch
-        unlisted = {name: x for name, x in kwargs.items() if name not in settled}
-        if unlisted and (branches := self._keys_and_branches()[1]):
-            keywords.refuse_withheld(self, unlisted, branches, "the router", "a branch")
-
-    def _run(
-        self, stream: Any, routing: Any, per_row: dict[str, Any], whole: dict[str, Any]
-    ) -> Any:
-        keys, branches = self._keys_and_branches()
+    def run_branches(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
+        # `MoE` and `MixtureOfDepths` override this.
+        keys, branches = self.branch_keys(), self._parts()
         if not branches:
             return self._run_stacked(stream, routing, keys)
-        groups = group(stream, per_row, routing, keys, self.row_dims)
-        calls.report(self, routing, groups.row_shape, groups.choice)
 
-        nothing_owed = len(groups.inputs) == len(keys) and not torch.is_grad_enabled()
-        skips = nothing_owed or skips_idle_branches(self.idle)
-        compiled = torch.compiler.is_compiling() or compiles_parts()
+        # Dispatch
+        groups = split_rows(stream, keywords.per_row, routing, keys, self.row_dims)
+        log.report(self, routing, groups.row_shape, groups.choice)
+
+        # Run, in the order of the branches, so that every rank meets their collectives in step
         outputs: dict[Key, Any] = {}
-        idle_outputs: list[Any] = []
-        owed: list[Any] = []  # zeros
-        left_out: list[Any] = []  # the parameters of idle branches, since the last collective
-        # In the order of the branches, so that every rank meets their collectives in step.
-        for number, (key, branch) in enumerate(zip(keys, branches, strict=True)):
-            is_busy = number in groups.inputs
-            if not is_busy and skips and not compiled:
-                continue
-            if not is_busy and not runs_when_idle(branch, self.idle):
-                left_out += parameters_of(branch) if torch.is_grad_enabled() else ()
-                continue
-            if left_out and runs_when_idle(branch, "auto"):
-                owed, left_out = owed + stand_in(left_out), []
-            if is_busy:
-                count, is_split = groups.counts[number], groups.choice is None
-                outputs[key] = _call(key, branch, groups.inputs.pop(number), whole, count, is_split)
-                if groups.keeps_rows:
-                    check_rows(outputs[key], count, key)
-            else:
-                no_rows = without_rows(groups.source)
-                idle_outputs.append(_call(key, branch, no_rows, whole, None, is_split=True))
+        idle = self._idle_branches(all_are_busy=len(groups.inputs) == len(keys))
+        for number, branch in enumerate(branches):
+            if number in groups.inputs:
+                if idle is not None:
+                    idle.before_running(branch)
+                outputs[keys[number]] = _call(keys[number], branch, groups, number, keywords.whole)
+            elif idle is not None and idle.must_run(branch):
+                idle.outputs.append(_call(keys[number], branch, groups, None, keywords.whole))
 
-        output = combined(outputs, groups) if self.combine else apart(outputs, groups, keys)
-        if (owed or left_out or not skips) and torch.is_grad_enabled():
-            if not skips:
-                owed += owed_to_router(self.router, routing, groups.weight)
-                owed += self._also_owed_zeros(groups, whole, len(outputs) < len(keys))
-            output = tie(output, idle_outputs, owed + left_out)
-        return output
+        # Combine
+        output = merge_rows(outputs, groups) if self.combine else by_branch(outputs, groups, keys)
+        if idle is None:
+            return output
+        return idle.attach(output, routing, groups, keywords.whole, len(outputs) < len(keys))
+
+    def _idle_branches(self, all_are_busy: bool) -> IdleBranches | None:
+        """None if a branch with no rows is simply left out."""
+        if all_are_busy and not torch.is_grad_enabled():
+            return None
+        skips = skips_idle_branches(self.idle)
+        if skips and not torch.compiler.is_compiling() and not compiles_parts():
+            return None
+        return IdleBranches(self, skips)
 
     def _run_stacked(self, stream: Any, routing: Any, keys: list[Key]) -> Any:
+        """Stacked experts dispatch, run and combine by themselves, on [vectors, dim]."""
         choice = whole_batch_choice(routing, keys)
-        slots = slots_for(stream, routing, choice, self.row_dims, len(keys))
-        output = run_stacked(self._child("branches"), stream, slots)
-        calls.report(self, routing, slots.row_shape, choice)
-        if not skips_idle_branches(self.idle) and torch.is_grad_enabled():
-            # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
-            output = output.clone() if is_fsdp_unit(self) else output
-            return tie(output, [], owed_to_router(self.router, routing, slots.weight))
-        return output
+        if not isinstance(stream, Tensor):
+            raise FlowError(
+                f"Stacked experts take one tensor, but the stream is {kind_of(stream)}."
+            )
+        rows = streams.row_shape(stream, self.row_dims, {})
+        if len(rows) == stream.ndim:
+            raise FlowError(
+                f"row_dims={self.row_dims} leaves a stream of shape {tuple(stream.shape)} no "
+                "dimension for the experts' features. Use row_dims=-1."
+            )
+        per_row = routing if choice is None else torch.full((), choice, device=stream.device)
+        slots = read_slots(per_row, rows, len(keys))
+        n_rows, inner = math.prod(rows), math.prod(stream.shape[len(rows) : -1])
+        fields = [
+            None if field is None else _per_vector(field, n_rows, inner, slots.k)
+            for field in (slots.index, slots.weight, slots.keep)
+        ]
+        # Through `__call__`, so that hooks fire, FSDP's too.
+        output = self._child("branches")(stream.reshape(n_rows * inner, stream.shape[-1]), *fields)
+        output = output if stream.ndim == 2 else output.reshape(stream.shape)
+        log.report(self, routing, rows, choice)
+        if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
+            return output
+        # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
+        output = output.clone() if is_fsdp_unit(self) else output
+        return attach_zero_grads(output, owed_to_router(self.router, routing, slots.weight))
 
-    def _also_owed_zeros(self, groups: Groups, whole: dict[str, Any], any_idle: bool) -> list[Any]:
-        """Besides idle branches, what may get a gradient on another rank and none on this one."""
-        owed: list[Any] = []
-        if is_fsdp_managed(self):
-            # A parameter that its branch never uses gets zeros where the branch is idle, and
-            # FSDP needs the same of the ranks where it is not.
-            for branch in self._keys_and_branches()[1]:
-                owed += [] if runs_when_idle(branch, self.idle) else parameters_of(branch)
-        if any_idle or is_fsdp_managed(self):  # only an idle branch may be using an input
-            owed += [*(groups.source if groups.no_rows is None else groups.no_rows), whole]
-        return owed
+    # What a subclass's own `route` and `run` change
 
-    def _chooser(self) -> Any:
-        return self._child("router")
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._run = cls.run_branches
+        if cls.run is not Switch.run and not hasattr(cls.run, "is_recorded"):
+            cls.run = custom_run.recorded(cls.run)  # type: ignore[method-assign]
 
-    def _child(self, name: str) -> Any:
-        """`self.<name>`, without the failed lookup that nn.Module's attributes each begin with."""
-        child = self._modules.get(name)
-        return getattr(self, name) if child is None else child
+    _run = run_branches
 
-    def _keys_and_branches(self) -> tuple[list[Key], list[nn.Module]]:
-        """The keys, and the branches one by one, of which stacked branches have none."""
-        container = self._child("branches")
-        if not isinstance(container, (nn.ModuleList, nn.ModuleDict)):
-            return options.keys_of(container), []
-        children = children_of(container)
-        keys = children if isinstance(container, nn.ModuleDict) else range(len(children))
-        return list(keys), list(children.values())
+    def _overrides(self, method: str) -> bool:
+        return method in self.__dict__ or getattr(type(self), method) is not getattr(Switch, method)
 
-    def _is_open(self, method: str) -> bool:
+    def _takes_any_keyword(self, method: str) -> bool:
         """Whether a subclass overrides `method`, with `**kwargs` that it may read anything from."""
         if getattr(type(self), method) is getattr(Switch, method):
             return False
         signature = keywords_of(getattr(self, method))
         return signature is None or signature.variadic
 
+    def _is_used_by_others(self, keyword: str) -> bool:
+        if super()._is_used_by_others(keyword):
+            return True
+        signatures = [keywords_of(self.route), keywords_of(self.run)]
+        return keyword != "routing" and any(s and keyword in s.named for s in signatures)
+
     def _accepts(self, keyword: str) -> bool:
-        return keywords.is_used(self, keyword) or self._is_open("route") or self._is_open("run")
+        if super()._accepts(keyword):
+            return True
+        return self._takes_any_keyword("route") or self._takes_any_keyword("run")
 
     def extra_repr(self) -> str:
-        defaults = {"row_dims": 1, "per_row": (), "whole": (), "idle": "auto", "combine": True}
-        shown = [f"{k}={getattr(self, k)!r}" for k, v in defaults.items() if getattr(self, k) != v]
-        if not isinstance(self.router, nn.Module):
-            shown.insert(0, f"router={getattr(self.router, '__name__', self.router)}")
-        return ", ".join(shown)
+        name = getattr(self.router, "__name__", self.router)
+        router = "" if isinstance(self.router, nn.Module) else f"router={name}"
+        combine = "" if self.combine else "combine=False"
+        return ", ".join(filter(None, [router, super().extra_repr(), combine]))
 
 
-def _call(
-    key: Key,
-    branch: nn.Module,
-    inputs: Inputs,
-    whole: dict[str, Any],
-    n_rows: int | None,
-    is_split: bool,
-) -> Any:
-    """Call one branch with the keywords that it accepts. `n_rows` is None if it is idle."""
+def has_standard_run(switch: Switch) -> bool:
+    """Whether its class runs the branches as `Switch` does. `MoE`, for one, adds to that."""
+    return type(switch).run_branches is Switch.run_branches and type(switch).run is Switch.run
+
+
+def _call(key: Key, branch: nn.Module, groups: Groups, number: int | None, whole: Any) -> Any:
+    """Call the branch on the rows of group `number`. With None it is idle, and gets zero rows."""
+    inputs = streams.without_rows(groups.source) if number is None else groups.inputs.pop(number)
+    n_rows = 0 if number is None else groups.counts[number]
     stream, kwargs = inputs
-    count, split = 0 if n_rows is None else n_rows, None
-    if compiles_parts() and (not is_split or count > 1):  # for one row, Dynamo would compile again
-        split = tensors_in(inputs) if is_split else []
+    dynamic: list[Tensor] | None = None
+    if compiles_parts():
+        if groups.choice is not None:
+            dynamic = []
+        elif n_rows > 1:  # for one row, Dynamo would compile again
+            dynamic = streams.tensors_in(inputs)
     try:
-        return parts.run(branch, stream, kwargs | whole if whole else kwargs, count, split)
+        output = run_part(branch, stream, kwargs | whole if whole else kwargs, n_rows, dynamic)
     except Exception as error:
-        detail = f", which got {count_of(n_rows or 0, 'row')}"
-        if n_rows is None:
+        detail = f", which got {count_of(n_rows, 'row')}"
+        if number is None:
             detail += ": it is idle, and the switch's `idle` setting runs it all the same"
         elif n_rows == 0:
             detail += (
                 ": the stream has no rows or no slot was kept, so it runs on zero rows to give "
                 "the output its shape"
             )
-        locate(error, f"branch {key!r}", detail)
+        locate_in_part(error, f"branch {key!r}", detail)
         raise
+    if number is not None and groups.keeps_rows:
+        check_rows(output, n_rows, key)
+    return output
+
+
+def _per_vector(field: Tensor, n_rows: int, inner: int, k: int) -> Tensor:
+    """[rows * k] -> [rows * inner, k]. All vectors of a row that is a sequence go the same way."""
+    if not torch.compiler.is_compiling() and inner == 1:
+        return field.reshape(n_rows, k)
+    return field.reshape(n_rows, 1, k).expand(n_rows, inner, k).reshape(n_rows * inner, k)

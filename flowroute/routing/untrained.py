@@ -1,8 +1,8 @@
 """Routers and conditions that no loss trains, on many processes.
 
-DDP and FSDP2 need a gradient for each of their parameters, so these get zeros (`idle.py`). In one
-process they get none, and weight decay leaves them alone. To match that, their gradients are
-taken away again if all of them are still zeros once the ranks have averaged them.
+DDP and FSDP2 need a gradient for each parameter, so such a router gets zeros. In one process it
+gets none, and weight decay leaves it alone. To match that, its gradients are set to None again if
+they are all still zeros once the ranks have averaged them.
 """
 
 import itertools
@@ -25,10 +25,10 @@ from .._torch import (
     modules_in,
     parameters_in,
     running_ddp,
-    unwrap,
 )
-from .idle import Idle
 from .ranks import is_distributed
+from .routed import Routed
+from .router_hooks import hooks_of
 
 # Every rank numbers them in the same order, since it calls the outermost routed module first.
 _numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -37,9 +37,9 @@ _due: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # at the end of this backw
 _seen_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def watch(routed: nn.Module, idle: Idle) -> None:
+def watch(routed: Routed) -> None:
     """Call it in each forward pass of a switch, loop or cascade."""
-    if idle == "skip" or not is_distributed():
+    if routed.idle == "skip" or not is_distributed():
         return
     if torch.compiler.is_compiling():
         _ = _NOW.watches_ddp
@@ -52,13 +52,15 @@ def watch(routed: nn.Module, idle: Idle) -> None:
 def _watch_all_in(root: nn.Module) -> None:
     """Nested ones too: they may be in an idle branch here, and every rank must do the same."""
     for module in modules_in(root):
-        chooser = getattr(type(module), "_chooser", lambda _: None)(module)
-        if isinstance(chooser, nn.Module) and not hasattr(unwrap(chooser), "_learns_from_output"):
-            if chooser not in _numbers:
-                _numbers[chooser] = next(_next_number)
-            for parameter in parameters_in(modules_in(chooser)):
+        if not isinstance(module, Routed) or module.control_flow == "gate":
+            continue
+        router = module.deciding_part()
+        if isinstance(router, nn.Module) and not hooks_of(router).learns_from_output:
+            if router not in _numbers:
+                _numbers[router] = next(_next_number)
+            for parameter in parameters_in(modules_in(router)):
                 if type(parameter) is nn.Parameter and parameter.requires_grad:
-                    after_gradient(parameter, _Reminder(weakref.ref(chooser)))
+                    after_gradient(parameter, _GradientHook(weakref.ref(router)))
 
 
 def _watch_running_ddp() -> bool:
@@ -74,13 +76,13 @@ _NOW = untraced(watches_ddp=_watch_running_ddp)
 
 
 @dataclass(frozen=True)
-class _Reminder:
-    chooser: "weakref.ref[nn.Module]"
+class _GradientHook:
+    router: "weakref.ref[nn.Module]"
 
     def __call__(self, parameter: Tensor) -> None:
-        chooser = None if torch.compiler.is_compiling() else self.chooser()
-        if chooser is not None and not is_capturing(parameter):
-            _due.add(chooser)
+        router = None if torch.compiler.is_compiling() else self.router()
+        if router is not None and not is_capturing(parameter):
+            _due.add(router)
             after_backward(_drop_zero_gradients)
 
 
@@ -88,12 +90,12 @@ class _Reminder:
 def _drop_zero_gradients() -> None:
     due = sorted(_due, key=_numbers.__getitem__)
     _due.clear()
-    for chooser in due:
+    for router in due:
         # FSDP has not averaged the gradient of a parameter that it has not sharded again.
-        is_final = not is_fsdp_managed(chooser) or all(map(is_dtensor, chooser.parameters()))
-        grads = [x.grad for x in chooser.parameters() if x.grad is not None]
+        is_final = not is_fsdp_managed(router) or all(map(is_dtensor, router.parameters()))
+        grads = [x.grad for x in router.parameters() if x.grad is not None]
         if is_final and all(map(_is_zero, grads)):
-            chooser.zero_grad()
+            router.zero_grad()
 
 
 def _is_zero(grad: Any) -> bool:

@@ -107,9 +107,22 @@ def test_ranks_with_different_experts(two):
 
 def under_ddp():
     model = expert_parallel(net(4), line())
-    for wrapped in (model, nn.Sequential(model), model[1], torch.compile(model)):
+    for wrapped in (model, model[1], model[1].branches, torch.compile(model)):
         with refused_alone("would average different experts"):
             DistributedDataParallel(wrapped)
+    assert not nn.modules.module._global_module_registration_hooks
+
+    # A module that is made around the model later is unknown to expert_parallel.
+    before = [x.to_local().clone() for x in model[1].branches.parameters()]
+    for inner in (model, model[1].branches):
+        with pytest.raises(
+            (RuntimeError, NotImplementedError, AssertionError), match="DTensor|c10d"
+        ):
+            DistributedDataParallel(nn.Sequential(inner))
+    assert all(map(torch.equal, before, [x.to_local() for x in model[1].branches.parameters()]))
+    unsynced = DistributedDataParallel(nn.Sequential(model), init_sync=False)
+    with refused_alone("would average different experts"):
+        unsynced(ones())
     DistributedDataParallel(model[0])(ones())  # a part without experts is fine
 
 

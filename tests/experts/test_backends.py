@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flowroute
 from flowroute import FlowError, GroupedMLP, MoE
-from flowroute.experts.run import run_tallied
+from flowroute.experts.run import run_experts, slots_of
 from flowroute.routers import FixedRouter, TopKRouter
 from flowroute.routing import dispatch
 
@@ -79,10 +79,11 @@ def test_triton_equals_a_slot_by_slot_loop(device, how):
         torch.export.save(program, file := io.BytesIO())
         run = torch.export.load(file).module()
     if how == "tallied":
-        tally = dispatch.tally(index.flatten(), keep.flatten(), 3, pytest.fail)
-        call = (x, weight.flatten(), experts._weights(), tally, 2, experts._activation())
+        slots = slots_of(x, index, weight, keep, 3)
+        slots.counts = dispatch.count(slots, 3)
+        call = (x, slots, experts._weights(), experts._activation())
         with Operators() as ran:
-            actual = run_tallied(*call)
+            actual = run_experts(*call)
         assert ran.counts["experts"] == 1
     else:
         actual = run(x, index, weight, keep)

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
 from flowroute.experts import activations, grouped_mm
-from flowroute.experts.run import run_tallied
+from flowroute.experts.run import run_experts, slots_of
 from flowroute.routing import dispatch
 
 from ..helpers import Operators, gradients
@@ -174,8 +174,9 @@ def test_slots_that_the_host_has_counted_give_the_same(device, calls, keep_share
     experts = GroupedMLP(8, 8, 4, bias=True, device=device)
     x, index, weight = inputs(experts)
     keep, sources = torch.rand_like(weight) < keep_share, [x, weight, *experts.parameters()]
-    tally = dispatch.tally(index.flatten(), keep.flatten(), 4, pytest.fail)
-    actual = run_tallied(x, weight.flatten(), experts._weights(), tally, 2, experts._activation())
+    slots = slots_of(x, index, weight, keep, 4)
+    slots.counts = dispatch.count(slots, 4)
+    actual = run_experts(x, slots, experts._weights(), experts._activation())
     expected = slot_by_slot(experts, x, index, weight, keep)
     assert bool(calls) == (keep_share > 0)
     assert_close(actual, expected)

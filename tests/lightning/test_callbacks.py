@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from flowroute import Cascade, FlowBuilder, FlowError, Loop, Switch, record, update_routers
 from flowroute.lightning import RoutingMonitor, UpdateRouters
 from flowroute.routers import LearnedHalting
-from flowroute.routing import calls
+from flowroute.routing.recording import log
 
 from .modules import Regressor, loader, trainer
 
@@ -234,9 +234,9 @@ def test_no_record_stays_open_and_the_callbacks_can_be_pickled():
     callbacks = RoutingMonitor(), UpdateRouters()
     with pytest.raises(ZeroDivisionError):
         trainer(*callbacks).fit(Failing(), loader())
-    assert not calls.OPEN.records
+    assert not log.OPEN.logs
     trainer(*callbacks, max_epochs=2).fit(CutShort(bias_rate=0.1), loader(), loader(8))
-    assert not calls.OPEN.records
+    assert not log.OPEN.logs
     assert pickle.loads(pickle.dumps(callbacks))[0].state_dict() == callbacks[0].state_dict()
 
 

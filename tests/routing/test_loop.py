@@ -263,7 +263,7 @@ X = torch.ones(3, 2)
         (lambda: until(lambda x: None)(X), "returned None"),
         (lambda: until(first_leaves, lambda x: x.repeat(1, 2))(X), "steps 1 and 2.*differ"),
         (lambda: until(lambda _: first_leaves(X), lambda x: x[:2])(X), "3 rows.*holds 2 rows"),
-        (lambda: until(bool, lambda x, y: x)(X, y=1), "List it in `per_row`"),
+        (lambda: until(bool, lambda x, y: x)(X, y=1), "list it in `per_row`"),
         (lambda: until(first_leaves)(X, y=1), "keyword 'y'"),
         (lambda: until(LearnedHalting(2))(torch.ones(3, 4, 2)), "row_dims=-1"),
         (lambda: until(ThresholdHalting(0.5))(torch.ones(3, 1)), "two or more classes"),

@@ -1,5 +1,6 @@
 """Switches, loops and cascades in a fake pass. With no data to choose by, they try every way."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,13 @@ from ..._torch import unwrap
 from ...errors import FlowError
 from ...experts.depths import MixtureOfDepths
 from ...routers import FixedRouter
+from ...routers.depth import DepthRouter
 from ...routing import keywords, streams
-from ...routing.cascade import Cascade
 from ...routing.choice import Routing, read_slots, whole_batch_choice
-from ...routing.exits import read_decision
-from ...routing.loop import Loop
-from ...routing.outputs import check_rows, difference
-from ...routing.ponder import Ponders
+from ...routing.early_exit import SoftHalting, read_decision
+from ...routing.loop import step_limit
+from ...routing.routed import Keywords, Routed
+from ...routing.split_merge import check_rows, difference
 from ...routing.switch import Switch
 from ..flow import Flow
 from .passes import Cost, wrap
@@ -26,25 +27,38 @@ from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
 if TYPE_CHECKING:
     from .fakes import FakePass
 
-_MOST_STEPS_FOLLOWED = 256  # of a loop whose shapes keep changing
+# Of a loop whose shapes keep changing: in one call, and in all the calls that outer loops make
+_MOST_STEPS_PER_CALL, _MOST_STEPS = 256, 4096
 
 
-def instrument(run: "FakePass", twin: nn.Module, path: str | None) -> None:
-    probe = _Probe(run, twin, path)
-    if isinstance(twin, Switch):
-        wrap(twin, "route", probe.route)
-        if type(twin)._run is Switch._run:  # a subclass with its own runs as it is
-            wrap(twin, "_run", probe.switch)
-        elif isinstance(twin, MixtureOfDepths):
-            wrap(twin, "_run", probe.depths)
-    elif isinstance(twin, (Loop, Cascade)):
-        wrap(twin, "_run", probe.loop if isinstance(twin, Loop) else probe.cascade)
+def instrument(run: "FakePass", module: nn.Module, path: str | None) -> None:
+    """Have a routed module in the pass's copy of the model try every way. Leave any other alone."""
+    if not isinstance(module, Routed) or module.control_flow == "gate":  # which runs every part
+        return
+    probe = _Probe(run, module, path)
+    if not isinstance(module, Switch):
+        ways: dict[str, Any] = {
+            "switch": probe.any_part,
+            "loop": probe.loop,
+            "cascade": probe.cascade,
+        }
+        wrap(module, "run_parts", ways[module.control_flow])
+        return
+    wrap(module, "route", probe.route)
+    if type(module).run_branches is Switch.run_branches:  # a subclass with its own runs as it is
+        wrap(module, "run_branches", probe.switch)
+    elif isinstance(module, MixtureOfDepths):
+        wrap(module, "run_branches", probe.depths)
 
 
 class _Probe:
+    """Stands in for the methods of one routed module. Each gets the real method first."""
+
     def __init__(self, run: "FakePass", module: Any, path: str | None) -> None:
         self._run, self._module, self._path = run, module, path
         self._said_no = False  # the condition, when it was last asked, and with no need of data
+        self._steady: list[Any] = []  # the inputs whose shapes a loop's body is known to keep
+        self._n_changing_steps = 0
 
     def route(self, route: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A choice that we can't follow counts as one for the whole batch, which asks the least."""
@@ -60,34 +74,23 @@ class _Probe:
             self._run.slots[self._path or ""] = k
         return routing
 
-    def switch(self, as_usual: Any, stream: Any, routing: Any, per_row: Any, whole: Any) -> Any:
+    def switch(self, as_usual: Any, stream: Any, routing: Any, given: Keywords) -> Any:
         switch = self._module
-        keys, branches = switch._keys_and_branches()
-        if not branches:
-            return as_usual(stream, routing, per_row, whole)
+        keys, branches = switch.branch_keys(), switch.called_parts()
+        if not branches:  # stacked experts, whose shapes don't depend on the routing
+            return as_usual(stream, routing, given)
         choice = whole_batch_choice(routing, keys)
-        by_row, known = choice is None, {k: x for k, x in per_row.items() if not has_unknown(x)}
-        if by_row or switch.row_dims != 1 or known:
-            shape = streams.row_shape(stream, switch.row_dims, known)
-        else:
-            shape = streams.apparent_rows(stream)
-        slots = read_slots(routing, shape, len(keys)) if by_row else None
-        stream, known = streams.merge_row_dims((stream, known), shape)
-
-        outputs, costs = {}, []
-        for key, branch in zip(keys, branches, strict=True):
-            with self._run.apart(fewest=0) as cost:
-                outputs[key] = self._call(
-                    f"branches.{key}", branch, stream, per_row | known | whole
-                )
-            costs.append(cost)
-            if (by_row or len(shape) != 1) and not has_unknown(outputs[key]):
-                check_rows(outputs[key], torch.Size(shape).numel(), key)
+        shape, stream, kwargs = self._flattened(stream, given, by_row=choice is None)
+        slots = read_slots(routing, shape, len(keys)) if choice is None else None
+        outputs, costs = self._call_each(dict(zip(keys, branches, strict=True)), stream, kwargs)
         self._run.cost.add(_of_any(costs, 1 if slots is None else slots.k, slots and slots.keep))
+        for key, output in outputs.items():
+            if (choice is None or len(shape) != 1) and not has_unknown(output):
+                check_rows(output, math.prod(shape), key)
 
         if not switch.combine:
             raise UnknowableError("which branches it returns depends on the data")
-        if by_row:
+        if choice is None:
             output = _joined(outputs, "Branches")
         elif isinstance(unwrap(switch.router), FixedRouter) and type(switch).route is Switch.route:
             output = outputs[keys[choice]]
@@ -95,31 +98,46 @@ class _Probe:
             output = _if_alike(list(outputs.values()))
         return output if has_unknown(output) else streams.restore_row_dims(output, shape)
 
+    def any_part(self, _: Any, stream: Any, given: Keywords) -> Any:
+        """For a routed module that says no more than that each row takes one of its parts."""
+        module = self._module
+        if module.deciding_part() is not None:
+            self._call(module.deciding_name(), module.deciding_part(), stream, given.deciding)
+        shape, stream, kwargs = self._flattened(stream, given)
+        outputs, costs = self._call_each({x: x for x in module.called_parts()}, stream, kwargs)
+        self._run.cost.add(_of_any(costs, 1, None))
+        output = _if_alike(list(outputs.values()))
+        return output if has_unknown(output) else streams.restore_row_dims(output, shape)
+
     def depths(self, as_usual: Any, *args: Any) -> Any:
         """Under the causal rule any number of tokens may run. On fake tensors all of them do."""
-        compares = getattr(unwrap(self._module.router), "_compares", lambda: False)()
-        with self._run.apart(fewest=int(compares)) as cost:
+        router = unwrap(self._module.router)
+        fewest = int(isinstance(router, DepthRouter) and router.most_tokens(1) is not None)
+        with self._run.apart(fewest=fewest) as cost:
             output = as_usual(*args)
-        self._run.cost.add(cost, fewest=int(compares))
+        self._run.cost.add(cost, fewest=fewest)
         return output
 
-    def loop(self, _: Any, stream: Any, kwargs: dict[str, Any]) -> Any:
+    def loop(self, _: Any, stream: Any, given: Keywords) -> Any:
         loop, run = self._module, self._run
-        exits, x, given, asked = self._begin(stream, kwargs)
-        limit, is_conditional = loop._limit(), loop.times is None
+        shape, x, kwargs = self._flattened(stream, given)
+        asked, n_rows = kwargs | given.unlisted, math.prod(shape)
+        limit, is_conditional = step_limit(loop), loop.times is None
         surely = limit if not is_conditional else int(loop.while_ is None)  # steps that all take
         results, by_row = {}, False
         if loop.while_ is not None:
-            results[0], by_row = x, self._is_by_row("while_", x, asked, exits.count)
+            results[0], by_row = x, self._is_by_row(x, asked, n_rows)
             if self._said_no:
                 raise UnknowableError("its condition is false at once, for these shapes")
-        step, is_steady = 0, False
+        # Remembered between calls, or each loop would double the steps of the loops inside it.
+        inputs = spec_of((x, asked))
+        step, is_steady = 0, inputs in self._steady
         while step < limit:
             # Once a step keeps the shapes, one more stands for all that are left.
             count = limit - step if is_steady else 1
             fewest, before = min(max(surely - step, 0), count), spec_of(x)
             with run.apart(fewest, count) as cost:
-                x = self._call("body", loop.body, x, given)
+                x = self._call("body", loop.body, x, kwargs)
             run.cost.add(cost, fewest, count)
             if has_unknown(x):
                 run.cost.is_whole = False
@@ -127,61 +145,74 @@ class _Probe:
             tests = count - (step + count == limit)  # none follows the last step
             if is_conditional and tests:
                 with run.apart(fewest, tests) as cost:
-                    name = "until" if loop.while_ is None else "while_"
-                    by_row |= self._is_by_row(name, x, asked, exits.count)
+                    by_row |= self._is_by_row(x, asked, n_rows)
                 run.cost.add(cost, fewest, tests)
             step += count
-            results[step], is_steady = x, spec_of(x) == before
-            goes_on = not is_steady and step < limit
+            was_steady, is_steady, results[step] = is_steady, spec_of(x) == before, x
+            self._steady += [inputs] if step == 1 and is_steady and not was_steady else []
+            self._n_changing_steps += not is_steady
+            is_too_long = step >= _MOST_STEPS_PER_CALL or self._n_changing_steps >= _MOST_STEPS
             if is_conditional and by_row:
-                check_rows(x, exits.count, "body")
+                check_rows(x, n_rows, "body")
                 _joined(results, "Steps")
-            elif goes_on and (is_conditional or step >= _MOST_STEPS_FOLLOWED):
+            elif not is_steady and step < limit and (is_conditional or is_too_long):
                 raise UnknowableError("its shapes change with each step")
         if is_conditional:
             x = _joined(results, "Steps") if by_row else _if_alike(list(results.values()))
-        return streams.restore_row_dims(x, exits.row_shape)
+        return streams.restore_row_dims(x, shape)
 
-    def cascade(self, _: Any, stream: Any, all_exits: bool, kwargs: dict[str, Any]) -> Any:
+    def cascade(self, _: Any, stream: Any, given: Keywords, all_exits: bool) -> Any:
         cascade, run = self._module, self._run
-        exits, x, given, asked = self._begin(stream, kwargs)
-        outputs, by_row = {}, False
+        shape, x, kwargs = self._flattened(stream, given)
+        asked, outputs, by_row = kwargs | given.unlisted, {}, False
         for number, (stage, head) in enumerate(zip(cascade.stages, cascade.heads, strict=True)):
             fewest = int(all_exits or number == 0)
             with run.apart(fewest) as cost:
-                x = self._call(f"stages.{number}", stage, x, given)
-                outputs[number] = self._call(f"heads.{number}", head, x, given)
+                x = self._call(f"stages.{number}", stage, x, kwargs)
+                outputs[number] = self._call(f"heads.{number}", head, x, kwargs)
                 if not all_exits and number < len(cascade.stages) - 1:
-                    by_row |= self._is_by_row("until", outputs[number], asked, exits.count)
+                    by_row |= self._is_by_row(outputs[number], asked, math.prod(shape))
             run.cost.add(cost, fewest)
         results = list(outputs.values())
         if not all_exits:
             results = [_joined(outputs, "Heads") if by_row else _if_alike(results)]
-        results = [streams.restore_row_dims(result, exits.row_shape) for result in results]
+        results = [streams.restore_row_dims(result, shape) for result in results]
         return results if all_exits else results[0]
 
-    def _begin(self, stream: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
-        """The exits, the stream, and the keywords for the parts and for the condition."""
-        module = self._module
-        unknown = {name: x for name, x in kwargs.items() if has_unknown(x)}
-        known = {name: x for name, x in kwargs.items() if name not in unknown}
-        exits, x, per_row, arguments = module._begin(stream, known)
-        listed = {k: x for k, x in unknown.items() if k in module.per_row or k in module.whole}
-        given = per_row | arguments.whole | listed
-        return exits, x, given, given | arguments.unlisted | unknown
+    def _flattened(
+        self, stream: Any, given: Keywords, by_row: bool = False
+    ) -> tuple[streams.Shape, Any, dict[str, Any]]:
+        """The rows, and the stream and the called parts' keywords with one row dimension."""
+        known = {name: x for name, x in given.per_row.items() if not has_unknown(x)}
+        rows_of = streams.row_shape if by_row else streams.rows_of_batch
+        shape = rows_of(stream, self._module.row_dims, known)
+        stream, known = streams.merge_row_dims((stream, known), shape)
+        return shape, stream, given.per_row | known | given.whole
 
-    def _is_by_row(self, name: str, x: Any, kwargs: dict[str, Any], n_rows: int) -> bool:
-        condition = getattr(self._module, name)
-        value = self._call(name, condition, x, kwargs)
+    def _call_each(
+        self, paths: dict[Any, str], stream: Any, kwargs: dict[str, Any]
+    ) -> tuple[dict[Any, Any], list[Cost]]:
+        """The output and the cost of each of these called parts, which may all go unused."""
+        parts, outputs, costs = self._module.called_parts(), {}, []
+        for key, path in paths.items():
+            with self._run.apart(fewest=0) as cost:
+                outputs[key] = self._call(path, parts[path], stream, kwargs)
+            costs.append(cost)
+        return outputs, costs
+
+    def _is_by_row(self, x: Any, kwargs: dict[str, Any], n_rows: int) -> bool:
+        """Ask the condition, and say whether it decides for each row."""
+        condition = self._module.deciding_part()
+        value = self._call(self._module.deciding_name(), condition, x, kwargs)
         self._said_no = value is False
-        if isinstance(condition, Ponders) or has_unknown(value):
-            return isinstance(condition, Ponders)
+        if isinstance(condition, SoftHalting) or has_unknown(value):
+            return isinstance(condition, SoftHalting)
         decision = read_decision(value, n_rows)
         return isinstance(decision, Tensor) and self._run.is_by_row(decision)
 
     def _call(self, name: str, part: Any, stream: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {keyword: x for keyword, x in kwargs.items() if keywords.takes(part, keyword)}
-        if has_unknown(stream if isinstance(part, (Flow, Switch)) else (stream, kwargs)):
+        if has_unknown(stream if isinstance(part, (Flow, Routed)) else (stream, kwargs)):
             self._run.cost.is_whole = False
             return UNKNOWN
         stream = streams.cloned(stream)

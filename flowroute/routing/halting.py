@@ -11,33 +11,26 @@ from ..errors import FlowError, count_of, shape_or_kind
 from . import streams
 from .choice import Routing
 from .dispatch import scale
-from .exits import Exits, has_one_per_row
-from .outputs import difference, row_fault
+from .early_exit import Exits, has_one_per_row
+from .split_merge import difference, row_fault
 from .streams import cloned
 
 
-class Ponders:
-    """A loop's `until` that returns probabilities of halting, and not bools."""
-
-    epsilon: float  # a row halts once they sum to 1 - epsilon
-
-
-class Pondering:
+class WeightedSteps:
     """One call of a loop whose `until` gives each row a probability of halting."""
 
     def __init__(
-        self, consult: Callable[..., Any], epsilon: float, exits: Exits, limit: int
+        self, until: Callable[[Any, Any], Any], epsilon: float, exits: Exits, limit: int
     ) -> None:
-        self._consult, self._epsilon, self._exits, self._limit = consult, epsilon, exits, limit
+        self._until = until  # of the stream and the per-row keywords
+        self._epsilon, self._exits, self._limit = epsilon, exits, limit
         # For the rows that are still in: the sum of their weights, and of their weighted steps
         self._spent: Tensor | None = None
         self._mean: Any = None
         self._weights: list[tuple[Tensor | None, Tensor]] = []  # by step, with the rows
 
-    def weigh(
-        self, step: int, x: Any, per_row: Any, kwargs: dict[str, Any], done: bool | Tensor | None
-    ) -> tuple[Any, Any]:
-        """Add this step to the mean and let rows leave: those that are `done`, if a replay says."""
+    def add(self, step: int, x: Any, per_row: Any, done: bool | Tensor | None) -> tuple[Any, Any]:
+        """Add this step to the mean and let rows leave. Only a replay passes `done`."""
         if not step:
             return x, per_row
         exits = self._exits
@@ -46,7 +39,7 @@ class Pondering:
             device = streams.tensors_in(x)[0].device
             chance, done = torch.zeros(exits.count, device=device), True
         else:
-            chance = self._chance(x, kwargs)
+            chance = self._chance(x, per_row)
         spent = torch.zeros_like(chance) if self._spent is None else self._spent
         if done is None:
             done = spent + chance >= 1 - self._epsilon
@@ -57,13 +50,7 @@ class Pondering:
         self._weights.append((exits.rows, weight))
         mean = _add_weighted(self._mean, x, weight)
         # The mean's backward pass needs x as it is, and the body may work in place.
-        carried = (
-            _like(mean, x),
-            mean,
-            spent + weight,
-            cloned(x),
-            per_row,
-        )
+        carried = (_like(mean, x), mean, spent + weight, cloned(x), per_row)
         _, self._mean, self._spent, x, per_row = exits.leave(done, step, carried)
         return x, per_row
 
@@ -79,9 +66,9 @@ class Pondering:
         index = torch.as_tensor(self._exits.steps(), device=first.device).expand(shape)
         return Routing(index, scores=scores)
 
-    def _chance(self, x: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _chance(self, x: Any, per_row: Any) -> Tensor:
         count = self._exits.count
-        chance = self._consult(x, kwargs, count, "`until`")
+        chance = self._until(x, per_row)
         fits = isinstance(chance, Tensor) and has_one_per_row(chance, count)
         if not fits or not chance.is_floating_point():
             raise FlowError(

@@ -11,53 +11,57 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import FlowError
-from .ranks import sum_over_ranks
-from .switch_record import SwitchRecord
+from ...errors import FlowError
+from ..ranks import sum_over_ranks
+from ..router_hooks import hooks_of
+from .stats import Figure, Stats
+
+_FIGURES: tuple[Figure, ...] = ("kept", "asked", "entropy")
 
 
-class Sums:
-    """Making one is a collective call. Reading it is not."""
+class RankSums:
+    """The sums over all ranks. Making one is a collective call. Reading it is not."""
 
     @torch.no_grad()
-    def __init__(self, entries: Sequence[SwitchRecord], group: "dist.ProcessGroup") -> None:
+    def __init__(self, modules: Sequence[Stats], group: "dist.ProcessGroup") -> None:
         self._n_ranks = group.size()
         own: dict[Any, Tensor] = {}
-        for entry in entries:
-            path, calls = entry._path, entry._log.calls()
-            own |= {(path, x): entry._own(x, calls) for x in ("kept", "asked", "entropy")}
-            own[path, "trains"] = torch.tensor([entry._has_gradients()], device="cpu")
-            for number, call in enumerate(entry._main_calls()):
+        for stats in modules:
+            path = stats.path
+            own |= {(path, figure): stats.total(figure) for figure in _FIGURES}
+            own[path, "trains"] = torch.tensor([stats.has_gradients()], device="cpu")
+            for number, call in enumerate(stats.main_calls()):
                 if hasattr(call.router, "losses"):
-                    own[path, "load", number] = entry._load_for_losses(call)
+                    counted = hooks_of(call.router).for_balance(call.routing)
+                    own[path, "load", number] = stats.load([call._replace(routing=counted)])
         self._figures = sum_over_ranks(own, group)
 
         own = {}
-        for entry in entries:
-            for number, call in enumerate(entry._main_calls()):
-                load = self._figures.get((entry._path, "load", number))
-                for name, value, coefficient, size in entry._terms(call, weighted=False, load=load):
+        for stats in modules:
+            for number, call in enumerate(stats.main_calls()):
+                load = self._figures.get((stats.path, "load", number))
+                for name, value, coefficient, size in stats.terms(call, weighted=False, load=load):
                     total = value.to(torch.promote_types(value.dtype, torch.float32)) * size
                     weighted = total * coefficient if coefficient else torch.zeros_like(total)
-                    own[entry._path, name, number] = torch.stack([total, weighted, size.to(total)])
+                    own[stats.path, name, number] = torch.stack([total, weighted, size.to(total)])
         # By path, name and call: the sum over the rows, that times the coefficient, and the rows
         self._losses: dict[str, dict[str, dict[int, list[float]]]] = {}
         for (path, name, number), sums in sum_over_ranks(own, group).items():
             self._losses.setdefault(path, {}).setdefault(name, {})[number] = sums.tolist()
 
-    def figure(self, entry: SwitchRecord, name: str) -> Tensor:
-        return self._figures[entry._path, name]
+    def figure(self, stats: Stats, name: str) -> Tensor:
+        return self._figures[stats.path, name]
 
-    def has_gradients(self, entry: SwitchRecord) -> bool:
-        return bool(self.figure(entry, "trains"))
+    def has_gradients(self, stats: Stats) -> bool:
+        return bool(self.figure(stats, "trains"))
 
-    def mean_losses(self, entry: SwitchRecord, *, weighted: bool) -> dict[str, Tensor]:
+    def mean_losses(self, stats: Stats, *, weighted: bool) -> dict[str, Tensor]:
         """Each has the value of all ranks, and a gradient whose mean over the ranks is theirs."""
-        by_name = self._losses.get(entry._path, {})
+        by_name = self._losses.get(stats.path, {})
         shares: dict[str, Tensor] = {}
-        for number, call in enumerate(entry._main_calls()):
-            load = self._figures.get((entry._path, "load", number))
-            for term in entry._terms(call, weighted=weighted, load=load):
+        for number, call in enumerate(stats.main_calls()):
+            load = self._figures.get((stats.path, "load", number))
+            for term in stats.terms(call, weighted=weighted, load=load):
                 rows = max(by_name[term.name][number][2], 1)
                 wide = term.value.to(torch.promote_types(term.value.dtype, torch.float32))
                 share = wide * term.size * (self._n_ranks / rows)
@@ -70,22 +74,20 @@ class Sums:
         return means
 
 
-class Pool:
-    """Sums a record's entries when its block ends, so that one rank alone may read them."""
+class RankReducer:
+    """Sums a record's figures when its block ends, so that one rank alone may read them."""
 
-    def __init__(self, entries: Sequence[SwitchRecord], group: "dist.ProcessGroup") -> None:
-        self.entries, self.group = entries, group
-        self.sums: Sums | None = None
-        for entry in entries:
-            entry._pool = self
+    def __init__(self, modules: Sequence[Stats], group: "dist.ProcessGroup") -> None:
+        self.modules, self.group = modules, group
+        self.sums: RankSums | None = None
 
     def close(self) -> None:
         self.sums = self.so_far()
 
-    def so_far(self) -> Sums:
-        return self.sums or Sums(self.entries, self.group)
+    def so_far(self) -> RankSums:
+        return self.sums or RankSums(self.modules, self.group)
 
-    def closed(self) -> Sums:
+    def closed(self) -> RankSums:
         if self.sums is None:
             raise FlowError(
                 "A record with a `group` has the figures of all ranks once its block has ended. "

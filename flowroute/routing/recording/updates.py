@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._torch import unwrap
-from ..errors import FlowError
-from .figures import add
-from .holders import Groups, holders_of
-from .ranks import Ranks, is_distributed, process_group, sum_over_ranks
-from .records import Record, paired
+from ..._torch import unwrap
+from ...errors import FlowError
+from ..ranks import ProcessGroups, Ranks, holders_of, is_distributed, process_group, sum_over_ranks
+from ..routed import Routed
+from ..router_hooks import hooks_of
+from .record import Record, paired
+from .stats import Stats, add
 
 
 class Loads:
@@ -22,18 +23,18 @@ class Loads:
         self._routers: dict[int, tuple[str, Any]] = {}  # by id, since switches may share one
         self._loads: dict[str, Tensor] = {}  # by the path of a router's first switch
 
-    def add(self, switches: list[tuple[nn.Module, Any]]) -> None:
-        for switch, entry in switches:
-            router = unwrap(getattr(switch, "router", None))
-            if not _follows_load(router):
+    def add(self, switches: list[tuple[Routed, Stats]]) -> None:
+        for switch, stats in switches:
+            router = unwrap(switch.deciding_part())
+            if stats.is_stepwise or not _follows_load(router):
                 continue
-            path, _ = self._routers.setdefault(id(router), (entry._path, router))
-            if trained := entry._training_calls():
-                load = entry._load(trained)
+            path, _ = self._routers.setdefault(id(router), (stats.path, router))
+            if trained := stats.training_calls():
+                load = stats.load(trained)
                 self._loads[path] = add(self._loads[path], load) if path in self._loads else load
 
     @torch.no_grad()
-    def update(self, groups_of: Callable[[str, Any], Groups]) -> None:
+    def update(self, groups_of: Callable[[str, Any], ProcessGroups]) -> None:
         """`groups_of(path, router)` gives the ranks whose load the router follows."""
         by_groups: dict[tuple[Any, ...], dict[str, Any]] = {}
         for path, router in self._routers.values():
@@ -43,15 +44,14 @@ class Loads:
             for group in groups or [None]:
                 loads = sum_over_ranks(loads, group)
             for path, router in routers.items():
-                if hasattr(router, "_note_applied"):
-                    router._note_applied("bias_rate")
+                hooks_of(router).note_applied("bias_rate")
                 if path in loads:
                     router.update_from_load(loads[path].long())
 
 
 def _follows_load(router: Any) -> bool:
     """A router with parameters that are all frozen stays as it is, its bias too."""
-    if not hasattr(router, "update_from_load") or not getattr(router, "_follows_load", True):
+    if not hasattr(router, "update_from_load") or not hooks_of(router).follows_load():
         return False
     parameters = list(router.parameters()) if isinstance(router, nn.Module) else []
     return not parameters or any(parameter.requires_grad for parameter in parameters)
@@ -60,15 +60,15 @@ def _follows_load(router: Any) -> bool:
 def update_routers(
     model: nn.Module, rec: Record, *more: Record, group: "Ranks | Literal['local']" = None
 ) -> None:
-    """Move the routers' loss-free biases by the load in the records. Call it once per step.
+    """Move each router's balance bias toward an even load. Call it after each optimizer step.
 
-    It calls `update_from_load(load)` on each router that has it, with the slots that asked for
-    each branch in training mode, dropped ones included. Under gradient accumulation, pass the
-    record of every micro-batch.
+    This calls `update_from_load(load)` on each router that has that method, unless the router is
+    frozen. `load` counts the slots that chose each branch in training mode, dropped ones included.
+    Under gradient accumulation, pass the record of every micro-batch.
 
-    The load is that of all ranks that hold the router under DDP or FSDP2, and each of them must
-    make this call. A process `group`, here or in `record`, names the ranks instead. "local" is this
-    rank alone. A frozen router is left as it is.
+    Under DDP or FSDP2, the load is summed over all ranks that hold the router, and each of those
+    ranks must make this call. To name the ranks yourself, pass a process `group` here or to
+    `record`. `group="local"` uses only this rank's load.
 
     >>> from flowroute import MoE, record
     >>> layer = MoE(8, 16, n_experts=2, k=1, bias_rate=0.5)
@@ -82,20 +82,22 @@ def update_routers(
     ranks = None if isinstance(group, str) and group == "local" else process_group(group)
     for one in records:
         loads.add(paired(model, one))
-        if group is None and one._pool is not None:
-            ranks = one._pool.group
+        if group is None and one._reducer is not None:
+            ranks = one._reducer.group
     if group is None and ranks is None and is_distributed() and dist.get_world_size() > 1:
         loads.update(_from_wrappers(model, records))
     else:
         loads.update(lambda *_: [] if ranks is None else [ranks])
 
 
-def _from_wrappers(model: nn.Module, records: tuple[Record, ...]) -> Callable[[str, Any], Groups]:
-    holders, switches = holders_of(model), {e._path: x for x, e in paired(model, records[0])}
-    books = [entry._log.book for rec in records for entry in rec.values()]
-    around_calls = [book.ddp_group for book in books if book.ddp_group is not None][:1]
+def _from_wrappers(
+    model: nn.Module, records: tuple[Record, ...]
+) -> Callable[[str, Any], ProcessGroups]:
+    holders, switches = holders_of(model), {stats.path: x for x, stats in paired(model, records[0])}
+    logs = [stats.log for rec in records for stats in rec._modules]
+    around_calls = [log.ddp_group for log in logs if log.ddp_group is not None][:1]
 
-    def groups_of(path: str, router: Any) -> Groups:
+    def groups_of(path: str, router: Any) -> ProcessGroups:
         holder = router if isinstance(router, nn.Module) else switches[path]
         if groups := holders.get(holder, around_calls):
             return groups

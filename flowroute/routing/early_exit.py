@@ -1,4 +1,7 @@
-"""Rows that leave a batch step by step: each step is a switch between staying and leaving."""
+"""What `Loop` and `Cascade` share. Each step is a switch between staying in the batch and leaving.
+
+`Stepwise` asks the condition and looks after idle parts. `Exits` moves the rows of one call.
+"""
 
 import itertools
 import math
@@ -7,11 +10,95 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import FlowError, count_of, kind_of
-from . import dispatch, streams
+from .._torch import unwrap
+from ..errors import FlowError, count_of, kind_of, locate
+from . import dispatch, streams, untrained
 from .choice import Routing
-from .groups import split
-from .outputs import difference, join, row_fault
+from .idle_gradients import attach_zero_grads, runs_when_idle, skips_idle_branches
+from .ranks import is_distributed
+from .recording import log
+from .routed import Keywords, Routed, call_part
+from .split_merge import difference, join, row_fault, split
+
+
+class SoftHalting:
+    """A loop's `until` that returns each row's probability of halting, in place of a bool."""
+
+    epsilon: float  # a row halts once its probabilities sum to 1 - epsilon
+
+
+class Stepwise(Routed):
+    """Runs its parts on the rows that are still in, and asks a condition which of them are done."""
+
+    def _begin(self, stream: Any, per_row: dict[str, Any]) -> tuple["Exits", Any, dict[str, Any]]:
+        """The call's exits, and the stream and the per-row keywords with one row dimension."""
+        shape = streams.rows_of_batch(stream, self.row_dims, per_row)
+        stream, per_row = streams.merge_row_dims((stream, per_row), shape)
+        return Exits(shape, "step" if self.control_flow == "loop" else "exit"), stream, per_row
+
+    def _halts_softly(self) -> bool:
+        return isinstance(unwrap(self.deciding_part()), SoftHalting)
+
+    def _call_condition(
+        self, stream: Any, per_row: dict[str, Any], keywords: Keywords, n_rows: int
+    ) -> Any:
+        """The condition gets copies, since it may work in place."""
+        name, kwargs = self.deciding_name(), keywords.deciding
+        if kwargs:
+            kwargs = streams.cloned_among(_updated(kwargs, per_row), self.per_row + self.whole)
+        return call_part(self._child(name), f"`{name}`", streams.cloned(stream), kwargs, n_rows)
+
+    def _ask(
+        self, stream: Any, per_row: dict[str, Any], keywords: Keywords, n_rows: int
+    ) -> bool | Tensor:
+        value = self._call_condition(stream, per_row, keywords, n_rows)
+        try:
+            return read_decision(value, n_rows)
+        except FlowError as error:
+            locate(error, f"`{self.deciding_name()}`")
+            raise
+
+    def _runs_when_idle(self) -> bool:
+        """Whether other ranks wait for the parts, which must then run on when the rows are gone."""
+        if skips_idle_branches(self.idle):
+            return False
+        modules = [*self._parts(), self.deciding_part()]
+        return any(x is not None and runs_when_idle(x, self.idle) for x in modules)
+
+    def _ask_idly(self, stream: Any, per_row: dict[str, Any], keywords: Keywords) -> list[Any]:
+        """The condition's output for zero rows, if other ranks wait for it."""
+        if not runs_when_idle(condition := self.deciding_part(), "auto"):
+            return []
+        kwargs = _updated(keywords.deciding, per_row)
+        return [call_idly(condition, f"`{self.deciding_name()}`", stream, kwargs)]
+
+    def _with_zero_grads(self, output: Any, idle_outputs: list[Any], keywords: Keywords) -> Any:
+        """Which parts get a gradient depends on the rows, so `idle` gives all of them zeros."""
+        untrained.watch(self)
+        if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
+            return output
+        modules = self._parts()
+        if is_distributed() or self._halts_softly():
+            modules = [*modules, self.deciding_part()]
+        parameters = [list(x.parameters()) for x in modules if not runs_when_idle(x, "auto")]
+        kwargs = keywords.per_row | keywords.whole | keywords.unlisted
+        return attach_zero_grads(output, [*idle_outputs, kwargs, *parameters])
+
+    def _report(self, exits: "Exits", states: Any = None) -> None:
+        if log.logs_for(self):
+            steps = exits.steps()
+            choice = steps if isinstance(steps, int) else None
+            log.report(self, steps, exits.row_shape, choice, states=states, has_losses=False)
+
+
+def _updated(kwargs: dict[str, Any], per_row: dict[str, Any]) -> dict[str, Any]:
+    """`kwargs`, with just the rows that are still in."""
+    return {name: per_row.get(name, value) for name, value in kwargs.items()}
+
+
+def call_idly(part: Any, role: str, stream: Any, kwargs: dict[str, Any]) -> Any:
+    why = ", which got no rows: all have left, and the `idle` setting runs it all the same"
+    return call_part(part, role, stream, kwargs, 0, why)
 
 
 def read_decision(value: Any, n_rows: int) -> bool | Tensor:
@@ -56,7 +143,7 @@ class Exits:
         if isinstance(done, Tensor):
             return self._leave_by_row(done, step, carried)
         if done:
-            self._keep(step, carried[0], self.rows, self.count)
+            self._store(step, carried[0], self.rows, self.count)
             self.is_over = True
         return carried
 
@@ -69,22 +156,22 @@ class Exits:
         for part in itertools.compress(carried, has_rows):
             if row_fault(part, self.count) and any(x is not None for x in streams.flatten(part)[0]):
                 self._check_rows(part, self.count, step)
-        tally = dispatch.tally_mask(done.expand(self.count) if compiling else done)
-        staying, leaving = tally.counts
+        counts = dispatch.count_mask(done.expand(self.count) if compiling else done)
+        staying, leaving = counts.per_branch
         if not compiling and not (staying and leaving):
             return self.leave(not staying, step, carried)
-        plan = dispatch.plan(tally, k=1)
+        plan = dispatch.plan(counts, k=1)
         rows = plan.rows if self.rows is None else self.rows[plan.rows.to(self.rows.device)]
         parts = [
             split(x, plan) if has else (x, x) for x, has in zip(carried, has_rows, strict=True)
         ]
-        rows_staying, rows_leaving = rows.split_with_sizes(tally.counts)
+        rows_staying, rows_leaving = rows.split_with_sizes(counts.per_branch)
         # A copy, or a few rows would keep the memory of all that were gathered with them.
-        self._keep(step, streams.contiguous_copy(parts[0][1]), rows_leaving, leaving)
+        self._store(step, streams.contiguous_copy(parts[0][1]), rows_leaving, leaving)
         self.rows, self.count = rows_staying, staying
         return tuple(stay for stay, _ in parts)
 
-    def _keep(self, step: int, result: Any, rows: Tensor | None, count: int) -> None:
+    def _store(self, step: int, result: Any, rows: Tensor | None, count: int) -> None:
         if rows is not None or len(self.row_shape) != 1:
             self._check_rows(result, count, step)
         if self._results:

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._blocks import opened
-from .._frames import never_a_start
-from .._torch import in_backward, in_function_forward, never_compiled, unwrap
-from ..errors import FlowError, count_of
-from .calls import Call, with_choice_of
-from .choice import Routing, real_rows
-from .streams import describe_rows, row_shape, tensors_in
+from ..._blocks import opened
+from ..._frames import never_a_start
+from ..._torch import in_backward, in_function_forward, never_compiled, unwrap
+from ...errors import FlowError, count_of
+from ..choice import Routing, real_rows
+from ..streams import describe_rows, row_shape, tensors_in
+from .log import RecordedCall, with_choice_of
 
 
 class Tape:
     """One switch's recorded calls, and how far the replay has come."""
 
-    def __init__(self, path: str, calls: list[Call], run: Any) -> None:
+    def __init__(self, path: str, calls: list[RecordedCall], run: Any) -> None:
         self.path = path
         self.run = run  # the recorded class's
         self.calls = calls
-        self.marks: list[Tensor] = []  # of the calls replayed so far, to know each one again
+        self.fingerprints: list[Tensor] = []  # of the calls replayed so far
         self.thread = threading.get_ident()
         self.may_be_recomputed = False  # whether a checkpoint may yet repeat one of those
 
@@ -46,8 +46,15 @@ def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
 
 
 @never_a_start
+def replayed(switch: nn.Module, stream: Any, today: Any) -> Any:
+    """`today`, which the router just gave. In a replay, the recorded choice with its weights."""
+    refuse_late_recomputation(switch)
+    return _from_tape(switch, stream, today) if OPEN else today
+
+
+@never_a_start
 def refuse_late_recomputation(switch: nn.Module) -> None:
-    """It would follow the router, and give the gradients of another pass than was made."""
+    """After its replay, a checkpoint would follow the router, and give the wrong gradients."""
     if torch.compiler.is_compiling() or not _ended or switch not in _ended:
         return
     if in_backward() and _tape_of(switch) is None:
@@ -64,28 +71,29 @@ def _may_be_checkpointed() -> bool:
 
 
 @never_compiled
-def replayed(switch: Any, stream: Any, today: Any) -> Any:
-    """The recorded choice for this call, with weights from `today`, which the router just gave."""
+def _from_tape(switch: Any, stream: Any, today: Any) -> Any:
     if (tape := _tape_of(switch)) is None:
         return today
-    mark = _mark(stream, today)
-    call = _call_for(tape, mark)
-    tape.marks += [] if in_backward() else [mark]
+    fingerprint = _fingerprint(stream, today)
+    call = _call_for(tape, fingerprint)
+    tape.fingerprints += [] if in_backward() else [fingerprint]
     return _as_recorded(tape, call, switch, stream, today)
 
 
 @never_compiled
-def around_own_run(switch: Any, stream: Any, today: Any, run: Callable[[Any], Any]) -> Any:
+def around_custom_run(switch: Any, stream: Any, today: Any, run: Callable[[Any], Any]) -> Any:
     """`run(routing)` for a subclass's `run`, which takes the call off the tape if it calls ours."""
     tape = _tape_of(switch)
     if tape is None or not tape.calls:  # it has routings of its own kind, which no record holds
         return run(today)
-    mark, n_replayed = _mark(stream, today), len(tape.marks)
-    call = _call_for(tape, mark)
+    fingerprint, n_replayed = _fingerprint(stream, today), len(tape.fingerprints)
+    call = _call_for(tape, fingerprint)
     if not call.is_fallback and tape.run is type(switch).run:  # it called ours last time
         return run(today)
     output = run(_as_recorded(tape, call, switch, stream, today))
-    tape.marks += [mark] if len(tape.marks) == n_replayed and not in_backward() else []
+    tape.fingerprints += (
+        [fingerprint] if len(tape.fingerprints) == n_replayed and not in_backward() else []
+    )
     return output
 
 
@@ -93,10 +101,10 @@ def _tape_of(switch: Any) -> Tape | None:
     recomputing, thread = in_backward(), threading.get_ident()
     tapes = [tapes[switch] for tapes in OPEN if switch in tapes]
     tapes = [tape for tape in tapes if tape.thread == thread] or (tapes if recomputing else [])
-    return None if not tapes or (recomputing and not tapes[-1].marks) else tapes[-1]
+    return None if not tapes or (recomputing and not tapes[-1].fingerprints) else tapes[-1]
 
 
-def _as_recorded(tape: Tape, call: Call, switch: Any, stream: Any, today: Any) -> Any:
+def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, today: Any) -> Any:
     if call.choice is not None:
         return call.choice
     rows = row_shape(stream, switch.row_dims, {})
@@ -123,24 +131,24 @@ def _as_recorded(tape: Tape, call: Call, switch: Any, stream: Any, today: Any) -
     if recorded.weight is None:
         return routing
     return dataclasses.replace(
-        routing, weight=_weights(tape, unwrap(switch.router), today, routing)
+        routing, weight=_weights(tape, unwrap(switch.deciding_part()), today, routing)
     )
 
 
-def _call_for(tape: Tape, mark: Tensor) -> Call:
+def _call_for(tape: Tape, fingerprint: Tensor) -> RecordedCall:
     tape.may_be_recomputed = _may_be_checkpointed()
     if in_backward():
-        return _recomputed_call(tape, mark)
-    if len(tape.marks) == len(tape.calls):
+        return _recomputed_call(tape, fingerprint)
+    if len(tape.fingerprints) == len(tape.calls):
         raise FlowError(
             f"Switch {tape.path!r} is called more often than the "
             f"{count_of(len(tape.calls), 'time')} in the record. Make the same passes as were "
             "recorded, or open `replay` again for each."
         )
-    return tape.calls[len(tape.marks)]
+    return tape.calls[len(tape.fingerprints)]
 
 
-def _mark(stream: Any, today: Any) -> Tensor:
+def _fingerprint(stream: Any, today: Any) -> Tensor:
     """A few numbers per row, which a recomputation of this call gives again."""
     tensors = tensors_in(stream) + tensors_in(today.index if isinstance(today, Routing) else today)
     sums = [x.detach().real.float() for x in tensors]
@@ -148,11 +156,11 @@ def _mark(stream: Any, today: Any) -> Tensor:
     return torch.cat([torch.zeros(1, device="cpu"), *sums]).nan_to_num(0, 0, 0)
 
 
-def _recomputed_call(tape: Tape, mark: Tensor) -> Call:
+def _recomputed_call(tape: Tape, fingerprint: Tensor) -> RecordedCall:
     """Checkpoints recompute in an order of their own, so a call is known by its input."""
     distances = [
-        float((mark - other).abs().sum()) if other.shape == mark.shape else torch.inf
-        for other in tape.marks
+        float((fingerprint - other).abs().sum()) if other.shape == fingerprint.shape else torch.inf
+        for other in tape.fingerprints
     ]
     nearest = min(distances)
     first, *others = [c for c, d in zip(tape.calls, distances, strict=False) if d == nearest]

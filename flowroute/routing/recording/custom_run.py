@@ -1,15 +1,15 @@
-"""Keeping a subclass whose `run` does not call ours in records and replays."""
+"""Keeping a subclass whose `run` does not call ours in records and replay."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .._frames import never_a_start
-from ..errors import FlowError
-from . import calls, replays, streams
-from .choice import read_slots, whole_batch_choice
-from .options import keys_of
+from ..._frames import never_a_start
+from ...errors import FlowError
+from .. import streams
+from ..choice import read_slots, whole_batch_choice
+from . import log, replay
 
 
 def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,9 +19,9 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(run)
     @never_a_start
     def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        replays.refuse_late_recomputation(self)
+        replay.refuse_late_recomputation(self)
         is_outermost = type(self).run is entry  # and not a `super().run` of a further subclass
-        if not is_outermost or not (replays.OPEN or calls.books_for(self)):
+        if not is_outermost or not (replay.OPEN or log.logs_for(self)):
             return run(self, *args, **kwargs)
         for name in parameters[len(args) :]:
             args += (kwargs.pop(name),) if name in kwargs else ()
@@ -30,16 +30,16 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
         stream, routing, *rest = args
 
         def run_and_report(routing: Any) -> Any:
-            calls.report_start(self)
+            log.report_start(self)
             read = _read(self, stream, routing)
             output = run(self, stream, routing, *rest, **kwargs)
             if read is not None:
-                calls.report(self, routing, *read, is_fallback=True)
+                log.report(self, routing, *read, is_fallback=True)
             return output
 
-        if not replays.OPEN:
+        if not replay.OPEN:
             return run_and_report(routing)
-        return replays.around_own_run(self, stream, routing, run_and_report)
+        return replay.around_custom_run(self, stream, routing, run_and_report)
 
     vars(entry)["is_recorded"] = True
     return entry
@@ -47,7 +47,7 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def _read(switch: Any, stream: Any, routing: Any) -> tuple[streams.Shape, int | None] | None:
     """The rows and the whole batch's branch. None for what only the subclass can make sense of."""
-    keys = keys_of(switch.branches)
+    keys = switch.branch_keys()
     try:
         choice = whole_batch_choice(routing, keys)
         if choice is not None and switch.row_dims == 1:

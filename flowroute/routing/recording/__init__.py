@@ -1,0 +1,1 @@
+"""What routed modules did in a `with` block: `record`, `replay` and `update_routers`."""

@@ -1,0 +1,131 @@
+"""What a record tells of one routed module: `SwitchRecord` and `LoopRecord`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import FlowError
+from .. import streams
+from ..choice import Routing
+from .all_reduce import RankReducer
+from .log import RecordedCall, detached
+from .stats import Figure, Stats, steps_of
+
+
+class SwitchRecord:
+    """What one switch did while a record was open. No figure includes padding."""
+
+    def __init__(self, stats: Stats, reducer: RankReducer | None) -> None:
+        self._stats = stats
+        self._reducer = reducer  # if the figures are those of all ranks
+
+    @property
+    def counts(self) -> Tensor:
+        """How many rows each branch ran on, over all calls, as int64 on the CPU."""
+        return self._total("kept").to(torch.int64, copy=True)
+
+    @property
+    def dropped(self) -> float:
+        """The share of the slots that the router dropped, from 0 to 1."""
+        asked = int(self._total("asked").sum())
+        return 1 - int(self.counts.sum()) / asked if asked else 0.0
+
+    @property
+    def imbalance(self) -> float:
+        """The largest count divided by the mean count. It is 1 for an even load."""
+        counts = self.counts.double()
+        return float(counts.max() / counts.mean())
+
+    @property
+    def entropy(self) -> float:
+        """The mean entropy of a row's scores, in nats. NaN if the router gives no scores."""
+        entropy, rows = self._total("entropy")
+        return float(entropy / rows)
+
+    @property
+    def routings(self) -> list[Routing]:
+        """Each call's routing, detached. A choice for the whole batch has an index of shape ()."""
+        return self._stats.per_call(_detached_routing)
+
+    @property
+    def losses(self) -> dict[str, Tensor]:
+        """The router's losses by name, without their coefficients, averaged over the calls."""
+        if self._reducer is not None:
+            return self._reducer.closed().mean_losses(self._stats, weighted=False)
+        return self._stats.mean_losses(weighted=False)
+
+    def _total(self, figure: Figure) -> Tensor:
+        if self._reducer is not None:
+            return self._reducer.closed().figure(self._stats, figure)
+        return self._stats.total(figure).cpu()
+
+    def __repr__(self) -> str:
+        is_open = self._reducer is not None and self._reducer.sums is None
+        return f"{type(self).__name__}({'...' if is_open else f'counts={self.counts.tolist()}'})"
+
+
+class LoopRecord(SwitchRecord):
+    """What one loop or cascade did while a record was open.
+
+    For a loop, `counts[n]` is how many rows took n steps. For a cascade, it is how many rows left
+    at exit n.
+    """
+
+    @property
+    def steps(self) -> Tensor:
+        """How many steps each row took, or at which exit it left, as int64 on the CPU.
+
+        The calls are concatenated. The result has the shape [*rows] if the calls differ only in
+        their first dimension. Otherwise it is flat.
+        """
+        parts = self._stats.per_call(steps_of)
+        if len({part.shape[1:] for part in parts}) != 1 or not parts[0].ndim:
+            parts = [torch.zeros(0, dtype=torch.int64, device="cpu"), *map(torch.flatten, parts)]
+        return torch.cat(parts)
+
+    @property
+    def dropped(self) -> float:
+        return 0.0
+
+    @property
+    def states(self) -> list[list[Any]]:
+        """For each call, the stream after each step. A row that has left keeps its last value."""
+        stats = self._stats
+        if not stats.log.wants_states or stats.module.control_flow != "loop":
+            raise FlowError(
+                f"The record has no states for {stats.path!r}. A Loop gives them to "
+                "record(model, states=True), and a Cascade has all_exits=True."
+            )
+        return [list(states) for states in stats.per_call(_states_of)]
+
+
+def stats_of(entry: SwitchRecord) -> Stats:
+    """This rank's figures behind an entry, for the rest of the package."""
+    return entry._stats
+
+
+def _detached_routing(call: RecordedCall) -> Routing:
+    return detached(call.routing)
+
+
+def _states_of(call: RecordedCall) -> list[Any]:
+    full: list[Any] = []
+    for rows, state in call.states:
+        if rows is not None:
+            (leaves, structure), n_rows = streams.flatten(state), math.prod(call.row_shape)
+            earlier = streams.leaves_like(structure, full[-1]) or [None] * len(leaves)
+            pairs = zip(earlier, leaves, strict=True)
+            state = streams.unflatten([_updated(a, rows, b, n_rows) for a, b in pairs], structure)
+        full.append(state)
+    return [streams.restore_row_dims(state, call.row_shape) for state in full[1:]]
+
+
+def _updated(earlier: Tensor | None, rows: Tensor, later: Tensor | None, n: int) -> Tensor | None:
+    if later is None:
+        return None
+    if earlier is None or earlier.shape[1:] != later.shape[1:]:
+        earlier = later.new_zeros((n, *later.shape[1:]))
+    dtype = torch.promote_types(earlier.dtype, later.dtype)
+    return earlier.to(dtype).index_copy(0, rows.to(later.device), later.to(dtype))

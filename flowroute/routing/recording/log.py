@@ -1,0 +1,167 @@
+"""How a routed module's calls reach the open records, while the module itself keeps nothing."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._frames import untraced
+from ..._torch import (
+    backward_number,
+    forward_ad_is_off,
+    in_backward,
+    is_exporting,
+    running_ddp,
+    unwrap,
+)
+from ..choice import Routing
+from ..routed import Routed
+from ..streams import Shape
+
+
+class RecordedCall(NamedTuple):
+    """One call of a routed module. All that a record tells is computed from these when read."""
+
+    router: Any  # whose `losses` apply to the call, if it has any
+    routing: Routing
+    row_shape: Shape
+    choice: int | None  # the branch that got the whole batch
+    training: bool  # the module's mode
+    has_gradients: bool
+    in_reentrant_checkpoint: bool  # which has turned gradients off
+    states: Any  # of a loop, from step 0: the rows that were still in, and their stream
+    is_fallback: bool  # what a subclass's `run` was given, which counts if it never called ours
+
+
+class CallLog:
+    """The calls in one record.
+
+    A compiled module does not look itself up here: Dynamo would give every module that shares its
+    code the same entry. It adds its call to one chain, which is sorted out when it is read.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], wants_states: bool) -> None:
+        self.wants_states = wants_states
+        self.calls: dict[nn.Module, list[RecordedCall]] = {module: [] for module in modules}
+        # (module, call, the chain before). Compiled code would guard on a list's length.
+        # In place of a call, None marks the start of a subclass's `run`.
+        self.chain: tuple[nn.Module, RecordedCall | None, Any] | None = None
+        self.opened_in = backward_number()
+        self.ddp_group: Any = None  # of a DDP wrapper around the calls
+        self._unreported: set[nn.Module] = set()  # the modules with no call since such a start
+
+    def calls_of(self, module: nn.Module) -> list[RecordedCall]:
+        """The log's own list, which later calls make longer."""
+        link, self.chain, unsorted = self.chain, None, []
+        while link is not None:
+            caller, call, link = link
+            unsorted.append((caller, call))
+        for caller, call in reversed(unsorted):
+            if call is None:
+                self._unreported.add(caller)
+            elif caller in self._unreported or not call.is_fallback:
+                self._unreported.discard(caller)
+                self.calls.get(caller, []).append(call)
+        return self.calls[module]
+
+
+class _Open(threading.local):
+    """Like `no_grad` and `autocast`, a record applies to the thread that opened it."""
+
+    def __init__(self) -> None:
+        self.logs: list[CallLog] = []
+
+
+OPEN = _Open()
+_last_forward: list[bool] = []  # `wants_states` of the records around the last one with gradients
+
+
+def report(
+    module: Routed,
+    routing: Any,
+    row_shape: Shape,
+    choice: int | None = None,
+    *,
+    states: Any = None,
+    has_losses: bool = True,
+    is_fallback: bool = False,
+) -> None:
+    """Add one call to every open record that covers `module`. `choice` is for the whole batch."""
+    logs = logs_for(module)
+    if not logs:
+        return
+    if not isinstance(routing, Routing):
+        routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
+    router = unwrap(module.deciding_part()) if has_losses else None
+    routing = with_choice_of(routing, routing, torch.clone)  # the caller may fill them again
+    if not torch.compiler.is_compiling() and not hasattr(router, "losses"):
+        routing = detached(routing)
+    has_gradients = torch.is_grad_enabled()
+    in_checkpoint = not has_gradients and _NOW.forward_ad_is_off  # as in an autograd.Function
+    modes = module.training, has_gradients, in_checkpoint
+    call = RecordedCall(router, routing, row_shape, choice, *modes, states, is_fallback)
+    for log in logs:
+        log.chain = (module, call, log.chain)
+
+
+def report_start(module: Routed) -> None:
+    """A subclass's `run` begins."""
+    for log in logs_for(module):
+        log.chain = (module, None, log.chain)
+
+
+def wants_states(loop: Routed) -> bool:
+    return any(log.wants_states for log in logs_for(loop))
+
+
+def logs_for(module: Routed) -> list[CallLog]:
+    """The logs of the open records that this call belongs in."""
+    if torch.compiler.is_compiling():
+        return [] if is_exporting() else _NOW.logs
+    if not OPEN.logs:
+        return []
+    # In a backward pass, a checkpoint repeats a call. Only a record that it opens again lacks it.
+    logs = [log for log in OPEN.logs if log.opened_in == backward_number()]
+    return _noting_ddp([log for log in logs if module in log.calls])
+
+
+def _logs_of_a_graph() -> list[CallLog]:
+    """A checkpoint's recomputation must get the forward pass's graph, and add to no record.
+
+    That graph returns the routings only if records were open, which may have closed since. So a
+    backward pass gets stand-ins for them.
+    """
+    if in_backward():
+        return [CallLog((), wants_states) for wants_states in _last_forward]
+    if torch.is_grad_enabled():
+        _last_forward[:] = [log.wants_states for log in OPEN.logs]
+    return _noting_ddp(OPEN.logs)
+
+
+def _noting_ddp(logs: list[CallLog]) -> list[CallLog]:
+    """The user may have passed `record` the model inside the wrapper, which knows nothing of it."""
+    if (wrapper := running_ddp()) is not None:
+        for log in logs:
+            log.ddp_group = wrapper.process_group
+    return logs
+
+
+_NOW = untraced(logs=_logs_of_a_graph, forward_ad_is_off=forward_ad_is_off)
+
+
+def with_choice_of(source: Routing, routing: Routing, move: Callable[[Tensor], Tensor]) -> Routing:
+    """`routing` with the index and masks of `source`, each put through `move`."""
+    keep, valid = (None if mask is None else move(mask) for mask in (source.keep, source.valid))
+    return dataclasses.replace(routing, index=move(source.index), keep=keep, valid=valid)
+
+
+def detached(routing: Routing) -> Routing:
+    tensors: dict[str, Any] = {
+        name: x.clone() if x.is_inference() else x.detach()  # autograd could not keep the first
+        for name, x in vars(routing).items()
+        if isinstance(x, Tensor)
+    }
+    return dataclasses.replace(routing, **tensors)

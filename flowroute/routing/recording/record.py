@@ -1,0 +1,188 @@
+"""`record` and `replay`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._blocks import opened
+from ..._paths import modules_by_path
+from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
+from ..ranks import Ranks, process_group
+from ..routed import Routed
+from ..router_hooks import hooks_of
+from ..streams import flatten, unflatten
+from .all_reduce import RankReducer
+from .entries import LoopRecord, SwitchRecord
+from .log import OPEN, CallLog
+from .replay import Tape, playing
+from .stats import Stats
+
+
+class Record(Mapping[str, Any]):
+    """Maps the path of each switch to a `SwitchRecord`, and of each loop or cascade to a
+    `LoopRecord`. The model itself has the path "".
+    """
+
+    def __init__(self, modules: list[Stats], reducer: RankReducer | None) -> None:
+        self._modules, self._reducer = modules, reducer
+        self._entries = {
+            stats.path: (LoopRecord if stats.is_stepwise else SwitchRecord)(stats, reducer)
+            for stats in modules
+        }
+
+    @property
+    def aux_loss(self) -> Tensor:
+        """The sum of all routers' losses, each times its coefficient. Add it to your own loss."""
+        source: Any = Stats if self._reducer is None else self._reducer.so_far()
+        if torch.is_grad_enabled() and any(stats.has_gradients() for stats in self._modules):
+            for stats in self._modules:
+                if not stats.had_rows():  # as in an idle branch
+                    hooks_of(stats.module.deciding_part()).note_idle()
+        total = torch.zeros((), device="cpu")  # a CPU scalar adds to a tensor on any device
+        for stats in list(filter(source.has_gradients, self._modules)) or self._modules:
+            for term in source.mean_losses(stats, weighted=True).values():
+                total = (total if term.is_cpu else total.to(term.device)) + term
+        return total
+
+    def attach_aux_loss(self, output: Any, *, scale: float) -> Any:
+        """A copy of `output` whose backward pass also applies `scale * aux_loss`.
+
+        Use it in a stage of a pipeline, where the schedule runs the backward pass and you have no
+        loss to add to. `scale` is the factor that your own loss gets before that pass. It is 1
+        under `torch.distributed.pipelining`, or `scaler.get_scale()` with a `GradScaler`.
+
+        >>> from flowroute import MoE
+        >>> layer = MoE(8, 16, n_experts=4, balance_coef=0.1)
+        >>> with record(layer) as rec:
+        ...     out = layer(torch.randn(16, 8))
+        >>> rec.attach_aux_loss(out, scale=1.0).square().mean().backward()
+        """
+        return _attach(self.aux_loss * require_number(scale, "scale"), output)
+
+    def __getitem__(self, path: str) -> Any:
+        if path not in self._entries:
+            remedy = suggest(path, self._entries) if self._entries else "It holds no switch."
+            raise MissingKeyError(f"The model has no switch at {path!r}. {remedy}")
+        return self._entries[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"Record({self._entries})"
+
+
+@contextlib.contextmanager
+def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> Iterator[Record]:
+    """Record what the switches, loops and cascades in `model` do in this block and this thread.
+
+    Read the record inside the block or after it. Open a new record for each backward pass. With
+    `states=True`, the record also keeps the stream after each step of a loop.
+
+    With a process `group`, such as `torch.distributed.group.WORLD`, the figures and losses cover
+    the batches of all its ranks together. Every rank of the group must then open the record.
+
+    >>> from flowroute import MoE
+    >>> layer = MoE(8, 16, n_experts=4, k=2)
+    >>> with record(layer) as rec:
+    ...     out = layer(torch.randn(16, 8))
+    >>> int(rec[""].counts.sum())
+    32
+    >>> (out.square().mean() + rec.aux_loss).backward()
+    """
+    modules = _recorded_modules(model)
+    log = CallLog(modules.values(), states)
+    stats = [Stats(path, module, log) for path, module in modules.items()]
+    ranks = process_group(group)
+    reducer = None if ranks is None else RankReducer(stats, ranks)
+    with opened(log, OPEN.logs):
+        yield Record(stats, reducer)
+    if reducer is not None:
+        reducer.close()
+
+
+@contextlib.contextmanager
+def replay(model: nn.Module, rec: Record) -> Iterator[None]:
+    """Make each switch, loop and cascade in `model` repeat the choices in `rec`, call by call.
+
+    The routers still run, and the chosen branches get their weights from the routers' new scores.
+    `model` may be a copy of the model that was recorded. With activation checkpointing, keep the
+    backward pass inside the block.
+
+    >>> from flowroute import MoE
+    >>> layer, x = MoE(8, 16, n_experts=4, k=2), torch.randn(16, 8)
+    >>> with record(layer) as before:
+    ...     _ = layer(x)
+    >>> layer.router.reset_parameters()
+    >>> with replay(layer, before), record(layer) as after:
+    ...     _ = layer(x)
+    >>> torch.equal(after[""].routings[0].index, before[""].routings[0].index)
+    True
+    """
+    tapes: dict[nn.Module, Tape] = {
+        module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
+        for module, stats in paired(model, rec)
+    }
+    with playing(tapes):
+        yield
+
+
+def _recorded_modules(model: nn.Module) -> dict[str, Routed]:
+    return {
+        path: module
+        for path, module in modules_by_path(model)
+        if isinstance(module, Routed) and module.control_flow != "gate"
+    }
+
+
+def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
+    """Each routed module of `model`, with what `rec` has at its path."""
+    if not isinstance(rec, Record):
+        raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
+    modules, recorded = _recorded_modules(model), {stats.path: stats for stats in rec._modules}
+    for path in [*modules, *recorded]:
+        if path not in modules or path not in recorded:
+            fault = f"only the {'model' if path in modules else 'record'} has a switch at {path!r}"
+        elif len(modules[path].branch_keys()) != len(recorded[path].keys):
+            fault = f"they differ in the number of branches at {path!r}"
+        else:
+            continue
+        raise FlowError(f"The record is not of this model: {fault}. Pass the model that it is of.")
+    return [(module, recorded[path]) for path, module in modules.items()]
+
+
+def _attach(loss: Tensor, output: Any) -> Any:
+    if not loss.requires_grad or not torch.is_grad_enabled():
+        return output
+    leaves, structure = flatten(output)
+    carriers = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+    if not carriers:
+        raise FlowError(
+            f"The output is {kind_of(output)} with no tensor that requires gradients, so no "
+            "backward pass would reach the loss. Pass what the model returned."
+        )
+    for i, copy in zip(
+        carriers, _AttachLoss.apply(loss, *[leaves[i] for i in carriers]), strict=True
+    ):
+        leaves[i] = copy
+    return unflatten(leaves, structure)
+
+
+class _AttachLoss(torch.autograd.Function):
+    """Copies the tensors. A gradient for any of them gives the loss a gradient of 1, once."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.one = torch.ones_like(loss)
+        return tuple(x.clone() for x in tensors)  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return ctx.one, *grads

@@ -1,0 +1,243 @@
+"""What is counted of one routed module's calls, on this rank.
+
+Each figure is a sum over calls, and stays on the device. A read adds only the calls that have come
+since the last read, so an open record may be read after every step.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...errors import FlowError
+from ..choice import Routing, read_slots, real_rows
+from ..dispatch import count_slots
+from ..routed import Routed
+from ..router_hooks import hooks_of
+from .log import CallLog, RecordedCall
+
+# "kept"     [n]: the slots that ran, by branch; or the rows, by their number of steps or their exit
+# "asked"    [n + 1]: the same with the dropped slots. The last are those that name no branch.
+# "entropy"  [2]: the sum of the entropies of the rows that have scores, and their number
+# "steps"    [2]: the sum of all rows' steps, and their number
+Figure = Literal["kept", "asked", "entropy", "steps"]
+LossSums = dict[str, tuple[Tensor, Tensor]]  # by name: the sum, and the calls that had rows
+
+_MOST_EMPTY_BINS = 1024  # `max_steps` may be a safety net far above any row
+
+
+class Term(NamedTuple):
+    """One loss of one call."""
+
+    name: str
+    value: Tensor  # zero if `size` is
+    coefficient: float
+    size: Tensor  # how many rows, or sequences, it is the mean of
+
+
+class _LossCache(NamedTuple):
+    n_calls: int
+    sums: LossSums
+    sample: RecordedCall  # one of those calls, to notice a change in the router
+    terms: list[Term]  # of the sample
+
+
+class Stats:
+    """The figures of one routed module in one record."""
+
+    def __init__(self, path: str, module: Routed, log: CallLog) -> None:
+        self.path, self.module, self.log = path, module, log
+        self.keys = module.branch_keys()
+        self.is_stepwise = module.control_flow in ("loop", "cascade")
+        self._n_sorted = 0  # of the calls, into the next four
+        self._main: list[RecordedCall] = []
+        self._main_rank = 0
+        self._has_gradients = self._had_rows = False
+        self._totals: dict[Figure, tuple[int, Tensor]] = {}  # with the number of calls in each
+        self._mapped: dict[Any, list[Any]] = {}
+        self._losses: dict[Any, _LossCache] = {}
+
+    def calls(self) -> list[RecordedCall]:
+        calls = self.log.calls_of(self.module)
+        for call in calls[self._n_sorted :]:
+            trains = call.has_gradients or call.in_reentrant_checkpoint
+            rank = 1 + trains if call.training else 0
+            if rank > self._main_rank:
+                self._main, self._main_rank, self._losses = [], rank, {}
+            self._main += [call] if rank == self._main_rank else []
+            self._has_gradients |= trains
+            self._had_rows |= math.prod(call.row_shape) > 0
+        self._n_sorted = len(calls)
+        return calls
+
+    def main_calls(self) -> list[RecordedCall]:
+        """The calls that train, or else those in training mode, or else all.
+
+        An evaluation pass must not dilute the losses of the training passes beside it.
+        """
+        self.calls()
+        return self._main
+
+    def training_calls(self) -> list[RecordedCall]:
+        return self._main if self.calls() and self._main_rank else []
+
+    def has_gradients(self) -> bool:
+        return bool(self.calls()) and self._has_gradients
+
+    def had_rows(self) -> bool:
+        return bool(self.calls()) and self._had_rows
+
+    def n_rows(self) -> int:
+        return sum(int(real_rows(call.routing, call.row_shape).sum()) for call in self.calls())
+
+    def per_call(self, function: Callable[[RecordedCall], Any]) -> list[Any]:
+        """`function` of each call, computed once for each mode of autograd."""
+        mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        done = self._mapped.setdefault((function, mode), [])
+        done += [function(call) for call in self.calls()[len(done) :]]
+        return list(done)
+
+    def total(self, figure: Figure) -> Tensor:
+        """The figure over all calls. Don't change it in place."""
+        calls = self.calls()
+        n_added, total = self._totals.get(figure, (0, None))
+        if total is None or n_added < len(calls):
+            new = self.over(calls[n_added:], figure)
+            if total is not None and total.shape != new.shape:  # a row has taken more steps
+                total, new = pad_sequence([total, new], batch_first=True)
+            total = new if total is None else add(total, new)
+            self._totals[figure] = len(calls), total
+        return total
+
+    def over(self, calls: list[RecordedCall], figure: Figure) -> Tensor:
+        """The figure over these calls."""
+        n = len(self.keys)
+        if figure == "entropy":
+            sums = [_entropy_of(call.routing) for call in calls if call.routing.scores is not None]
+            return functools.reduce(add, sums or [torch.zeros(2, device="cpu")])
+        if figure == "steps":
+            steps = [call.routing.index.expand(call.row_shape) for call in calls]
+            pairs = [torch.stack([x.sum(), x.new_full((), x.numel())]) for x in steps]
+            return functools.reduce(add, pairs)
+        if self.is_stepwise:
+            steps = [torch.zeros(0, dtype=torch.int64, device="cpu")]
+            steps += [steps_of(call).flatten() for call in calls]
+            return torch.cat(steps).bincount(minlength=min(n, _MOST_EMPTY_BINS))
+        counts = [_slots_of(call, n, with_dropped=figure == "asked") for call in calls]
+        total = functools.reduce(
+            add, counts or [torch.zeros(n + 1, dtype=torch.long, device="cpu")]
+        )
+        return total if figure == "asked" else total[:-1]
+
+    def load(self, calls: list[RecordedCall]) -> Tensor:
+        """The slots that asked for each branch, which is what balancing evens out."""
+        return self.over(calls, "asked") if self.is_stepwise else self.over(calls, "asked")[:-1]
+
+    def terms(self, call: RecordedCall, weighted: bool, load: Tensor | None = None) -> list[Term]:
+        """The call's losses. `load` is that of all ranks, if the losses are taken over them."""
+        terms = list(_loss_terms(call, self.path, load))
+        if not weighted:
+            return terms
+        terms = [term for term in terms if term.coefficient != 0]
+        if terms and call.in_reentrant_checkpoint and torch.is_grad_enabled():
+            raise FlowError(
+                f"Switch {self.path!r} ran with gradients off, as it does in a reentrant "
+                f"checkpoint, which cuts its {terms[0].name!r} loss from the gradient. Checkpoint "
+                "with use_reentrant=False, and evaluate in .eval() mode."
+            )
+        return [term._replace(value=term.value * term.coefficient) for term in terms]
+
+    def loss_sums(self, *, weighted: bool) -> LossSums:
+        calls, key = self.main_calls(), (weighted, torch.is_grad_enabled())
+        cache = self._losses.get(key)
+        if cache is not None and not _are_equal(cache.terms, self.terms(cache.sample, weighted)):
+            cache = None  # the router has changed, as when a coefficient is annealed
+        n_added, sums, sample, sample_terms = cache or (0, {}, None, [])
+        columns = {name: ([total], [n]) for name, (total, n) in sums.items()}
+        for call in calls[n_added:]:
+            terms = self.terms(call, weighted)
+            if sample is None or 0 not in call.row_shape:
+                sample, sample_terms = call, terms
+            for term in terms:
+                values, had_rows = columns.setdefault(term.name, ([], []))
+                values.append(term.value)
+                had_rows.append(term.size > 0)
+        sums = {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
+        if sample is not None and len(calls) > 1 and not torch.compiler.is_compiling():
+            self._losses[key] = _LossCache(len(calls), sums, sample, sample_terms)
+        return sums
+
+    def mean_losses(self, *, weighted: bool) -> dict[str, Tensor]:
+        sums = self.loss_sums(weighted=weighted)
+        return {name: total / calls.clamp(min=1) for name, (total, calls) in sums.items()}
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b`, on the accelerator if either is there. A whole batch is counted on the CPU."""
+    if a.device == b.device:
+        return a + b
+    device = b.device if a.is_cpu else a.device
+    return a.to(device, non_blocking=True) + b.to(device, non_blocking=True)
+
+
+def steps_of(call: RecordedCall) -> Tensor:
+    """[*rows], on the CPU: the step at which each row left."""
+    return call.routing.index.cpu().expand(call.row_shape)
+
+
+def _slots_of(call: RecordedCall, n: int, with_dropped: bool) -> Tensor:
+    routing = call.routing
+    if with_dropped:
+        routing = Routing(routing.index, valid=routing.valid)
+    slots = read_slots(routing, call.row_shape, n)
+    return count_slots(slots.index.long().clamp(-1, n) % (n + 1), n + 1, slots.keep)
+
+
+def _entropy_of(routing: Routing) -> Tensor:
+    assert routing.scores is not None
+    scores = routing.scores.detach().to(torch.promote_types(routing.scores.dtype, torch.float32))
+    real = real_rows(routing, tuple(scores.shape[:-1])).to(scores.device)
+    scores = scores.masked_fill(~real[..., None], 0)
+    # Scores with a negative one among them can only be logits.
+    are_logits = (scores < 0).any()
+    shares = torch.where(are_logits, scores.softmax(-1), scores / scores.sum(-1, keepdim=True))
+    entropies = torch.special.entr(shares.nan_to_num()).sum(-1).masked_fill(~real, 0)
+    widest = torch.float32 if scores.is_mps else torch.float64  # a whole epoch may be added up
+    return torch.stack([entropies.sum(dtype=widest), real.sum(dtype=widest)])
+
+
+def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[Term]:
+    if not callable(getattr(call.router, "losses", None)) or not math.prod(call.row_shape):
+        return
+    routing, hooks = call.routing, hooks_of(call.router)
+    if load is not None:
+        routing = dataclasses.replace(routing, load=load.to(routing.index.device, torch.int64))
+    losses = call.router.losses(routing)
+    if not isinstance(losses, Mapping) or not all(map(_is_loss, losses.values())):
+        raise FlowError(
+            f"The router of switch {path!r} gave its losses in the wrong form. Return "
+            "{name: (value, coefficient)} from `losses`, each value a float tensor of shape ()."
+        )
+    real, by_sequence = real_rows(routing, call.row_shape), hooks.losses_by_sequence()
+    # A subclass's own `losses` has not asked for them to be watched.
+    for name, (value, coefficient) in hooks.watch_losses(dict(losses)).items():
+        size = (real.any(-1) if real.ndim and name in by_sequence else real).sum().to(value.device)
+        yield Term(name, torch.where(size > 0, value, 0), coefficient, size)
+
+
+def _is_loss(term: object) -> bool:
+    if not isinstance(term, tuple) or len(term) != 2:
+        return False
+    return isinstance(term[0], Tensor) and term[0].ndim == 0 and term[0].is_floating_point()
+
+
+def _are_equal(old: list[Term], new: list[Term]) -> bool:
+    return [term.name for term in old] == [term.name for term in new] and all(
+        a.coefficient == b.coefficient and torch.equal(a.value, b.value)
+        for a, b in zip(old, new, strict=True)
+    )

@@ -1,0 +1,92 @@
+"""A record that stays open may be read after every step."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from flowroute import Loop, MoE, record
+from flowroute.routers import LearnedHalting
+
+from ..helpers import Operators, python_calls
+
+MODELS = {
+    "mixture": lambda: MoE(4, 4, 3, capacity_factor=0.8, z_coef=0.1),
+    "loop": lambda: Loop(nn.Linear(4, 4), until=LearnedHalting(4), max_steps=5),
+}
+FIGURES = ["counts", "dropped", "imbalance", "entropy", "losses", "routings", "aux_loss"]
+CASES = [(kind, figure) for kind in MODELS for figure in FIGURES]
+CASES += [("loop", "steps"), ("loop", "states")]
+
+
+def read(rec, figure):
+    value = getattr(rec if figure == "aux_loss" else rec[""], figure)
+    return [routing.index for routing in value] if figure == "routings" else value
+
+
+@pytest.mark.parametrize(("kind", "figure"), CASES)
+def test_a_read_takes_the_same_work_however_many_calls_came_before(kind, figure):
+    model, x, work = MODELS[kind](), torch.randn(6, 4), []
+    with record(model, states=True) as rec:
+        for step in range(30):
+            model(x)
+            if step not in (5, 29):
+                read(rec, figure)
+                continue
+            with Operators() as ran, python_calls() as calls:
+                read(rec, figure)
+            ours = sum(n for code, n in calls.items() if "recording" in code.co_filename)
+            work.append((ran.counts.total(), ours))
+    assert work[0] == work[1]
+    assert work[0][1] > 0
+
+
+@pytest.mark.parametrize(("kind", "figure"), CASES)
+def test_reading_after_every_step_changes_no_figure(kind, figure):
+    model = MODELS[kind]()
+    with record(model, states=True) as often, record(model, states=True) as once:
+        for step, rows in enumerate([3, 5, 4, 0, 6, 2, 7]):
+            model.train(step not in (0, 1, 5))(torch.randn(rows, 4))
+            read(often, figure)
+    actual, expected = read(often, figure), read(once, figure)
+    assert_close(actual, expected)
+
+
+def test_the_loss_of_a_record_that_was_read_before_has_the_same_gradient():
+    model = MODELS["mixture"]()
+    with record(model) as often, record(model) as once:
+        for x in torch.randn(4, 6, 4):
+            model(x)
+            with torch.no_grad():
+                _ = often.aux_loss
+            _ = often.aux_loss
+    weight = model.router.weight
+    (expected,) = torch.autograd.grad(once.aux_loss, weight, retain_graph=True)
+    assert_close(torch.autograd.grad(often.aux_loss, weight)[0], expected)
+
+
+def test_a_coefficient_that_changes_between_reads_applies_to_all_calls():
+    model = MoE(4, 4, 3, balance_coef=1.0)
+    with record(model) as rec:
+        for x in torch.randn(3, 6, 4):
+            model(x)
+        before = rec.aux_loss
+        model.router.balance_coef = 0.25
+        assert_close(rec.aux_loss, before / 4)
+
+
+def test_changing_the_counts_that_were_read_leaves_the_record_alone():
+    model = MoE(4, 4, 3)
+    with record(model) as rec:
+        model(torch.randn(6, 4))
+    rec[""].counts.zero_()
+    assert rec[""].counts.sum() == 12
+
+
+def test_a_loops_counts_grow_when_a_later_call_takes_more_steps():
+    loop = Loop(lambda x: x - 1, until=lambda x: x <= 0, max_steps=5000)
+    with record(loop) as rec:
+        for steps in (2, 1100, 2):
+            loop(torch.tensor([float(steps)]))
+            counts = rec[""].counts
+    assert (len(counts), counts[2], counts[1100], counts.sum()) == (1101, 2, 1, 3)
