@@ -1,5 +1,6 @@
 import contextlib
 import sys
+import threading
 from collections import Counter
 
 import torch
@@ -44,13 +45,20 @@ class Operators(TorchDispatchMode):
 
 @contextlib.contextmanager
 def python_calls():
-    """Counts the calls of Python functions in this block, by their code objects."""
-    calls, before = Counter(), sys.getprofile()
-    sys.setprofile(lambda frame, event, _: calls.update([frame.f_code] if event == "call" else []))
+    """Counts the Python calls in this block and in the threads that it starts, by code object."""
+    calls, own, others = Counter(), sys.getprofile(), threading.getprofile()
+
+    def count(frame, event, _):
+        if event == "call":
+            calls[frame.f_code] += 1
+
+    threading.setprofile(count)
+    sys.setprofile(count)
     try:
         yield calls
     finally:
-        sys.setprofile(before)
+        sys.setprofile(own)
+        threading.setprofile(others)
 
 
 def gradients(output, sources):

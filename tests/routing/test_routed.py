@@ -240,4 +240,4 @@ def test_a_summary_gives_up_on_nested_loops_whose_shapes_never_settle(monkeypatc
     with python_calls() as calls:
         report = summary(chain(model, shape=(2, 3)))
     assert report.flops is None
-    assert calls[Routed.forward.__wrapped__.__code__] < 200
+    assert 0 < calls[Routed.forward.__wrapped__.__code__] < 200
