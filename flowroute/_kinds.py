@@ -8,7 +8,7 @@ from torch import nn
 
 from ._callables import Function
 from ._torch import unwrap
-from ._traced import Call, Method, name_of
+from ._traced import Call, Method, name_of, package_of
 
 _SPELLINGS = {
     **{f"{side}{name}": name for side in "ir" for name in ("add", "mul")},
@@ -31,7 +31,7 @@ def is_kind(module: nn.Module, kinds: Iterable[Any]) -> bool:
     """Whether it is an instance of one of these classes, or calls one of these functions."""
     module = unwrap(module)
     function = function_of(module)
-    operation = getattr(module, "_operation", None) or _operation(function)
+    operation = operation_of(module)
     return any(
         isinstance(module if function is None else function, kind)
         if isinstance(kind, type)
@@ -40,11 +40,15 @@ def is_kind(module: nn.Module, kinds: Iterable[Any]) -> bool:
     )
 
 
+def operation_of(module: nn.Module) -> str | None:
+    """The name of the torch operation that a module stands for, or None."""
+    return getattr(module, "_operation", None) or _operation(function_of(module))
+
+
 def _operation(function: Any) -> str | None:
     """One name for all spellings of an operation: `+`, `+=`, `torch.add` and `Tensor.add_`."""
     home = getattr(function, "__objclass__", function)  # of a tensor's method
-    package = str(getattr(home, "__module__", "")).partition(".")[0]
-    if package not in ("torch", "_operator") and not isinstance(function, Method):
+    if package_of(home) not in ("torch", "_operator") and not isinstance(function, Method):
         return None
     name = name_of(function).strip("_")
     return _SPELLINGS.get(name, name)

@@ -59,8 +59,7 @@ class Call(nn.Module):
         super().__setstate__(state | {"function": function, "args": args})
 
     def count_arguments(self) -> int:
-        leaves: list[Any] = []
-        map_nested(leaves.append, (self.args, self.kwargs))
+        leaves = leaves_of((self.args, self.kwargs))
         return len({leaf for leaf in leaves if isinstance(leaf, Argument)})
 
     def extra_repr(self) -> str:
@@ -99,6 +98,13 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """What `map_nested` would apply its function to."""
+    leaves: list[Any] = []
+    map_nested(leaves.append, value)
+    return leaves
+
+
 def _filled(template: Any, given: tuple[Any, ...]) -> Any:
     return map_nested(lambda x: given[x.position] if type(x) is Argument else x, template)
 
@@ -107,3 +113,7 @@ def name_of(function: Any) -> str:
     if isinstance(function, Method):
         return function.name
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def package_of(function_or_class: Any) -> str:
+    return (getattr(function_or_class, "__module__", None) or "").partition(".")[0]

@@ -1,6 +1,7 @@
 """Ordinary MLPs, and the way between a list of them and stacked weights."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -75,18 +76,10 @@ def stack(modules: list[nn.Module]) -> tuple[Weights, str | Unary, bool]:
     # An activation that is no child, as in F.silu(self.w1(x)), is found by trying the named ones.
     found = parts[0].activation
     candidates = [*activations.NAMED] if found is None else [activations.checked(found)]
-    if parts[0].down.weight.is_meta:
-        raise FlowError(
-            "The MLPs are on the meta device, with no weights to copy. Load them first."
-        )
-    failed = 0
+    failed, distinct = 0, sorted(map(modules.index, set(modules)))
     for activation in candidates:
         function = activations.build(activation, gated).function
-        wrong = (
-            n
-            for n, (m, p) in enumerate(zip(modules, parts, strict=True))
-            if not _agrees(m, p, function)
-        )
+        wrong = (n for n in distinct if not _agrees(modules[n], parts[n], function))
         first_wrong = next(wrong, None)
         if first_wrong is None:
             return _stacked(parts), activation, gated
@@ -147,19 +140,26 @@ def _stacked(parts: list[_Parts]) -> Weights:
 @torch.no_grad()
 def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
     """Whether `module` is its layers around `activation`, on small inputs and on large ones."""
-    like, generator = parts.down.weight, torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
+    linears = [*parts.ups, parts.down]
+    # A forward that we know, with an activation that has a name, works at any size.
+    is_known = type(module) in (nn.Sequential, GatedMLP) and {*map(type, linears)} == {nn.Linear}
+    largest = 8 if is_known and isinstance(activations.checked(parts.activation), str) else None
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(like.device)
+        sizes = [min(n, largest or n) for n in shape]
+        values = torch.randn(sizes, generator=generator, device="cpu", dtype=torch.float32)
+        return values / math.sqrt(sizes[-1])
 
-    # Random float32 weights, since its own could be zeros, with which any two MLPs agree.
-    stand_ins = {id(p): random(*p.shape) / p.shape[-1] ** 0.5 for p in module.parameters()}
-    probe = random(8, like.shape[0]) * torch.logspace(-1, 1.5, 8, device=like.device)[:, None]
+    # Random weights on the CPU, since its own may be zeros, or on the meta device.
+    stand_ins = {id(p): random(*p.shape) for p in module.parameters()}
+    probe = random(8, len(parts.down.weight))
+    probe *= torch.logspace(-1, 1.5, 8, device="cpu")[:, None] * math.sqrt(probe.shape[1])
 
     def project(x: Tensor, layer: nn.Linear) -> Tensor:
         return functional.linear(x, stand_ins[id(layer.weight)], stand_ins.get(id(layer.bias)))
 
-    with without_autocast(like.device.type):
+    with without_autocast("cpu"), torch.device("cpu"):
         pre = torch.cat([project(probe, up) for up in parts.ups], dim=-1)
         expected = project(activation(pre), parts.down)
         by_name = {name: stand_ins[id(p)] for name, p in module.named_parameters()}

@@ -2,10 +2,11 @@
 
 from .explanation import explain
 from .folding import fold_batch_norm, remove_fixed_switches, remove_identities
+from .grouping import group_branches
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import find
-from .mixtures import group_branches, upcycle
 from .rewriting import rewrite
+from .upcycling import upcycle
 
 __all__ = [
     "any_of",

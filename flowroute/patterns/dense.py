@@ -1,4 +1,4 @@
-"""The pattern of a dense MLP, and a match of it as one ordinary module."""
+"""The pattern of a dense MLP, and its layers as one ordinary module."""
 
 import copy
 import operator
@@ -6,30 +6,59 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from .._torch import without_autocast
+from .._callables import as_module
+from .._torch import shallow_copy, without_autocast
 from ..experts import activations
 from ..experts.mlps import GatedMLP
-from ..flow.shapes.real import RealPass
+from ..flow.shapes.real import run_copy
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import Match
+from .probing import widths_of
 from .sharing import is_plain
 
 
-def _is_linear(module: nn.Module) -> bool:
-    """GPT-2's `Conv1D` is a linear layer with its weight transposed."""
-    cls = type(module)
-    is_gpt2s = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-    return (is_gpt2s or cls is nn.Linear) and is_plain(module)
+def is_linear(module: nn.Module) -> bool:
+    """A subclass of `nn.Linear`, such as Falcon's, counts if it computes the same."""
+    if widths_of(module) is None or not is_plain(module):
+        return False
+    if type(module) is nn.Linear or not isinstance(module, nn.Linear):
+        return True
+    own = dict(module.named_parameters())
+    if own.keys() - {"weight", "bias"} or next(module.buffers(), None) is not None:
+        return False
+    x, small = _samples(), shallow_copy(module)
+    for name, value in (("weight", x.T @ x.flip(0).sin()), ("bias", x[0].cos())):
+        setattr(small, name, nn.Parameter(value) if name in own else None)
+    expected = functional.linear(x, small.weight, small.bias)
+    outputs = [_output_of(small, x, training=training) for training in (True, False)]
+    return all(out is not None and torch.allclose(out, expected) for out in outputs)
 
 
-def _probe(module: nn.Module, x: Tensor, *, training: bool = False, seed: int = 0) -> Tensor | None:
-    """What a twin of the module gives, or None if it can't take a plain tensor."""
+def is_activation(layer: Any) -> bool:
+    """A fixed function of each element by itself, which we can only find out by trying it."""
+    module = as_module(layer, "The activation")
+    if not is_plain(module) or any(True for _ in (*module.parameters(), *module.buffers())):
+        return False
+    x = _samples()
+    out = _output_of(module, x)
+    if out is None or torch.equal(out, x):
+        return False
+    shapes = (96, 1), (2, 4, 12)
+    others = [_output_of(module, x.view(shape)[1:], training=True, seed=1) for shape in shapes]
+    return all(
+        other is not None
+        and torch.allclose(other.flatten(), out.flatten()[-other.numel() :], equal_nan=True)
+        for other in others
+    )
+
+
+def _output_of(module: nn.Module, x: Tensor, *, training: bool = False, seed: int = 0) -> Any:
+    """None if the module does not give a tensor of the same shape."""
     try:
-        with without_autocast("cpu"):
-            run = RealPass(module, ((x,), {}), ())
-            run.twin.train(training)
-            out = run.call(seed)
+        with without_autocast("cpu"), torch.device("cpu"):
+            out = run_copy(module, ((x,), {}), training=training, seed=seed)
     except Exception:
         return None
     return out if isinstance(out, Tensor) and out.shape == x.shape else None
@@ -40,29 +69,11 @@ def _samples() -> Tensor:
     return torch.cat([-magnitudes, magnitudes]).view(8, 12)
 
 
-def _is_activation(module: nn.Module) -> bool:
-    """A fixed function of each element by itself, which we can only find out by trying it."""
-    if not is_plain(module) or any(True for _ in (*module.parameters(), *module.buffers())):
-        return False
-    x = _samples()
-    out = _probe(module, x)
-    if out is None or torch.equal(out, x):
-        return False
-    others = [
-        _probe(module, x.view(shape)[1:], training=True, seed=1) for shape in ((96, 1), (2, 4, 12))
-    ]
-    return all(
-        other is not None
-        and torch.allclose(other.flatten(), out.flatten()[-other.numel() :], equal_nan=True)
-        for other in others
-    )
-
-
 def _linear(name: str) -> Any:
-    return op(name=name, where=_is_linear)
+    return op(name=name, where=is_linear)
 
 
-_ACTIVATION = op(name="activation", where=_is_activation)
+_ACTIVATION = op(name="activation", where=is_activation)
 _DROPOUT = optional(op(nn.Dropout, name="dropout", where=lambda x: is_plain(x, nn.Dropout)))
 
 
@@ -77,41 +88,46 @@ _HIDDEN = any_of(_gate_times_up, seq(_linear("up"), _ACTIVATION))
 MLP = seq(_HIDDEN, _FILLER, _DROPOUT, _FILLER, _linear("down"))
 
 
-def dense_copy(match: Match) -> nn.Module | None:
-    """With copies of the weights. None if more goes into the match than its one input."""
-    if len(match.inputs) != 1:
-        return None
-    up, down, activation = (
-        _as_linear(match["up"]),
-        _as_linear(match["down"]),
-        _named(match["activation"]),
-    )
-    dropout = match["dropout"]
+def dense_copy(match: Match) -> nn.Module:
+    """A match of `MLP` as one module, with copies of the weights."""
+    ups = [as_linear(match[name]) for name in ("gate", "up") if name in match]
+    return dense_mlp(ups, match["activation"], match["dropout"], as_linear(match["down"]))
+
+
+def dense_mlp(
+    ups: list[nn.Linear], activation: Any, dropout: nn.Dropout | None, down: nn.Linear
+) -> nn.Module:
+    """`ups` is the gate and up, or up alone. The activation and the dropout are copied."""
+    activation = _named(as_module(activation, "The activation"))
     dropouts = [nn.Dropout(dropout.p)] if dropout is not None and dropout.p else []
-    dense: nn.Module = nn.Sequential(up, activation, *dropouts, down)
-    if "gate" in match:
+    dense: nn.Module = nn.Sequential(ups[0], activation, *dropouts, down)
+    if len(ups) == 2:
         last: Any = nn.Sequential(*dropouts, down) if dropouts else down
-        dense = GatedMLP(_as_linear(match["gate"]), up, last, activation)
-    dense.train(match["up"].training)
+        dense = GatedMLP(ups[0], ups[1], last, activation)
+    dense.train(ups[0].training)
     for own in dropouts:
-        own.train(dropout.training)
+        own.train(dropout is not None and dropout.training)
     return dense
 
 
-def _as_linear(layer: Any) -> nn.Linear:
+def as_linear(layer: Any, half: int | None = None) -> nn.Linear:
+    """An `nn.Linear` with copies of the layer's weights, or of one half of its outputs."""
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    n_out = len(weight) if half is None else len(weight) // 2
+    linear = nn.Linear(weight.shape[1], n_out, bias=False, device="meta")
     for name, value in (("weight", weight), ("bias", layer.bias)):
         if value is not None:
-            own = value.detach().clone(memory_format=torch.contiguous_format)
+            own = (
+                value.detach().split(n_out)[half or 0].clone(memory_format=torch.contiguous_format)
+            )
             setattr(linear, name, nn.Parameter(own, getattr(layer, name).requires_grad))
-    return linear
+    return linear.train(layer.training)
 
 
 def _named(activation: nn.Module) -> nn.Module:
     """Torch's module for the same function, if it is one that stacked experts run fast."""
     x = _samples()
-    out = _probe(activation, x)
+    out = _output_of(activation, x)
     for named in activations.NAMED.values():
         if out is not None and torch.allclose(out, named.function(x), rtol=1e-9, atol=1e-9):
             return named.module()

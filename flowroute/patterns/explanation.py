@@ -10,6 +10,7 @@ from .goals import Move, Mover
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import by_site
+from .owners import REACHED
 from .search import Found, fault_of
 from .sites import Model, Site
 
@@ -37,6 +38,8 @@ def explain(
     for match in matches:
         if node in match.nodes:
             return f"The pattern matches at {node!r}: {match}."
+    if any(node in match.nodes for match in model.reached):
+        return f"No match at {node!r}. It fits, but {REACHED}."
     return f"No match at {node!r}. {_Inquiry(*nodes[node], pattern).reason(matches)}."
 
 

@@ -15,7 +15,8 @@ from ..routing.options import keys_of
 from ..routing.switch import Switch
 from .language import any_of, op, seq
 from .matches import Match
-from .rewriting import rewrite
+from .owners import REACHED
+from .rewriting import Rewrite, rewrite
 from .sharing import Left, is_plain, is_shared
 
 _FOLDS_INTO = {
@@ -34,27 +35,30 @@ _LAYER_THEN_NORM = any_of(
 def fold_batch_norm(flow: nn.Module, *, example: Any = None, trace: bool = False) -> int:
     """Fold each BatchNorm into the convolution or linear layer before it, and return how many.
 
-    One that might change a result is left as it is, with a warning that says why.
+    The result is for inference: it has no BatchNorm to follow the batch in training. If a fold
+    might change a result in evaluation, it is left out, and a warning says why.
 
     >>> fold_batch_norm(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).eval())
     1
     """
-    left, seen = Left(), list[Match]()
+    left = Left()
 
     def fold(match: Match) -> nn.Module | None:
-        seen.append(match)
         if obstacle := _obstacle(match):
             left.add(match.nodes[-1], obstacle)
             return None
         return _folded(match["layer"], match["norm"])
 
-    count = rewrite(flow, _LAYER_THEN_NORM, fold, example=example, trace=trace)
-    if not seen and not isinstance(flow, (Flow, nn.Sequential)):
+    with Rewrite(flow, example, trace=trace, training=False) as change:
+        change.replace_matches(_LAYER_THEN_NORM, fold)
+    for match in change.model.reached:
+        left.add(match.nodes[-1], REACHED)
+    if not change.count and not left and not isinstance(flow, (Flow, nn.Sequential)):
         for path, module in flow.named_modules():
             if isinstance(module, tuple(_FOLDS_INTO)):
                 left.add(path, "no graph shows a layer before it. Try from_module(model)")
     left.warn("BatchNorm", "folded")
-    return count
+    return change.count
 
 
 def _obstacle(match: Match) -> str | None:
@@ -66,19 +70,19 @@ def _obstacle(match: Match) -> str | None:
         return "it keeps no running statistics"
     if norm.training:
         return "it is training. Call .eval() first"
-    if is_shared(match, layer):
+    if is_shared(match._site.model, layer):
         return "its layer's weights are used elsewhere"
     if len(match.inputs) != 1:
         return "its layer is called with other arguments than its input"
     # BatchNorm1d scales dimension 1, which is the layer's output only at the usual rank.
-    if isinstance(layer, (nn.Linear, nn.Conv1d, nn.ConvTranspose1d)) or isinstance(
-        norm, nn.SyncBatchNorm
-    ):
+    if layer.weight.ndim <= 3 or isinstance(norm, nn.SyncBatchNorm):
         (spec,), _ = match.shapes
         rank = len(spec.shape) if hasattr(spec, "shape") else None
         if isinstance(layer, nn.Linear) and rank != 2:
             return "its linear layer's input is not known to be 2-D. Declare it, or pass `example=`"
-        if rank not in (None, layer.weight.ndim):
+        if rank is None:
+            return "its layer's input is not known to be a batch. Declare it, or pass `example=`"
+        if rank != layer.weight.ndim:
             return "its layer's input has no batch dimension"
     width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
     return None if norm.num_features == width else "it has another width than its layer"
@@ -130,9 +134,12 @@ def remove_fixed_switches(flow: nn.Module, *, example: Any = None) -> int:
     1
     """
     total = 0
-    while count := rewrite(flow, op(Switch, where=_is_fixed), _chosen_branch, example=example):
-        total += count  # a chosen branch may hold more
-    return total
+    while True:  # a chosen branch may hold more
+        with Rewrite(flow, example) as change:
+            change.replace_matches(op(Switch, where=_is_fixed), _chosen_branch)
+        if not change.count:
+            return total
+        total += change.count
 
 
 def _is_fixed(switch: Switch) -> bool:
@@ -150,7 +157,7 @@ def _chosen_branch(match: Match) -> nn.Module | None:
         return None
     branch: nn.Module = switch.branches[index if index in keys else keys[index]]
     keywords = [slot for slot in match.inputs if isinstance(slot, str)]
-    if match._site.form == "apart" and (switch.per_row or switch.whole):
+    if match._site.form == "lone" and (switch.per_row or switch.whole):
         return None  # we can't see which of them it is called with
     taken = [keyword for keyword in keywords if accepts(branch, keyword)]
     if any(takes(branch, keyword) for keyword in keywords if keyword not in taken):

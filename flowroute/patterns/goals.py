@@ -110,7 +110,7 @@ class Mover:
                 continue  # it is matched already
             why = site.objection(op.test, node) or _wrong_ports(op, node)
             if node.name in state.barred:
-                why = why or "feeds an input that the pattern leaves open. See `inside_inputs`"
+                why = why or "leads to an input that the pattern leaves open. See `inside_inputs`"
             if why:
                 self._say(node.name, f"{site.label(node.name)!r} {why}")
                 continue
@@ -205,7 +205,14 @@ class Mover:
         """Those that the match would meet first. To keep all would make every state unique."""
         positions = self.site.positions
         front = max((positions.get(port.owner, -1) for port in live), default=-1) if barred else -1
-        ahead = {name for name in barred if 0 <= positions.get(name, -1) <= front}
+        # What feeds a barred node is barred too, or a path would leave the match and come back.
+        found = [name for name in barred if name in positions and front >= 0]
+        seen = set(found)
+        for name in (name for name in found if positions[name] > front):
+            feeders = {port.owner for port in self.site.wiring.nodes[name].reads} & positions.keys()
+            found += feeders - seen
+            seen |= feeders
+        ahead = {name for name in seen if positions[name] <= front}
         return tuple(sorted(ahead, key=positions.__getitem__)[-_MOST_BARRED:])
 
     def _unified(self, pairs: list[Any], taken: Taken | None) -> dict[int, Term] | None:

@@ -133,7 +133,13 @@ def by_site(
     for site in model.sites:
         if id(site.module) in covered:
             continue
-        matches = [Match(site, pattern, found) for found in Search(site, pattern).matches()]
+        matches: list[Match] = []
+        for found in Search(site, pattern).matches():
+            match = Match(site, pattern, found)
+            is_reached = len(found.taken) > 1 and model.owners.reach_into(
+                site.module, match.modules
+            )
+            (model.reached if is_reached else matches).append(match)
         matches = choose(sorted(matches, key=lambda match: site.positions[match._names[0]]))
         stack = [module for match in matches for module in match.modules]
         while stack:

@@ -1,23 +1,24 @@
 """`rewrite`."""
 
 import contextlib
-import functools
+import inspect
 import itertools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from .._callables import as_module
-from .._torch import apply_to_tensors
+from .._torch import HOOKS, apply_to_tensors, children_of
 from ..errors import FlowError, kind_of, locate, require_number
 from ..flow import names, nesting
-from ..flow.flow import Flow
+from ..flow.comparing import Outputs
+from ..flow.flow import Flow, plan_copies_again, wiring_of
 from ..flow.in_place import may_overwrite_input
-from ..flow.shapes.real import RealPass, why_not_real
-from ..flow.transaction import check_shapes, edit_lock, landing
-from .comparing import require_same
+from ..flow.members import Scope
+from ..flow.transaction import check_shapes, edit_lock
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import Match, by_site
@@ -33,19 +34,22 @@ def rewrite(
     name: str | None = None,
     example: Any = None,
     tolerance: float | None = None,
+    eval_only: bool = False,
     nested: bool = True,
     trace: bool = False,
 ) -> int:
-    """Put one node in the place of each match, all of them or none, and return how many.
+    """Replace each match by one node, and return how many. If one fails, the model stays as it is.
 
     Args:
-        make_module: Gives a module, function or flow for a match, or None to pass. That gets
-            `match.inputs`, and returns `match.outputs`: several as a tuple, or as a flow's outputs.
-            A flow with no nodes only wires its inputs through.
+        make_module: Takes a match, and gives a module, a function or a flow, or None to leave the
+            match. The replacement is called with `match.inputs`, and returns `match.outputs`:
+            several as a tuple, or as a flow's outputs. A flow with no nodes passes its inputs on.
         name: For the new nodes. By default each takes the name of its match's first node.
-        example: As for `find`. The flow's outputs for it must then stay the same.
-        tolerance: How far they may move, as a share of their size.
-        nested, trace: As for `find`. A traced submodule that changes becomes a flow.
+        example: As for `find`. The model's outputs for it must stay the same, in both modes and
+            with gradients on and off.
+        tolerance: How far the outputs may move, as a share of their size.
+        eval_only: Do not switch the model to training mode for that check.
+        nested, trace: As for `find`. A traced submodule is replaced by a flow when it changes.
 
     >>> import torch
     >>> from flowroute import patterns as P
@@ -65,67 +69,217 @@ def rewrite(
         )
     name = None if name is None else names.port_name(name, "a node")
     tolerance = None if tolerance is None else require_number(tolerance, "tolerance")
-    with contextlib.ExitStack() as turns:
-        model = Model(flow, example, nested=nested, trace=trace)
-        # Others' edits wait. Every rewrite takes its turns in one order, so none blocks another.
-        for site in sorted(model.sites, key=lambda site: id(site.flow)):
-            turns.enter_context(edit_lock(site.flow))
-            if site.flow._graph is not site.wiring:
-                raise FlowError("Another thread has just edited the flow. Call rewrite again.")
-        before = None if model.example is None else _outputs(model)
-        maker = _Maker(model, make_module)
-        plan = [(site, found) for site, found in by_site(model, pattern, maker.choose) if found]
-        if plan:
-            _carry_out(
-                model, plan, maker.made, name, functools.partial(_check, model, before, tolerance)
+
+    def make(match: Match) -> nn.Module | None:
+        made = make_module(match)
+        if made is not None:
+            _require_hooks_kept(match, made := as_module(made, "The replacement"))
+        return made  # type: ignore[no-any-return]
+
+    options: dict[str, Any] = {"tolerance": tolerance, "nested": nested, "trace": trace}
+    with Rewrite(flow, example, training=not eval_only, **options) as change:
+        change.replace_matches(pattern, make, name)
+    return change.count
+
+
+def _require_hooks_kept(match: Match, replacement: nn.Module) -> None:
+    def hooks(module: nn.Module) -> set[Any]:
+        """In a form that a deep copy keeps."""
+        tables = (vars(part).get(name) or {} for part in module.modules() for name in HOOKS)
+        found = (getattr(x, "__func__", x) for table in tables for x in table.values())
+        return {x if inspect.isfunction(x) else type(x) for x in found if callable(x)}
+
+    kept = hooks(replacement)
+    for path, module in zip(match.nodes, match.modules, strict=True):
+        if not hooks(module) <= kept:
+            raise FlowError(
+                f"{path!r} has hooks, which would no longer run. Remove them first, register them "
+                "on the replacement, or return None to leave this match."
             )
-    if maker.out_of_reach:
-        said = (
-            f"{maker.out_of_reach[0]} is in the forward of {type(model.root).__name__} itself, "
-            "which can't be changed in place. Rewrite from_module(model), and use that."
-        )
-        if not maker.made:
-            raise FlowError(said)
-        warnings.warn(said, stacklevel=2)
-    return len(maker.made)
 
 
-class _Maker:
-    def __init__(self, model: Model, make_module: Callable[[Match], Any]) -> None:
-        self._make, self._root, self._is_checked = (
-            make_module,
-            model.root,
-            model.example is not None,
-        )
-        self.out_of_reach: list[Match] = []
-        self.made: dict[Match, nn.Module] = {}
-        tensors = [*model.root.parameters(), *model.root.buffers()]
+class Rewrite:
+    """A block that changes a model. At its end the changes are checked, and kept or all undone."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        example: Any,
+        *,
+        tolerance: float | None = None,
+        training: bool = True,
+        dropout: bool = True,
+        **search: Any,
+    ) -> None:
+        """For `training` and `dropout`, see `Outputs`. `search` has the options of `Model`."""
+        self.model, self._search = Model(root, example, **search), search
+        self.count = 0
+        self.changed: list[nn.Module] = []  # the modules whose own forward now takes other steps
+        self.out_of_reach: list[Match] = []  # in the root's own forward
+        self._models, self._example, self._tolerance = [self.model], example, tolerance
+        self._comparison = {"training": training, "dropout": dropout}
+        self._made: dict[Match, nn.Module] = {}
+        self._undo = contextlib.ExitStack()
+        tensors = [*root.parameters(), *root.buffers()]
         grads = [x.grad for x in tensors if x.is_leaf and x.grad is not None]
-        self._old = {id(x) for x in (*tensors, *grads, *model.root.modules())}
+        self._old = {id(x): x for x in (*tensors, *grads, *root.modules())}
 
-    def choose(self, matches: list[Match]) -> list[Match]:
-        if matches and matches[0]._site.form == "trace" and matches[0]._site.module is self._root:
-            self.out_of_reach = matches
+    def __enter__(self) -> Self:
+        model = self.model
+        with contextlib.ExitStack() as locks:
+            # Every rewrite takes its locks in one order, so that none blocks another.
+            for site in sorted(model.sites, key=lambda site: id(site.flow)):
+                locks.enter_context(edit_lock(site.flow))
+                if wiring_of(site.flow) is not site.wiring:
+                    raise FlowError("Another thread has just edited the flow. Call rewrite again.")
+            self._before = model.example and Outputs(model.root, model.example, **self._comparison)
+            self._locks = locks.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._locks, self._undo:
+            if error is None:
+                self._check()
+                self._report_out_of_reach()
+                self._undo.pop_all()
+
+    def replace_matches(
+        self, pattern: Pattern, make: Callable[[Match], nn.Module | None], name: str | None = None
+    ) -> None:
+        def choose(matches: list[Match]) -> list[Match]:
+            return self._choose(matches, make, name)
+
+        plan = [(site, found) for site, found in by_site(self.model, pattern, choose) if found]
+        for site, _ in plan:  # a flow that stands for a module holds its children too
+            for holder in () if site.form == "flow" else _with_scopes(site.flow):
+                for key, child in children_of(holder).items():
+                    self.model.owners.holders.setdefault(id(child), []).append((holder, key))
+        for site, matches in reversed(plan):  # inner ones first, as a trace replaces its module
+            self._keep_state(site.flow)
+            splice(site, {match: self._made[match] for match in matches}, name)
+            self._write_back(site)
+            self.count += len(matches)
+
+    def look_again(self) -> Model:
+        """The model as it is now, without the traces."""
+        self._search["trace"] = False
+        self.model = Model(self.model.root, self._example, **self._search)
+        self._models.append(self.model)
+        return self.model
+
+    def assign(self, module: nn.Module, name: str, value: Any) -> None:
+        self._keep_state(module)
+        setattr(module, name, value)
+
+    def replace_by_flow(self, module: nn.Module, flow: Flow) -> None:
+        """Wherever the module stands. Its owner may still read `mlp.hidden_size`."""
+        vars(flow).update({k: x for k, x in vars(module).items() if not hasattr(flow, k)})
+        flow.training = module.training
+        for holder, name in self.model.owners.holders[id(module)]:
+            self._undo.callback(children_of(holder).update, {name: children_of(holder)[name]})
+            children_of(holder)[name] = flow
+        self.changed.append(module)
+
+    def _write_back(self, site: Site) -> None:
+        """Make the module what its flow has been edited into."""
+        if site.form == "trace":
+            self.replace_by_flow(site.module, site.flow)
+        elif site.form != "flow":
+            # Every layer keeps its key and its position, which others may count on.
+            blank = {name: nn.Identity().train(site.module.training) for name in site.wiring.nodes}
+            self._keep_state(site.module)
+            children_of(site.module).update(blank | children_of(site.flow))
+            self.changed.append(site.module)
+
+    def _keep_state(self, module: nn.Module) -> None:
+        for table in (vars(module), children_of(module)):
+            self._undo.callback(_restore, table, dict(table))
+
+    def _check(self) -> None:
+        if not self.count:
+            return
+        root = self.model.root
+        if any(map(may_overwrite_input, self._made.values())):  # the flows around have to know
+            for flow in (module for module in root.modules() if isinstance(module, Flow)):
+                self._keep_state(flow)
+                plan_copies_again(flow)
+        try:
+            extent = nesting.check(root)
+            for site in self.model.sites:
+                if site.form == "flow":
+                    check_shapes(site.flow, extent)
+            for model in self._models:
+                model.owners.require_unchanged(self.changed)
+            self._require_same_outputs()
+        except Exception as error:
+            if self._made:
+                locate(error, replacement_of(*self._made))
+            raise
+
+    def _require_same_outputs(self) -> None:
+        try:
+            if self._before:
+                self._before.require_same(self.model.root, self._tolerance)
+        except FlowError as error:
+            raise FlowError(
+                f"The outputs changed, so nothing was rewritten: {error}. Correct the replacement, "
+                "or raise `tolerance`. If it is meant for inference only, call .eval() and pass "
+                "eval_only=True."
+            ) from error
+
+    def _report_out_of_reach(self) -> None:
+        root = self.model.root
+        gone = self._old.keys() - set(map(id, root.modules()))
+        for match in (x for x in self.out_of_reach if id(x.modules[0]) not in gone):
+            said = (
+                f"{match} is in the forward of {type(root).__name__} itself, which can't be "
+                "changed in place. Rewrite from_module(model), and use that."
+            )
+            if not self.count:
+                raise FlowError(said)
+            return warnings.warn(said, stacklevel=4)
+
+    def _choose(
+        self, matches: list[Match], make: Callable[[Match], nn.Module | None], name: str | None
+    ) -> list[Match]:
+        site = matches[0]._site if matches else None
+        if site is None or (site.form == "trace" and site.module is self.model.root):
+            self.out_of_reach += matches
             return []
         contraction = Contraction(matches)
         for match in matches:
-            if contraction.makes_cycle(match) or contraction.straddles_effect(match):
-                continue
             try:
-                made = self._make(match)
-                if made is not None:
-                    self.made[match] = self._fitted(as_module(made, "The replacement"), match)
-                    contraction.add(match)
+                made = None if contraction.makes_cycle(match) else make(match)
+                if made is None:
+                    continue
+                # Where the old names are gone, an owner that reaches in fails, and is not misled.
+                keeps_names = site.has_slots or name is None
+                if len(match._names) > 1 and keeps_names and self.model.example is None:
+                    self._require_traced_around(site)
+                self._made[match] = self._fitted(made, match)
+                contraction.add(match)
             except Exception as error:
                 locate(error, replacement_of(match))
                 raise
-        return [match for match in matches if match in self.made]
+        return [match for match in matches if match in self._made]
+
+    def _require_traced_around(self, site: Site) -> None:
+        for owner in self.model.owners.untraceable_around(site.module):
+            name = type(owner).__name__
+            raise FlowError(
+                f"{name} has code that can't be traced. It might use the layers of {site.path!r} "
+                "one by one, which the rewrite would change. Pass `example=`, so that a run can "
+                f"tell. Or, if {name} only calls {site.path!r} as a whole, pass that module."
+            )
 
     def _fitted(self, module: nn.Module, match: Match) -> nn.Module:
         """What is new in it takes the mode, device and type that the matched modules agree on."""
+        root = self.model.root
         nesting.check(module, inside=match._site.module)
         writers = [name for name in match._names if match._site.wiring.nodes[name].has_effect]
-        if writers and not self._is_checked and not may_overwrite_input(module):
+        if writers and self.model.example is None and not may_overwrite_input(module):
             raise FlowError(
                 f"Node {writers[0]!r} works in place on a value that others read. Replace it with "
                 "a module that has inplace=True, or pass `example=` to check the result."
@@ -134,9 +288,7 @@ class _Maker:
         for part in module.modules() if len(modes) == 1 else ():
             part.training = part.training if id(part) in self._old else match.modules[0].training
         own = [x for old in match.modules for x in old.parameters() if x.is_floating_point()]
-        around = itertools.chain(
-            match._site.module.parameters(), self._root.parameters(), self._root.buffers()
-        )
+        around = itertools.chain(match._site.module.parameters(), root.parameters(), root.buffers())
         like = own or list(itertools.islice((x for x in around if x.is_floating_point()), 1))
         device, dtype = (_the_one({getattr(x, name) for x in like}) for name in ("device", "dtype"))
 
@@ -152,48 +304,13 @@ def _the_one(values: set[Any]) -> Any:
     return next(iter(values)) if len(values) == 1 else None
 
 
-def _carry_out(
-    model: Model,
-    plan: list[tuple[Site, list[Match]]],
-    made: dict[Match, nn.Module],
-    name: str | None,
-    check: Callable[[], None],
-) -> None:
-    with landing, contextlib.ExitStack() as undo:
-        for site, matches in reversed(plan):  # inner ones first, as a trace may replace its module
-            undo.callback(_restore, site.flow, dict(vars(site.flow)))
-            splice(site, {match: made[match] for match in matches}, name)
-            site.write_back(undo)
-        if any(map(may_overwrite_input, made.values())):  # the flows around it have to know
-            for flow in (module for module in model.root.modules() if isinstance(module, Flow)):
-                undo.callback(_restore, flow, dict(vars(flow)))
-                flow._plan_copies(spare_inputs=True)
-        try:
-            check()
-        except Exception as error:
-            locate(error, replacement_of(*made))
-            raise
-        undo.pop_all()
+def _restore(table: dict[str, Any], before: dict[str, Any]) -> None:
+    table.update(before)
+    for name in table.keys() - before.keys():
+        del table[name]
 
 
-def _restore(flow: Flow, state: dict[str, Any]) -> None:
-    vars(flow).update(state)
-    for name in vars(flow).keys() - state.keys():
-        del vars(flow)[name]
-
-
-def _check(model: Model, before: Any, tolerance: float | None) -> None:
-    extent = nesting.check(model.root)
-    for site in model.sites:
-        if site.form == "flow":
-            check_shapes(site.flow, extent)
-    if model.example is not None:
-        require_same(before, _outputs(model), tolerance)
-
-
-def _outputs(model: Model) -> Any:
-    if obstacle := why_not_real(model.root, model.example):
-        raise FlowError(f"The outputs can't be compared: {obstacle}.")
-    assert model.example is not None
-    with nesting.room_to_watch(nesting.require_inspectable(model.root)):
-        return RealPass(model.root, model.example, ()).call()
+def _with_scopes(holder: nn.Module) -> Iterator[nn.Module]:
+    yield holder
+    for child in children_of(holder).values():
+        yield from _with_scopes(child) if isinstance(child, Scope) else ()

@@ -60,7 +60,7 @@ def fault_of(found: Found, site: Site) -> str | None:
                 return (
                     f"an input of the pattern would be {site.label(port)!r}, from inside the match"
                 )
-    return None
+    return site.why_not_one_node(by_node)
 
 
 class Search:

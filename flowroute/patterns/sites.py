@@ -1,40 +1,39 @@
-"""The graphs in a model that a pattern is matched in, and putting a changed one back.
+"""The graphs in a model that a pattern is matched in.
 
 A flow is one. Other modules are seen through a flow that is made for the purpose: a Sequential as a
 chain, the branches of a switch as lone nodes, and on request any module as its trace.
 """
 
-import contextlib
 import functools
-import inspect
 import itertools
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._kinds import is_kind
+from .._kinds import is_kind, operation_of
 from .._paths import below
 from .._torch import children_of, unwrap
+from .._traced import Call
 from ..errors import FlowError, kind_of
 from ..flow import nesting
-from ..flow.flow import Flow
-from ..flow.members import Scope, module_at
+from ..flow.comparing import as_example
+from ..flow.flow import Flow, flow_over, wiring_of
+from ..flow.members import Scope, holder_of, member_at, module_at
 from ..flow.names import kind_name
 from ..flow.shapes.inference import ShapeInference
-from ..flow.tracing.convert import from_module, must_stay_whole
+from ..flow.tracing._private import keyword_only_defaults
+from ..flow.tracing.convert import is_replaceable
 from ..graph.rewiring import OUTPUTS, TAGS
 from ..graph.wiring import Input, Node, Port, Slot, Wiring
-from ..routing.gate import Gate
-from ..routing.stepwise import Stepwise
+from ..routing.routed import Routed
 from ..routing.streams import flatten
 from ..routing.switch import Switch
-from .habits import asks_about_values, uses_of
 from .kinds import Test
+from .owners import Owners
 
-Example = tuple[tuple[Any, ...], dict[str, Any]]
-Form = Literal["flow", "chain", "apart", "trace"]
+Form = Literal["flow", "chain", "lone", "trace"]
 
 
 class Site:
@@ -42,7 +41,7 @@ class Site:
         self, model: "Model", module: nn.Module, flow: Flow, form: Form, path: str
     ) -> None:
         self.model, self.module, self.flow, self.form, self.path = model, module, flow, form, path
-        self.wiring: Wiring = flow._graph
+        self.wiring = wiring_of(flow)
         self._children = children_of(flow)
         self._objections: dict[tuple[Test, str], str | None] = {}
         self.positions = {node.name: number for number, node in enumerate(self.wiring.order)}
@@ -52,11 +51,12 @@ class Site:
         uses += [(port, TAGS, name) for name, port in self.wiring.tags.items()]
         for port, user, slot in uses:
             self._uses.setdefault(port, []).append((user, slot))
+        self._writes_before = [0, *itertools.accumulate(x.has_effect for x in self.wiring.order)]
 
     @property
     def has_slots(self) -> bool:
         """Whether its nodes are the fixed places of a container, which can't come or go."""
-        return self.form in ("chain", "apart")
+        return self.form in ("chain", "lone")
 
     def uses(self, port: Port) -> list[tuple[str, Slot]]:
         return self._uses.get(port, [])
@@ -87,6 +87,8 @@ class Site:
         module = self.module_of(node.name)
         if test.kinds and not is_kind(module, test.kinds):
             return f"is {kind_name(module)}, where the pattern needs {test.describe()}"
+        for keyword in _modifiers(module) if test.kinds and not test.where else ():
+            return f"is called with {keyword}=, which only an op with a `where` predicate matches"
         for number, predicate in enumerate(test.where):
             if not predicate(unwrap(module)):
                 return f"fails `where` predicate {number} of its op"
@@ -99,6 +101,24 @@ class Site:
                     return f"fails `shapes` predicate {number} of its op, with {specs[0]}"
         return None
 
+    def why_not_one_node(self, names: Collection[str]) -> str | None:
+        """Why no single node could take the place of these."""
+        first, last = (end(map(self.positions.__getitem__, names)) for end in (min, max))
+        if last - first < len(names):  # they run one after the other
+            return None
+        if self._writes_before[last + 1] > self._writes_before[first]:
+            return "other nodes run between its own, and a write in place makes their order matter"
+        followers, seen = self.wiring.followers, set[str]()
+        stack = [x for name in names for x in followers.get(name, []) if x not in names]
+        while stack:
+            name = stack.pop()
+            if name in names:
+                return f"a path leaves the match, and comes back into it at {self.label(name)!r}"
+            if name not in seen and self.positions[name] < last:
+                seen.add(name)
+                stack += followers.get(name, [])
+        return None
+
     def leak(self, port: Port, user: str, slot: Slot) -> str:
         where = {OUTPUTS: "an output", TAGS: f"the tag {slot!r}"}.get(user)
         if where is not None:
@@ -108,89 +128,79 @@ class Site:
             "pattern does not tie it. See `outside_uses` and `inside_inputs`"
         )
 
-    def write_back(self, undo: contextlib.ExitStack) -> None:
-        """Make the module what its flow has been edited into."""
-        if self.form == "trace":
-            # Its owner may read `mlp.hidden_size`.
-            plain = {k: x for k, x in vars(self.module).items() if not hasattr(self.flow, k)}
-            vars(self.flow).update(plain)
-            for holder, name in self.model.holders[id(self.module)]:
-                _update(undo, children_of(holder), {name: self.flow})
-        elif self.form != "flow":
-            # Every layer keeps its key and its position, which others may count on.
-            blank = {name: nn.Identity().train(self.module.training) for name in self.wiring.nodes}
-            children = children_of(self.module) | blank | children_of(self.flow)
-            _update(undo, vars(self.module), {"_modules": children})
 
-
-def _update(undo: contextlib.ExitStack, table: dict[str, Any], new: dict[str, Any]) -> None:
-    undo.callback(table.update, {key: table[key] for key in new})
-    table.update(new)
+def _modifiers(module: nn.Module) -> Iterator[str]:
+    """The keywords that make a call another operation than its name says, as `alpha=` does."""
+    function = getattr(module, "function", None)
+    kwargs = module.kwargs if isinstance(module, Call) else getattr(function, "keywords", {})
+    defaults = keyword_only_defaults(operation_of(module) or "") if kwargs else {}
+    for name in kwargs.keys() & defaults.keys():
+        if isinstance(kwargs[name], Tensor) or kwargs[name] != defaults[name]:
+            yield name
 
 
 class Model:
     """A module, with the example and the options of one search."""
 
-    def __init__(self, root: nn.Module, example: Any, *, nested: bool, trace: bool) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        example: Any,
+        *,
+        nested: bool = True,
+        trace: bool | Callable[[nn.Module], bool] = False,
+        trusted: str | None = None,
+    ) -> None:
+        """`trace` may choose the modules to trace. For `trusted`, see `Owners`."""
         if not isinstance(root, nn.Module):
             raise FlowError(f"The flow is {kind_of(root)}. Pass a Flow, or a module.")
         nesting.check(root)
-        self.root, self.example = unwrap(root), _as_call(example)
+        self.root, self.example = unwrap(root), None if example is None else as_example(example)
+        self.owners = Owners(self.root, nested, trusted)
         self.sites: list[Site] = []  # each before those inside it
-        self.holders: dict[int, list[tuple[nn.Module, str]]] = {id(self.root): []}
-        self._trace = trace
-        modules = list(self._walk(self.root, "", nested, is_branch_list=False))
-        uses = {
-            id(x): set().union(*(uses_of(*at) for at in self.holders[id(x)])) for x, _, _ in modules
-        }
-        for module, path, is_branch_list in modules:
-            view = self._view(module, is_branch_list, uses[id(module)])
-            if view is not None:
-                form, flow = view
-                self.sites.append(Site(self, module, flow, form, path))
-                for holder in () if form == "flow" else _with_scopes(flow):  # it holds them too
-                    for name, child in children_of(holder).items():
-                        self.holders.setdefault(id(child), []).append((holder, name))
-
-    def _walk(
-        self, module: nn.Module, path: str, nested: bool, is_branch_list: bool
-    ) -> Iterator[tuple[nn.Module, str, bool]]:
-        yield module, path, is_branch_list
-        for name, child in children_of(module).items() if nested else ():
-            if child is None:
-                continue
-            holder, key = module, name
-            while unwrap(child) is not child:  # it lives in its wrapper
-                holder, (key, child) = child, next(iter(children_of(child).items()))
-            is_new = id(child) not in self.holders
-            self.holders.setdefault(id(child), []).append((holder, key))
-            if is_new:
-                holds_parts = isinstance(module, (Switch, Gate, Stepwise))
-                is_list = holds_parts and isinstance(child, (nn.ModuleList, nn.ModuleDict))
-                yield from self._walk(child, below(path, name), nested, is_list)
+        self.reached: list[Any] = []  # the matches that were passed over for their owner's sake
+        parts: dict[int, set[str]] = {}  # the names of routed modules' parts, by their holder
+        for module in self.owners.modules:
+            for path in module.called_parts() if isinstance(module, Routed) else ():
+                holder, name = holder_of(module, path)
+                parts.setdefault(id(holder), set()).add(name)
+            if view := self._view(
+                module, parts.get(id(module), set()), trace(module) if callable(trace) else trace
+            ):
+                self.sites.append(Site(self, module, *view, self.owners.paths[id(module)]))
 
     def _view(
-        self, module: nn.Module, is_branch_list: bool, uses: set[str]
-    ) -> tuple[Form, Flow] | None:
-        """`uses` is what its owners do with it besides calling it."""
+        self, module: nn.Module, parts: set[str], may_trace: bool
+    ) -> tuple[Flow, Form] | None:
+        """`parts` are the children that a routed module calls."""
         children = {name: x for name, x in children_of(module).items() if x is not None}
         if isinstance(module, Flow):
-            return "flow", module
+            return module, "flow"
         if isinstance(module, Scope):
             return None
-        if type(module).forward is nn.Sequential.forward and not uses:
-            return "chain", _flow_of(children, module.training, is_chain=True)
-        may_trace = self._trace and uses - {""} <= vars(module).keys()
-        if may_trace and (traced := shallow_trace(module)) is not None:
-            return "trace", traced
-        # A switch is called and nothing else, wherever it stands, and so is a part of one.
-        bodies = ["body"] if isinstance(module, Stepwise) else []
-        parts = {
-            k: x
-            for k, x in children.items()
-            if is_branch_list or isinstance(x, Switch) or k in bodies
-        }
-        return ("apart", _flow_of(parts, module.training, is_chain=False)) if parts else None
+        if type(module).forward is nn.Sequential.forward:
+            return _flow_of(children, module.training, is_chain=True), "chain"
+        trace = (
+            self.owners.trace_of(module)
+            if may_trace and children and is_replaceable(module)
+            else None
+        )
+        if trace is not None and (flow := trace.flow()) is not None:
+            return flow, "trace"
+        # A switch is called and nothing else, wherever it stands.
+        lone = {k: x for k, x in children.items() if k in parts or isinstance(x, Switch)}
+        return (_flow_of(lone, module.training, is_chain=False), "lone") if lone else None
+
+    @functools.cached_property
+    def uses(self) -> Counter[int]:
+        """How often the model refers to each module and parameter, by its id."""
+        uses = Counter[int]()
+        for module in self.root.modules():
+            uses.update(map(id, [*children_of(module).values(), *module.parameters(False)]))
+        for site in self.sites:  # a traced model's second calls, and its reads of weights
+            paths = [node.alias_of for node in site.wiring.order if node.alias_of]
+            uses.update(id(member_at(site.flow, x)) for x in (*paths, *site.wiring.values.values()))
+        return uses
 
     @functools.cached_property
     def specs(self) -> Mapping[str, Any]:
@@ -212,42 +222,12 @@ class Model:
             path, module = stack.pop()
             places.setdefault(id(module), []).append(path)
             children = children_of(module)
-            nodes = module._graph.order if isinstance(module, Flow) else []
+            nodes = wiring_of(module).order if isinstance(module, Flow) else []
             again = [(n.name, module_at(children, n.path)) for n in nodes if n.alias_of]
             stack += [
                 (below(path, k), unwrap(x)) for k, x in (*children.items(), *again) if x is not None
             ]
         return places
-
-
-def _with_scopes(holder: nn.Module) -> Iterator[nn.Module]:
-    yield holder
-    for child in children_of(holder).values():
-        yield from _with_scopes(child) if isinstance(child, Scope) else ()
-
-
-def shallow_trace(module: nn.Module) -> Flow | None:
-    """A module's own forward as a flow, with its children whole. None if that loses anything."""
-    has_forward = type(module).forward not in (nn.Module.forward, nn.Sequential.forward)
-    if must_stay_whole(module) or not has_forward or not children_of(module):
-        return None
-    if _has_open_signature(module) or asks_about_values(module):
-        return None
-    lists = (nn.ModuleList, nn.ModuleDict)
-    parts = [path for path, x in module.named_modules() if path and not isinstance(x, lists)]
-    try:
-        with warnings.catch_warnings(record=True) as losses:
-            warnings.simplefilter("always")
-            flow = from_module(module, keep=parts)
-    except FlowError:
-        return None
-    return None if losses else flow
-
-
-def _has_open_signature(module: nn.Module) -> bool:
-    """Its callers may pass what a flow would not take."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    return any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 
 def _flow_of(children: dict[str, nn.Module], training: bool, is_chain: bool) -> Flow:
@@ -259,17 +239,4 @@ def _flow_of(children: dict[str, nn.Module], training: bool, is_chain: bool) -> 
     nodes = {name: Node(name, (Port(feed),)) for name, feed in zip(children, feeds, strict=False)}
     ends: dict[str, Any] = {"stream": Port(feeds[-1])}
     ends = ends if is_chain else {"outputs": {name: Port(name) for name in children}}
-    flow = Flow()
-    vars(flow).update(_modules=dict(children), training=training)
-    flow._graph = Wiring({name: Input(name) for name in inputs}, {}, nodes, **ends)
-    flow._plan_copies()
-    return flow
-
-
-def _as_call(example: Any) -> Example | None:
-    """A tuple is the arguments of a call, a dict its keywords, and anything else its one input."""
-    if example is None:
-        return None
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    return (example if type(example) is tuple else (example,)), {}
+    return flow_over(Wiring({x: Input(x) for x in inputs}, {}, nodes, **ends), children, training)

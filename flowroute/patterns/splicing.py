@@ -1,8 +1,8 @@
 """Putting one node in the place of a match, with all of its edges."""
 
 import functools
-import itertools
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -11,10 +11,9 @@ from .._torch import unwrap
 from ..errors import FlowError, count_of, locate
 from ..flow import names, signatures
 from ..flow.builder import FlowBuilder
-from ..flow.editor import Editor
-from ..flow.flow import Flow
+from ..flow.editor import Editor, feeds_of, is_name_taken, replace_nodes
+from ..flow.flow import Flow, wiring_of
 from ..flow.in_place import returns_new_tensor
-from ..flow.members import MISSING, member_at
 from ..flow.transaction import commit
 from ..graph.wiring import Node, Port
 from .matches import Match
@@ -30,8 +29,6 @@ class Contraction:
         self._groups: dict[str, Match] = {}
         # A path back into a match stays within the run of matches that interleave with it.
         self._horizons: dict[Match, list[int]] = {}
-        order = matches[0]._site.wiring.order if matches else []
-        self._effects_before = [0, *itertools.accumulate(node.has_effect for node in order)]
         horizon = [-1]
         for match in matches:
             first, last = (match._site.positions[match._names[end]] for end in (0, -1))
@@ -42,14 +39,8 @@ class Contraction:
     def add(self, match: Match) -> None:
         self._groups |= dict.fromkeys(match._names, match)
 
-    def straddles_effect(self, match: Match) -> bool:
-        """Whether other nodes run amid it, where a write in place makes their order matter."""
-        first, last = (match._site.positions[match._names[end]] for end in (0, -1))
-        is_interrupted = last - first >= len(match._names)
-        return is_interrupted and self._effects_before[last + 1] > self._effects_before[first]
-
     def makes_cycle(self, match: Match) -> bool:
-        """Whether a path leaves the match and comes back into it."""
+        """Whether a path would leave the match and come back through an added match."""
         site, inside = match._site, set(match._names)
         followers, seen = site.wiring.followers, set[str]()
         stack = [x for name in inside for x in followers.get(name, []) if x not in inside]
@@ -65,7 +56,7 @@ class Contraction:
 
 
 def splice(site: Site, replacements: Mapping[Match, nn.Module], name: str | None) -> None:
-    """Edit the site's flow. The caller has its turn."""
+    """Edit the site's flow. The caller holds its edit lock."""
     splicer = _Splicer(site, None if site.has_slots else name)
     for match, module in replacements.items():
         try:
@@ -91,9 +82,9 @@ class _Splicer:
         self._suffixes: dict[str, int] = {}
 
     def replace(self, match: Match, module: nn.Module) -> None:
-        graph, old = self.editor._graph, [self._site.wiring.nodes[x] for x in match._names]
+        old = [self._site.wiring.nodes[x] for x in match._names]
         # A match next to this one may have been replaced, and its ports with it.
-        now = {port: graph.feeds[x.name][slot] for x in old for slot, port in x.feeds}
+        now = {port: feeds_of(self.editor, x.name)[slot] for x in old for slot, port in x.feeds}
         args = tuple(self._none if x is None else now.get(x, x) for x in match._args)
         kwargs = tuple((keyword, now[port]) for keyword, port in match._kwargs)
         if len(dict(kwargs)) < len(kwargs):
@@ -105,10 +96,8 @@ class _Splicer:
             module, outputs = FlowBuilder().through(module, outputs=outputs).build(), None
         node = Node(name, args, kwargs, outputs, has_effect=any(x.has_effect for x in old))
         signatures.check(node, module, ())
-        graph.substitute(match._names, node, dict(zip(match._results, node.writes, strict=False)))
-        if is_wire:
-            graph.dissolve(name, _wired_through(module, node))
-        self.editor._exchange(old, None if is_wire else name, module)
+        new = _wired_through(module, node) if is_wire else module
+        replace_nodes(self.editor, match._names, node, new, match._results)
 
     @functools.cached_property
     def _none(self) -> Port:
@@ -127,16 +116,15 @@ class _Splicer:
         )
 
     def _is_taken(self, path: str) -> bool:
-        graph, root = self.editor._graph, self.editor._staging.root
-        return graph.has(path) or member_at(root, path) is not MISSING
+        return is_name_taken(self.editor, path)
 
 
 def _is_wire(module: nn.Module) -> bool:
-    return type(module) is Flow and not module._graph.nodes and not module._graph.values
+    return type(module) is Flow and not wiring_of(module).nodes and not wiring_of(module).values
 
 
-def _wired_through(flow: nn.Module, node: Node) -> list[Port]:
-    wiring = vars(flow)["_graph"]
+def _wired_through(flow: Any, node: Node) -> list[Port]:
+    wiring = wiring_of(flow)
     given = dict(zip(wiring.inputs, node.args, strict=False)) | dict(node.kwargs)
     for port in wiring.results:
         if port.owner not in given:
@@ -148,7 +136,7 @@ def _output_names(match: Match, module: nn.Module) -> tuple[str, ...] | None:
     needed, module = match._results, unwrap(module)
     remedy = f"Return {count_of(len(needed), 'value')}, for {', '.join(map(repr, match.outputs))}."
     if isinstance(module, Flow) and type(module).forward is Flow.forward:
-        wiring = module._graph
+        wiring = wiring_of(module)
         if wiring.outputs or not wiring.results or _is_wire(module):
             if len(wiring.results) != len(needed):
                 raise FlowError(f"It has {count_of(len(wiring.results), 'output')}. {remedy}")

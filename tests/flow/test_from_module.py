@@ -1,10 +1,14 @@
+import builtins
 import collections
+import concurrent.futures
 import copy
 import dataclasses
+import functools
 import math
 import operator
 import pickle
 import random
+import threading
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from einops.layers.torch import Rearrange
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from flowroute import Flow, FlowError, MoE, capture, from_module, record, shapes, summary
 
@@ -261,6 +266,21 @@ def changes_through_attributes(self, x):
     return h.unsqueeze_(0).reshape(shape)
 
 
+def scaled(x):
+    return x / math.log(x.size(-1))
+
+
+@functools.cache
+def cached_range(n):
+    return torch.arange(n)
+
+
+def passes_a_weight_through_no_grad(self, x):
+    with torch.no_grad():
+        bias = self.linear.bias.contiguous()  # the parameter itself, which is still trained
+    return x * bias
+
+
 TRICKY = [
     accumulates,
     reads_a_view_of_a_constant,
@@ -282,6 +302,11 @@ TRICKY = [
     lambda self, x: nn.Softmax(-1)(x) + torch.arange(4),
     lambda self, x: Pair(x, [x + 1, 2]),
     lambda self, x: collections.OrderedDict(a=x, b=-x),
+    lambda self, x: torch.arange(4.0).expand(x.shape[0], -1) + x,
+    lambda self, x: x / math.sqrt(x.shape[1]) + scaled(x),
+    lambda self, x: x + cached_range(4),
+    lambda self, x: x * (x == 0) + (x.ndim < 3),
+    passes_a_weight_through_no_grad,
 ]
 
 
@@ -344,21 +369,63 @@ def retunes_a_layer(self, x):
     return out
 
 
+def stashes(self, x):
+    self.features = x + 1
+    return self.features * 2
+
+
+CALLS = 0
+
+
+def counts_in_a_global(self, x):
+    global CALLS
+    CALLS += 1
+    return -x
+
+
+def swallows_the_refusal(self, x):
+    try:
+        return x * int(self.count)
+    except Exception:
+        return x
+
+
 BEYOND_A_GRAPH = [
     (does_not_cast, "autocast"),
     (lambda self, x: torch.Tensor([0.0] * 4).add_(x[0]), "origin is not known"),
     (enables_gradients, "gradients on"),
     (binarises, "assigns a tensor's 'data'"),
-    (retunes_a_layer, "changes an attribute of '.*relu'"),
+    (retunes_a_layer, "changes .* an attribute of '.*relu'"),
     (lambda self, x: self.linear.eval()(x), "mode"),
-    (lambda self, x: x * self.random.random(), "random numbers of its own"),
+    (lambda self, x: x * self.random.random(), "keeps state between calls, in 'random'"),
     (lambda self, x: x * torch.rand(1, generator=torch.Generator()), "generator"),
-    (remembers, "from one call to the next"),
+    (remembers, "keeps state between calls, in 'last'"),
     (counts_in_python, "keeps state"),
     (casts, "autocast"),
     (lambda self, x: Reversal.apply(self.linear(x)), "autograd.Function"),
-    (lambda self, x: x * random.random(), "random numbers"),
+    (lambda self, x: x * random.random(), "global random state"),
     (lambda self, x: -x if self.count else x, "data of a buffer"),
+    (lambda self, x: -x if random.random() < 1e-9 else x, "global random state"),
+    (stashes, "keeps state between calls, in 'features'"),
+    (counts_in_a_global, "assigns the global 'CALLS'"),
+    (swallows_the_refusal, "data of a buffer"),
+    (lambda self, x: checkpoint(self.linear, x, use_reentrant=False), "checkpoint"),
+    (lambda self, x: -x if torch.is_grad_enabled() else x, "without gradients"),
+    (lambda self, x: -x if torch.is_inference_mode_enabled() else x, "inference mode"),
+    (lambda self, x: -x if torch.is_autocast_enabled("cpu") else x, "under autocast"),
+    (lambda self, x: -x if torch.is_tensor(x) else x, "tests the type"),
+    (lambda self, x: x[0] if isinstance(x, tuple) else x, "tests the type"),
+    (lambda self, x: x.view(-1 if isinstance(x.ndim, int) else 1), "tests the type"),
+    (lambda self, x: -x if type(x) is torch.Tensor else x, "with `type`"),
+    (lambda self, x: -x if hasattr(x, "logits") else x, "with `hasattr`"),
+    (lambda self, x: getattr(x, "logits", x), "with `getattr`"),
+    (lambda self, x: -x if "cuda" in str(x.device) else x, "into text"),
+    (lambda self, x: x * {torch.half: 2}.get(x.dtype, 1), "in a dict"),
+    (lambda self, x: -x if x.dtype is torch.half else x, "is torch.float16"),
+    (lambda self, x: -x if x.grad is None else x, "is None"),
+    (lambda self, x: -x if x.get("mask") is None else x, "is None"),
+    (lambda self, x: -x if x.contiguous() is x else x, "`is` another"),
+    (lambda self, x: -x if x is True else x, "'x' is True"),
 ]
 
 
@@ -370,6 +437,7 @@ def test_what_no_graph_can_say_is_refused_in_the_root_and_kept_whole_below_it(fo
         from_module(part)
     flow = from_module(model_of(lambda self, x: -self.part(x), part=part))
     assert (flow.graph.nodes["part"].module, set(vars(part))) == (part, attributes)
+    assert CALLS == 0
 
 
 def test_hooks_and_overrides_keep_a_submodule_whole():
@@ -383,17 +451,8 @@ def test_hooks_and_overrides_keep_a_submodule_whole():
     assert list(flow.graph.nodes) == ["0", "1"]
     with pytest.raises(FlowError, match="hooks of its own"):
         from_module(hooked)
-    with pytest.warns(UserWarning, match="overrides train"):
+    with pytest.raises(FlowError, match="overrides train"):
         from_module(Frozen(2, 2))
-
-
-def test_a_value_that_the_root_only_stashes_is_left_out_with_a_warning():
-    def forward(self, x):
-        self.features = x + 1
-        return self.features * 2
-
-    with pytest.warns(UserWarning, match="assigns 'features'"):
-        assert from_module(model_of(forward))(1) == 4
 
 
 class Branchy(nn.Module):
@@ -469,19 +528,15 @@ def test_common_idioms_convert_and_pickle_also_under_the_callers_autocast():
     assert_close(pickle.loads(pickle.dumps(flow))(X), model(X))
 
 
-def test_a_forward_that_needs_its_weights_dtype_stays_whole_or_is_frozen_with_a_warning():
+def test_a_forward_that_needs_its_weights_dtype_stays_whole_or_refuses_another_dtype():
     part = tricky(lambda self, x: x + torch.finfo(self.count.dtype).eps)
     assert "part" in from_module(model_of(lambda self, x: self.part(x), part=part)).graph.nodes
-    with pytest.warns(UserWarning, match="dtype and device"):
-        assert_close(from_module(part)(X), part(X))
-
-
-@pytest.mark.parametrize("test", [torch.is_tensor, lambda x: isinstance(x, torch.Tensor)])
-def test_a_test_of_a_values_type_keeps_a_submodule_whole_and_warns_in_the_root(test):
-    part = model_of(lambda self, x: -x if test(x) else x)
-    assert_close(from_module(model_of(lambda self, x: self.part(x), part=part))(X), -X)
-    with pytest.warns(UserWarning, match="tests the type"):
-        from_module(part)
+    flow = from_module(part)
+    with flow.edit() as g:
+        g.prune()
+    assert_close(flow(X), part(X))
+    with pytest.raises(FlowError, match="dtype, which was torch.float32.*now torch.float16"):
+        flow.half()(X)
 
 
 def test_a_size_that_torch_parses_is_no_test_of_a_type_and_an_einops_layer_stays_whole():
@@ -490,3 +545,124 @@ def test_a_size_that_torch_parses_is_no_test_of_a_type_and_an_einops_layer_stays
     )
     flow = from_module(model_of(lambda self, x: self.part(x), part=part))
     assert list(flow.graph.nodes) == ["part.size", "part.arange", "part.add", "part.flip"]
+
+
+def test_an_input_that_is_tested_for_none_needs_no_default_and_one_that_is_compared_stays_simple():
+    model = model_of(lambda self, x, mask: -x if mask is None else x * mask)
+    for mask in (None, X):
+        assert_same(model, from_module(model), X, mask)
+    masked = model_of(lambda self, x, mask: x.masked_fill(mask == 0, 1))
+    assert list(from_module(masked).graph.nodes) == ["eq", "masked_fill"]
+
+
+def test_an_input_that_only_training_needs_may_be_left_out_in_evaluation():
+    def forward(self, x, target=None):
+        if self.training:
+            return x - target.mean()
+        return -x if target is None else x
+
+    flow = from_module(model_of(forward))
+    assert_close([flow(X, X), flow.eval()(X), flow(X, X)], [X - X.mean(), -X, X])
+
+
+def test_inputs_that_are_tested_for_being_one_object_are_refused():
+    with pytest.raises(FlowError, match="if 'q' is 'k'"):
+        from_module(model_of(lambda self, q, k, v: q if q is k else v))
+
+
+class Dropping(nn.Module):
+    def forward(self, x, training=None):
+        return functional.dropout(x, 0.5, self.training if training is None else training)
+
+    def step(self, x):
+        return functional.dropout(x, 0.5, self.training)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.part(x, self.training),
+        lambda self, x: self.part.step(x),
+        lambda self, x: self.part.forward(x),
+        lambda self, x: self.closure(x),
+    ],
+)
+@pytest.mark.parametrize("root_trains", [True, False])
+def test_a_step_follows_the_mode_of_the_module_that_decided_it(forward, root_trains):
+    part = Dropping()
+    model = model_of(forward, part=part, closure=lambda x: part(x))
+    results = []
+    for module in (model, from_module(model)):
+        module.train(root_trains).part.train(not root_trains)
+        torch.manual_seed(1)
+        results.append(module(X))
+    assert_close(*results)
+
+
+def test_a_module_with_its_own_call_runs_that_once():
+    class Doubling(nn.Tanh):
+        def __call__(self, x):
+            return super().__call__(x * 2)
+
+    model = model_of(lambda self, x: self.a(x) * isinstance(self.a, Doubling), a=Doubling())
+    assert_same(model, from_module(model), X)
+
+
+def sign_of(x):
+    return 1 if x.sum() > 0 else -1
+
+
+torch.fx.wrap("sign_of")
+
+
+def test_a_function_under_fx_wrap_is_one_node():
+    flow = from_module(model_of(lambda self, x: x * sign_of(x)))
+    assert (list(flow.graph.nodes), flow(-torch.ones(1)).item()) == (["sign_of", "mul"], 1)
+
+
+@pytest.mark.parametrize("only_in_training", [False, True])
+def test_an_example_shows_what_no_trace_can(only_in_training):
+    def forward(self, x):
+        is_tensor = builtins.type(x) is torch.Tensor
+        return -x if is_tensor and (self.training or not only_in_training) else x
+
+    model = model_of(lambda self, x: self.part(x) + 1, part=model_of(forward)).eval()
+    with pytest.raises(FlowError, match="would differ.*output moved.*`keep=`"):
+        from_module(model, example=X)
+    assert_same(model, from_module(model, keep=["part"], example=X), X)
+
+
+def test_tracing_changes_no_class_and_disturbs_no_other_thread():
+    def snapshot():
+        return [dict(vars(x)) for x in (nn.Module, torch.Tensor, nn.RNNBase, math)], dict(globals())
+
+    before, drawn, barrier = snapshot(), [], threading.Barrier(2, timeout=30)
+
+    class Pause:  # with no attributes, so that the trace does not copy it
+        def __call__(self):
+            if not drawn:
+                barrier.wait()
+                barrier.wait()
+
+    pause = Pause()
+    model = model_of(lambda self, x: pause() or self.a(x) + torch.rand(4), a=nn.Linear(4, 4))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        converted = pool.submit(from_module, model)
+        barrier.wait()
+        try:
+            assert snapshot() == before
+            assert_close(from_module(ResNet()).fc(X).shape, model.a(X)[:, :3].shape)
+            drawn += [random.random(), torch.rand(1).item()]
+        finally:
+            barrier.wait()
+        assert_same(model, converted.result(), X)
+
+
+def test_a_conversion_that_is_interrupted_leaves_torch_as_it_was():
+    def forward(self, x):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        from_module(model_of(forward))
+    assert nn.Linear(4, 2)(X).requires_grad
+    assert not torch.overrides.has_torch_function([X])

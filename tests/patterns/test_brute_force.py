@@ -89,6 +89,12 @@ def is_allowed(end, taken, nodes, result):
             return False
         if read in rules and user not in rules and read != end and not rules[read][1]:
             return False
+    downstream = set()  # of the match, and outside of it
+    for name, (_, reads) in nodes.items():
+        if name in rules and not downstream.isdisjoint(reads):
+            return False
+        if name not in rules and any(read in rules or read in downstream for read in reads):
+            downstream.add(name)
     return bool(rules)
 
 

@@ -1,14 +1,14 @@
+import contextlib
 import copy
 import pickle
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from flowroute import FlowBuilder, FlowError, GroupedMLP, MoE, Switch, from_module, record
+from flowroute import FlowBuilder, FlowError, GroupedMLP, MoE, Switch, from_module
 from flowroute import patterns as P
 from flowroute.routers import FixedRouter, InputRouter, TopKRouter
 
@@ -83,6 +83,7 @@ def conv_norm(conv=None, **options):
         (lambda: conv_norm(nn.Linear(3, 3)).eval(), "not known to be 2-D"),
         (lambda: chain(nn.Linear(3, 3), nn.BatchNorm1d(3), shape=(None, 3, 3)).eval(), "2-D"),
         (lambda: chain(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), shape=(3, 3)).eval(), "no batch"),
+        (lambda: conv_norm().eval(), "not known to be a batch"),
         (lambda: conv_norm(hooked(nn.Conv1d(3, 3, 1))).eval(), "hooks"),
         (
             lambda: conv_norm(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 1))).eval(),
@@ -160,26 +161,6 @@ def test_what_is_no_activation_makes_no_mlp(middle):
         assert P.upcycle(mlp(middle).eval(), 2) == 0
 
 
-@pytest.mark.parametrize("k", [1, 2])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_the_mlps_of_a_transformer_that_cannot_be_traced_are_upcycled(family, k):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(family, vocab_size=20, intermediate_size=24, **sizes)
-    model, ids = (
-        transformers.AutoModelForCausalLM.from_config(config).eval(),
-        torch.randint(20, (2, 5)),
-    )
-    before = model(ids).logits
-    assert P.upcycle(model, 4, k, example={"input_ids": ids}) == 2
-    with record(model) as rec:
-        assert_close(model(ids).logits, before)
-    assert [entry.counts.sum() for entry in rec.values()] == [10 * k] * 2
-    assert all(path.endswith("mlp.moe") for path in rec)
-    activations = [x.activation for x in model.modules() if isinstance(x, GroupedMLP)]
-    assert activations == ["gelu_tanh" if family == "gpt2" else "silu"] * 2
-    assert model.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (2, 7)
-
-
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -195,7 +176,10 @@ def test_a_bad_upcycle_is_named(mistake, message):
         mistake()
 
 
-@pytest.mark.parametrize("make", [mlp, SwiGLU, lambda: chain(*mlp(nn.Tanh()))])
+@pytest.mark.parametrize(
+    "make",
+    [mlp, SwiGLU, lambda: chain(*mlp(nn.Tanh())), lambda: GroupedMLP(4, 6, 1).to_modules()[0]],
+)
 def test_grouped_branches_give_the_same_and_keep_their_names(make):
     builder = FlowBuilder().input("x").input("task")
     flow = builder.switch(InputRouter("task"), {"a": make(), "b": make()}).using("task").build()
@@ -269,26 +253,18 @@ def conv_bn():
             lambda self, x: self.norm(self.conv(x)) * self.conv.weight.sum(), **conv_bn()
         ),
         lambda: model_of(lambda self, x: self.conv(self.norm(self.conv(x))), **conv_bn()),
+        lambda: model_of(
+            lambda self, x: self.net(x) + (self.net[0][0](x) if self.training else 0),
+            net=nn.Sequential(nn.Sequential(*conv_bn().values())),
+        ),
+        lambda: model_of(
+            lambda self, x: self.net(x) + self.net.conv2d(x), net=chain(*conv_bn().values())
+        ),
     ],
 )
 def test_layers_that_their_owner_reaches_for_are_not_folded(make):
     with pytest.warns(UserWarning, match="not folded"):
         assert P.fold_batch_norm(nn.ModuleList([make()]).eval(), trace=True) == 0
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda self, x: self.c(self.b(self.a(x * 2 if isinstance(x, torch.Tensor) else x))),
-        lambda self, x, mask: self.c(self.b(self.a(x if mask is None else x * mask))),
-        lambda self, x, flag=False: self.c(self.b(self.a(-x if flag is True else x))),
-        lambda self, x: self.c(self.b(self.a(x.value if hasattr(x, "value") else x))),
-    ],
-)
-def test_a_forward_that_a_trace_would_freeze_is_not_upcycled(forward):
-    part = model_of(forward, **dict(zip("abc", mlp(), strict=True)))
-    with pytest.warns(UserWarning, match="No MLP"):
-        assert P.upcycle(nn.ModuleList([part]), 2) == 0
 
 
 def test_an_owner_still_reads_the_attributes_of_an_upcycled_part():
@@ -307,3 +283,26 @@ def test_tied_weights_are_not_untied_and_a_dropout_keeps_its_mode():
 
 def test_the_check_draws_the_same_dropout_before_and_after_a_router_is_made():
     assert P.upcycle(nn.Sequential(*mlp(), nn.Dropout()), 4, example=torch.randn(9, 4)) == 1
+
+
+@pytest.mark.parametrize("reaches_in", [False, True])
+def test_under_an_owner_that_cannot_be_traced_only_an_example_can_tell(reaches_in):
+    def forward(self, x):
+        assert x.ndim == 4
+        return self.net(x) + (self.net[0](x) if reaches_in else 0)
+
+    model = trained(model_of(forward, net=nn.Sequential(*conv_bn().values())))
+    x = torch.randn(2, 3, 2, 2)
+    before = model(x)
+    with pytest.raises(FlowError, match="Model has code that can't be traced.*`example=`"):
+        P.fold_batch_norm(model)
+    with pytest.raises(FlowError, match="changed") if reaches_in else contextlib.nullcontext():
+        assert P.fold_batch_norm(model, example=x) == 1
+    assert_close(model(x), before)
+
+
+def test_an_owner_that_asks_what_a_layer_is_gets_the_same_answer_or_a_refusal():
+    model = model_of(lambda self, x: self.net(x) * isinstance(self.net[0], nn.Linear), net=mlp())
+    with pytest.raises(FlowError, match="depends on the class or an attribute"):
+        P.upcycle(model, 2)
+    assert type(model.net[0]) is nn.Linear

@@ -97,11 +97,12 @@ def test_a_node_with_named_outputs_and_keywords_keeps_them():
     assert_close(flow(X, X)["state"], flow.gru(X, X)[1])
 
 
-def test_a_match_that_a_path_leaves_and_comes_back_into_is_passed_over():
+def test_a_match_that_would_make_a_cycle_is_none_and_hides_no_shorter_one():
     flow = FlowBuilder(torch.neg).through(torch.exp).at("neg", "exp").merge("add").build()
-    pattern = P.seq(P.op(torch.neg, outside_uses=True), P.op(torch.add))
-    assert len(P.find(flow, pattern)) == 1
-    assert P.rewrite(flow, pattern, lambda match: lambda x, y: (y - x, -x)) == 0
+    head, tail = P.op(torch.neg, outside_uses=True), P.op(torch.add)
+    assert P.rewrite(flow, P.seq(head, tail), lambda match: lambda x, y: (y - x, -x)) == 0
+    assert "comes back into it at 'add'" in P.explain(flow, P.seq(head, tail), "neg")
+    assert [match.nodes for match in P.find(flow, P.seq(head, P.optional(tail)))] == [["neg"]]
 
 
 def test_of_two_matches_that_would_make_a_cycle_together_one_is_replaced():
@@ -299,3 +300,38 @@ def test_the_number_of_results_is_checked_where_it_can_be_known():
     builder = FlowBuilder().input("x", shape=(None, 2)).through(torch.neg).output("inner")
     with pytest.raises(FlowError, match="<match 'neg', 'exp'>.*result is a Tensor"):
         P.rewrite(builder.through(torch.exp).output("y").build(), LEAKY, lambda match: torch.tanh)
+
+
+@pytest.mark.parametrize(
+    ("kind", "forward", "is_plain"),
+    [
+        (torch.add, lambda self, a, b: torch.add(a, b, alpha=0.1), False),
+        (torch.add, lambda self, a, b: a.add(b, alpha=1), True),
+        (torch.div, lambda self, a, b: a.div(b, rounding_mode="floor"), False),
+        (torch.div, lambda self, a, b: a.div(b, rounding_mode=None), True),
+        (nn.functional.gelu, lambda self, a, b: nn.functional.gelu(a, approximate="tanh"), False),
+        (torch.softmax, lambda self, a, b: a.softmax(dim=-1), True),
+    ],
+)
+def test_a_keyword_that_changes_the_operation_matches_only_an_op_that_asks(kind, forward, is_plain):
+    flow = from_module(model_of(forward))
+    assert len(P.find(flow, P.op(kind))) == is_plain
+    assert len(P.find(flow, P.op(kind, where=lambda call: call.kwargs))) == 1
+
+
+def test_a_hook_is_kept_or_the_rewrite_is_refused():
+    model = nn.Sequential(nn.Sequential(nn.ReLU()))
+    model[0][0].register_forward_hook(lambda *call: call[-1] * 2)
+    for kind in (nn.ReLU, nn.Sequential):
+        with pytest.raises(FlowError, match="has hooks"):
+            P.rewrite(model, P.op(kind), lambda match: nn.ReLU())
+    assert P.rewrite(model, P.op(nn.ReLU), lambda m: copy.deepcopy(m.modules[0]), example=X) == 1
+
+
+def test_the_example_is_checked_in_both_modes_and_with_gradients():
+    flow, dropout = chain(nn.Dropout(), torch.neg).eval(), P.op(nn.Dropout)
+    with pytest.raises(FlowError, match="in training mode.*eval_only=True"):
+        P.rewrite(flow, dropout, lambda match: nn.Identity(), example=X)
+    with pytest.raises(FlowError, match="with gradients on"):
+        P.rewrite(flow, NEG, lambda m: lambda x: x if torch.is_grad_enabled() else -x, example=X)
+    assert P.rewrite(flow, dropout, lambda match: nn.Identity(), example=X, eval_only=True) == 1

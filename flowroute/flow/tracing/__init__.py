@@ -1,1 +1,1 @@
-"""From a model's `forward` to a flow, with `torch.fx`."""
+"""From a model's `forward` to a flow: it runs on proxies, in a copy of the module tree."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,18 +19,19 @@ from ..in_place import AUGMENTED, returns_new_tensor
 from ..members import MISSING, Scope, holder_of, member_at, module_at, prefixes_of
 from . import runtime
 from .steps import Source, Step, Trace
-from .tracer import Model
 
 
 class Assembly:
-    def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
-        self._model, self._draft = model, Draft()
+    def __init__(
+        self, root: nn.Module, stays_whole: Callable[[nn.Module], bool], defaults: dict[str, Any]
+    ) -> None:
+        self._root, self._stays_whole, self._draft = root, stays_whole, Draft()
         self._flow = Flow()
         self._scopes: dict[int, Scope] = {}
-        self._mirror(model.root, self._flow)
-        self._ports: dict[Source | Step, Port] = {}
+        self._mirror(root, self._flow)
+        self._ports: dict[Source | Step | Tensor, Port] = {}
         self._places: dict[int, list[str]] = {}  # each module's paths that no node has yet
-        for path, module in model.root.named_modules(remove_duplicate=False):
+        for path, module in root.named_modules(remove_duplicate=False):
             self._places.setdefault(id(module), []).append(path)
         self._overwriters: list[str] = []
         for name, default in defaults.items():
@@ -50,7 +52,7 @@ class Assembly:
             draft.paths = (self._port(result, ""),)
         self._mark_effects()
         flow = self._flow
-        flow._graph = dataclasses.replace(draft.wiring(), name=type(self._model.root).__name__)
+        flow._graph = dataclasses.replace(draft.wiring(), name=type(self._root).__name__)
         flow._plan_copies()
         return flow
 
@@ -66,7 +68,7 @@ class Assembly:
         vars(scope).update(tables, training=module.training)
         vars(scope).update({k: x for k, x in vars(module).items() if isinstance(x, Tensor)})
         for name, child in children_of(module).items():
-            if child is not None and not self._model.stays_whole(child):
+            if child is not None and not self._stays_whole(child):
                 if id(child) not in self._scopes:
                     self._mirror(child, self._scopes.setdefault(id(child), Scope()))
                 children_of(scope)[name] = self._scopes[id(child)]
@@ -99,7 +101,7 @@ class Assembly:
         ports: list[Port] = []
 
         def argument(value: Any) -> Any:
-            if not isinstance(value, (Source, Step)):
+            if not isinstance(value, (Source, Step, Tensor)):
                 return value
             ports.append(self._port(value, step.scope))
             return Argument(len(ports) - 1)
@@ -114,7 +116,9 @@ class Assembly:
     def _port(self, value: Any, scope: str, hint: str = "constant") -> Port:
         if isinstance(value, Source) and value not in self._ports:
             self._ports[value] = self._source(value)
-        if isinstance(value, (Source, Step)):
+        if isinstance(value, Tensor) and value not in self._ports:
+            self._ports[value] = self._value(self._own("", "constant", value))
+        if isinstance(value, (Source, Step, Tensor)):
             return self._ports[value]
         if isinstance(value, (tuple, list, dict, slice)):
             return self._function_call(Step(runtime.pack, (value,), scope=scope))
@@ -123,8 +127,6 @@ class Assembly:
     def _source(self, source: Source) -> Port:
         if source.kind == "member":
             return self._value(source.name)
-        if source.kind == "constant":
-            return self._value(self._own("", "constant", self._model.constants[source.name]))
         if source.kind == "given":
             return self._function_call(Step(runtime.is_given, (Source("input", source.name),)))
         name = self._own(source.name, "is_training", runtime.Training())
@@ -190,4 +192,4 @@ class Assembly:
 def _overwrites_only_first(module: nn.Module) -> bool:
     if not isinstance(module, Call):
         return False
-    return module.function is not runtime.only_if and "out" not in module.kwargs
+    return module.function not in (runtime.only_if, runtime.no_grad) and "out" not in module.kwargs

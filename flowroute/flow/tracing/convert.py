@@ -1,25 +1,32 @@
 """`from_module`."""
 
+import inspect
 import sys
-import warnings
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._torch import has_hooks, unwrap
+from ..._traced import leaves_of
 from ...errors import FlowError, first_line, kind_of, suggest
 from .. import nesting
+from ..comparing import Outputs, as_example
 from ..flow import Flow
 from .assembly import Assembly
-from .proxies import CannotFollowError
-from .tracer import Model
-from .variants import UntraceableError, Variants, where
+from .runner import UntraceableError
+from .steps import CannotFollowError, Source, Trace, suspects
+from .tree_copy import is_users
+from .variants import trace_all_variants
 
 # A module that overrides one of these does more than its forward shows.
-_BEHAVIOUR = ("train", "eval", "_apply", "__call__", "_load_from_state_dict", "load_state_dict")
-_STORAGE = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_BEHAVIOUR = (
+    *("train", "eval", "_apply", "__call__", "_load_from_state_dict", "load_state_dict"),
+    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -28,15 +35,19 @@ def from_module(
     *,
     keep: Iterable[type[nn.Module] | str] = (),
     inputs: Sequence[str] | None = None,
+    example: Any = None,
 ) -> Flow:
     """A flow that computes what `model` does, with the same parameters at the same paths.
 
-    Torch's layers, flows and switches each become one node, named by its path. Other modules are
-    traced with `torch.fx`, and each call that they make becomes a node.
+    Each of torch's layers, each flow and each switch becomes one node, named by its path. Other
+    modules are traced, and each call that they make becomes a node. A submodule that a graph can't
+    express stays one node. If the model's own `forward` can't be expressed, this raises FlowError.
 
     Args:
         keep: Classes and paths of further modules that are to be one node each.
         inputs: The arguments of `forward` that the flow takes. The others keep their defaults.
+        example: An input, a tuple of inputs or a dict of keywords. The flow must give the model's
+            outputs for it, in both modes and with gradients on and off.
 
     >>> class Block(nn.Module):
     ...     def __init__(self):
@@ -53,55 +64,106 @@ def from_module(
         return model
     nesting.require_inspectable(model)
     _check_root(model)
-    whole, freezes_placement = _Whole(model, keep), False
-    while True:
-        traced = Model(model, whole, freezes_placement)
-        variants = Variants(traced, inputs)
+    whole, defaults = _Whole(model, keep), _defaults(model, inputs)
+    trace = _trace(model, whole, defaults)
+    flow = Assembly(model, whole, defaults).flow(trace)
+    if example is not None:
+        outputs = Outputs(model, as_example(example))
         try:
-            trace = variants.trace()
-            break
+            outputs.require_same(flow)
+        except FlowError as error:
+            raise FlowError(
+                f"The flow would differ from {type(model).__name__} on the example: {error}. "
+                "If a part of the model decides by something that a trace can't see, name that "
+                "part in `keep=`."
+            ) from error
+    return flow
+
+
+class ShallowTrace:
+    """A module's own forward, with all of its submodules whole."""
+
+    def __init__(self, module: nn.Module) -> None:
+        lists = (nn.ModuleList, nn.ModuleDict)
+        parts = [path for path, x in module.named_modules() if path and not isinstance(x, lists)]
+        self._module, self._whole = module, _Whole(module, parts)
+        self._defaults = _defaults(module, None)
+        self._trace = _trace(module, self._whole, self._defaults)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShallowTrace) and not suspects(self._trace, other._trace)
+
+    def members(self) -> list[str]:
+        """The paths of the modules and weights that it uses."""
+        calls = [(step.callee, step.args, step.kwargs) for step in self._trace.steps]
+        sources = (x for x in leaves_of([calls, self._trace.result]) if isinstance(x, Source))
+        return [source.name for source in sources if source.kind == "member"]
+
+    def flow(self) -> Flow | None:
+        """For a module that `is_replaceable`."""
+        try:
+            return Assembly(self._module, self._whole, self._defaults).flow(self._trace)
+        except FlowError:  # one of its names is a flow's own
+            return None
+
+
+def is_replaceable(module: nn.Module) -> bool:
+    """Whether a flow of its trace would lose nothing, and take all that its callers may pass."""
+    if must_stay_whole(module) or not is_users(type(module).forward):
+        return False
+    parameters = inspect.signature(module.forward).parameters.values()
+    return not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
+def shallow_trace(module: nn.Module) -> ShallowTrace | None:
+    """None if the module's forward is torch's or ours, or can't be traced."""
+    try:
+        return ShallowTrace(module) if is_users(type(module).forward) else None
+    except FlowError:
+        return None
+
+
+def _trace(model: nn.Module, whole: "_Whole", defaults: dict[str, Any]) -> Trace:
+    """Try again for as long as there is a module to blame, which then stays whole."""
+    fixes_placement = False
+    while True:
+        try:
+            return trace_all_variants(model, whole, defaults, fixes_placement)
         except CannotFollowError as error:
-            if not whole.add(error.path):
+            if not any(map(whole.add, error.suspects)):
                 raise FlowError(
                     f"{type(model).__name__} can't become a graph: {error}. Move that part of its "
                     "forward into a submodule, which then stays one node, or make all of it one "
-                    "with FlowBuilder(model)."
+                    f"node with FlowBuilder(model).{_advice_on_inputs(defaults)}"
                 ) from None
         except UntraceableError as error:
             # A Sequential needs no tracing, so it converts whatever its layers are.
             layer = next((path for path in error.stack if not _is_sequential(model, path)), "")
-            if whole.add(layer) or (error.is_ours and whole.add(error.stack[-1])):
+            if whole.add(layer) or (error.was_held_back and whole.add(error.stack[-1])):
                 continue
-            if freezes_placement or not error.is_ours:
-                raise _explained(error, model, variants) from error.__cause__
-            freezes_placement = True
-    lost = sorted(variants.lost)
-    lost += ["follows the dtype and device of its weights"] if freezes_placement else []
-    for behaviour in (*lost, *_overrides(model, _BEHAVIOUR)):
-        warnings.warn(f"{type(model).__name__} {behaviour}, and the flow does not.", stacklevel=2)
-    return Assembly(traced, variants.defaults).flow(trace)
+            if fixes_placement or not error.was_held_back:
+                raise _explained(error, model, defaults) from error.__cause__
+            fixes_placement = True
 
 
 class _Whole:
-    """Which modules stay one node."""
+    """Which modules stay one node. So does all that is inside them."""
 
     def __init__(self, model: nn.Module, keep: Iterable[Any]) -> None:
+        self._root, self._ids = model, set[int]()
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._ids = {id(module) for module in self._modules.values() if must_stay_whole(module)}
-        for one in (
-            [keep] if isinstance(keep, (str, type)) or not isinstance(keep, Iterable) else keep
-        ):
+        self._keep(filter(must_stay_whole, model.modules()))
+        is_one = isinstance(keep, (str, type)) or not isinstance(keep, Iterable)
+        for one in [keep] if is_one else keep:
             if isinstance(one, type):
-                self._ids |= {id(x) for x in self._modules.values() if isinstance(x, one)}
+                self._keep(x for x in model.modules() if isinstance(x, one))
             elif isinstance(one, str) and one and one in self._modules:
-                self._ids.add(id(self._modules[one]))
+                self._keep([self._modules[one]])
             else:
                 remedy = suggest(one, filter(None, self._modules)) if isinstance(one, str) else ""
                 raise FlowError(
                     f"`keep` holds {one!r}, which is no class or submodule's path. {remedy}"
                 )
-        self._ids.discard(id(model))
-        self._root = model
 
     def __call__(self, module: nn.Module) -> bool:
         return id(module) in self._ids
@@ -111,11 +173,14 @@ class _Whole:
         module = self._modules[path]
         if module is self._root or self(module):
             return False
-        alike = [
-            x for x in self._modules.values() if type(x) is type(module) and x is not self._root
-        ]
-        self._ids |= set(map(id, [module] if type(module) in _CONTAINERS else alike))
+        alike = [x for x in self._modules.values() if type(x) is type(module)]
+        self._keep([module] if type(module) in _CONTAINERS else alike)
         return True
+
+    def _keep(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            if module is not self._root and not self(module):
+                self._ids.update(map(id, module.modules()))
 
 
 def must_stay_whole(module: nn.Module) -> bool:
@@ -124,7 +189,7 @@ def must_stay_whole(module: nn.Module) -> bool:
         cls.__module__.startswith(("torch.nn", "torch.ao.nn", "einops.")) and cls not in _CONTAINERS
     )
     is_opaque = isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin))
-    does_more = has_hooks(module) or bool(_overrides(module, _BEHAVIOUR + _STORAGE))
+    does_more = has_hooks(module) or bool(_overrides(module)) or "forward" in vars(module)
     return is_layer or _is_ours(module) or is_opaque or does_more or unwrap(module) is not module
 
 
@@ -136,9 +201,11 @@ def _is_ours(module: nn.Module) -> bool:
     )
 
 
-def _overrides(module: nn.Module, methods: Sequence[str]) -> list[str]:
+def _overrides(module: nn.Module) -> list[str]:
     cls = nn.Module if isinstance(module, torch.fx.GraphModule) else type(module)
-    return [f"overrides {m}" for m in methods if getattr(cls, m) is not getattr(nn.Module, m)]
+    return [
+        x for x in _BEHAVIOUR if getattr(cls, x) is not getattr(nn.Module, x) or x in vars(module)
+    ]
 
 
 def _check_root(model: nn.Module) -> None:
@@ -152,31 +219,65 @@ def _check_root(model: nn.Module) -> None:
             f"{name} has hooks of its own, which tracing would leave out. Remove them, and "
             "register them on the flow."
         )
-    for found in _overrides(model, _STORAGE):
+    for method in _overrides(model):
         raise FlowError(
-            f"{name} {found}, so the flow's keys would differ. Convert its submodules instead."
+            f"{name} overrides {method}, and the flow would not. Convert its submodules instead, "
+            "or convert a class without that method."
         )
+
+
+def _defaults(model: nn.Module, chosen: Sequence[str] | None) -> dict[str, Any]:
+    """The flow's inputs, each with its default or Ellipsis."""
+    parameters = inspect.signature(model.forward).parameters
+    named = {k: p for k, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    is_open = len(named) < len(parameters)
+    defaults = {k: ... if p.default is p.empty else p.default for k, p in named.items()}
+    if chosen is None:
+        if is_open and not named:
+            raise FlowError("forward names no inputs. Name them in `inputs=`, as in inputs=['x'].")
+        return defaults
+    if not isinstance(chosen, (list, tuple)):
+        raise FlowError(f"`inputs` is {chosen!r}. Pass a list of forward's arguments.")
+    for name in chosen:
+        if not isinstance(name, str) or (name not in named and not is_open):
+            raise FlowError(f"forward has no argument {name!r}. {suggest(name, named)}")
+    for name, default in defaults.items():
+        if name not in chosen and default is ...:
+            raise FlowError(f"forward needs {name!r}, which has no default. Add it to `inputs`.")
+    extra = dict.fromkeys((name for name in chosen if name not in named), ...)
+    return {name: x for name, x in defaults.items() if name in chosen} | extra
 
 
 def _is_sequential(model: nn.Module, path: str) -> bool:
     return type(model.get_submodule(path)).forward is nn.Sequential.forward
 
 
-def _explained(error: UntraceableError, model: nn.Module, variants: Variants) -> FlowError:
+def _explained(error: UntraceableError, model: nn.Module, defaults: dict[str, Any]) -> FlowError:
     cause, path = error.__cause__, error.stack[-1]
     assert cause is not None
     name = type(model.get_submodule(path)).__name__
-    said = first_line(cause)
     remedy = f"To keep that part as one node, pass keep=[{name}] or keep=[{path!r}]."
     if not path:
         remedy = (
             "To keep that part as one node, move it into a submodule and name that in `keep=`, or "
             "into a function under torch.fx.wrap."
         )
-    if any(default is not ... for default in variants.defaults.values()):
-        remedy += " To fix an argument at its default, list only the others in `inputs=`."
     place = f"{name} at {path!r}" if path else name
     return FlowError(
-        f"torch.fx can't trace {place}. It stopped at {where(cause)} with "
-        f"{type(cause).__name__}: {said}. {remedy}"
+        f"{place} can't be traced. It stopped at {_where(cause)} with {type(cause).__name__}: "
+        f"{first_line(cause)}. {remedy}{_advice_on_inputs(defaults)}"
     )
+
+
+def _advice_on_inputs(defaults: dict[str, Any]) -> str:
+    has_any = any(default is not ... for default in defaults.values())
+    return " To fix an argument at its default, list only the others in `inputs=`." * has_any
+
+
+def _where(error: BaseException) -> str:
+    """The last line of the user's own that ran before `error`."""
+    homes = {Path(torch.__file__).parent, Path(__file__).parents[2]}
+    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = [x for x in frames if homes.isdisjoint(Path(x.filename).parents)] or frames
+    line = f" (`{frames[-1].line}`)" if frames[-1].line else ""
+    return f"{Path(frames[-1].filename).name}:{frames[-1].lineno}{line}"

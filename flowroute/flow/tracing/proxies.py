@@ -1,71 +1,73 @@
-"""The stand-ins for values while a model is traced, mended where fx's own lose something."""
+"""The stand-in for a value while a model is traced."""
 
-import contextlib
+import functools
 import operator
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from ..._traced import name_of
+from ..._traced import Method, name_of
 from ..in_place import AUGMENTED
+from .steps import Source, Step
 
-# fx reads an attribute when its value is first used, by when the tensor may have changed.
-_READ_AT_ONCE = ("shape", "data", "T", "mT", "real", "imag")
-# Torch takes `weight.expand(n, 3)` for a call with one size too many if n is a proxy.
-_TAKE_SIZES = ("expand", "view", "reshape", "repeat", "tile", "new_zeros", "new_ones", "new_empty")
-_ASK_ABOUT_PROXIES = ("torch", "flowroute", *sys.stdlib_module_names)
-
-
-class CannotFollowError(Exception):
-    """The forward of the module at `path` does something that a graph can't say."""
-
-    def __init__(self, path: str, reason: str) -> None:
-        super().__init__(reason)
-        self.path = path
+if TYPE_CHECKING:
+    from .tracer import Tracer
 
 
 class Proxy(fx.Proxy):
-    """fx's own turns `a += b` into `a = a + b`, which hides the change from a's other names."""
+    """fx's proxy, with a step as its node. It reports each question that it can't answer."""
+
+    node: Any
+    tracer: "Tracer"
+
+    def __init__(self, node: Step | Source, tracer: "Tracer") -> None:
+        vars(self).update(node=node, tracer=tracer)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks this when the answer is no, which for a tensor would be wrong."""
-        frame = sys._getframe(1)
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        # Torch's argument parser asks too, and has no frame of its own.
-        is_users = package not in _ASK_ABOUT_PROXIES and "isinstance" in frame.f_code.co_names
-        if is_users or frame.f_code.co_name == "is_tensor":
-            self.tracer.note_type_test()  # type: ignore[attr-defined]
-        return type(self)
+        """`isinstance` asks this before it says no, which for the real value may be wrong."""
+        self.tracer.note_question("it tests the type of a value")
+        return Proxy
+
+    def __repr__(self) -> str:
+        self.tracer.note_question("it turns a value into text")
+        return "Proxy"
+
+    def __hash__(self) -> NoReturn:
+        self.tracer.refuse("it looks a value up in a dict or a set")
 
     def __getattr__(self, name: str) -> Any:
-        if name in _READ_AT_ONCE:
-            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
-        return super().__getattr__(name)
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self.tracer.read_attribute(self, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        read = self.node
+        if type(read) is not Step or read.callee is not getattr:
+            return self.tracer.record(Method("__call__"), (self, *args), kwargs)
+        read.is_method = True
+        return self.tracer.record(Method(read.args[1]), (read.args[0], *args), kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("node", "tracer"):
-            path = self.tracer.stack[-1]  # type: ignore[attr-defined]
-            raise CannotFollowError(path, f"it assigns a tensor's {name!r}")
-        super().__setattr__(name, value)
+        self.tracer.refuse(f"it assigns a tensor's {name!r}")
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
+        self.tracer.record(operator.setitem, (self, index, value), {})
 
 
 def _augmented(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, b: a.tracer.create_proxy("call_function", function, (a, b), {})
+    return lambda a, b: a.tracer.record(function, (a, b), {})
 
 
+# fx turns `a += b` into `a = a + b`, which would hide the change from a's other names.
 for _function in AUGMENTED:
     setattr(Proxy, f"__{_function.__name__}__", _augmented(_function))
 
 
 def is_inplace(function: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a function, or the method of this name, overwrites its first argument or `out`."""
-    name = function if isinstance(function, str) else name_of(function)
+    """Whether a function overwrites its first argument, or `out`."""
+    name = name_of(function)
     if name.startswith("__"):
         return name[2:-2] in ("setitem", *(f.__name__ for f in AUGMENTED))
     is_operator = function in (*AUGMENTED, operator.setitem)
@@ -73,22 +75,15 @@ def is_inplace(function: Any, kwargs: dict[str, Any]) -> bool:
     return is_operator or is_torchs or kwargs.get("inplace") is True or "out" in kwargs
 
 
-@contextlib.contextmanager
-def forgiving() -> Iterator[None]:
-    """Let weights, which stay tensors here, take what they would if they were proxies."""
+# Torch takes `weight.expand(n, 3)` for a call with one argument too many if n is a proxy.
+TAKE_SIZES = ("expand", "view", "reshape", "repeat", "tile", "new_zeros", "new_ones", "new_empty")
 
-    def packing(method: Any) -> Any:
-        def packed(tensor: Tensor, *sizes: Any, **kwargs: Any) -> Any:
-            is_loose = len(sizes) > 1 and any(isinstance(size, fx.Proxy) for size in sizes)
-            return method(tensor, *((sizes,) if is_loose else sizes), **kwargs)
 
-        return packed
+def accept_proxy_sizes(tensor: Tensor) -> None:
+    """Give this one tensor its own methods of those names, which put the sizes in a tuple."""
 
-    with contextlib.ExitStack() as undo:
-        for name in _TAKE_SIZES:
-            setattr(Tensor, name, packing(getattr(Tensor, name)))
-            undo.callback(delattr, Tensor, name)
-        # It only moves memory about, after a look at the weights' device.
-        undo.callback(setattr, nn.RNNBase, "flatten_parameters", nn.RNNBase.flatten_parameters)
-        nn.RNNBase.flatten_parameters = lambda self: None  # type: ignore[method-assign]
-        yield
+    def packed(name: str, *sizes: Any, **kwargs: Any) -> Any:
+        is_loose = len(sizes) > 1 and Proxy in map(type, sizes)
+        return getattr(Tensor, name)(tensor, *((sizes,) if is_loose else sizes), **kwargs)
+
+    vars(tensor).update({name: functools.partial(packed, name) for name in TAKE_SIZES})

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...errors import FlowError
 from ...routing.streams import map_tensors
 
 
@@ -26,6 +27,19 @@ def choose(condition: bool, if_true: Any, if_false: Any) -> Any:
 
 def only_if(condition: bool, wanted: bool, callee: Callable[..., Any], args: Any, kw: Any) -> Any:
     return callee(*args, **kw) if condition == wanted else None
+
+
+def no_grad(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with torch.no_grad():
+        return callee(*args, **kwargs)
+
+
+def require_unchanged(now: Any, traced: Any, name: str) -> None:
+    if now != traced:
+        raise FlowError(
+            f"The model's forward decided on a weight's {name}, which was {traced} when it became "
+            f"a flow, and is now {now}. Change the model first, and then call from_module."
+        )
 
 
 def pack(value: Any) -> Any:

@@ -1,0 +1,126 @@
+"""Whether a trace froze a decision: the model is traced again, and must take the same steps."""
+
+import contextlib
+import dataclasses
+import enum
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..._traced import Method
+from ..in_place import returns_new_tensor
+from .runner import Case, Runner, UntraceableError
+from .steps import CannotFollowError, Source, Step, Trace, steps_in, suspects
+
+# Each pair acts alike under `==` and in arithmetic, so only `is` tells the two apart.
+_LOOKALIKES = ((None, ...), (True, 1), (False, 0))
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
+_LOOKUPS = (operator.getitem, getattr, Method("get"), Method("pop"))
+
+
+@contextlib.contextmanager
+def autocast_flags(enabled: bool = True) -> Iterator[None]:
+    """Unlike `torch.autocast`, this needs no device. The flags belong to this thread."""
+    with contextlib.ExitStack() as undo:
+        for device in ("cpu", "cuda"):
+            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            torch.set_autocast_enabled(device, enabled)
+        yield
+
+
+_CIRCUMSTANCES: dict[str, Callable[[], Any]] = {
+    "from one call to the next": contextlib.nullcontext,
+    "without gradients": torch.no_grad,
+    "in inference mode": torch.inference_mode,
+    "under autocast": autocast_flags,
+}
+
+
+def require_same_everywhere(runner: Runner, case: Case, trace: Trace) -> None:
+    for when, circumstance in _CIRCUMSTANCES.items():
+        with circumstance():
+            _require_same(trace, when, runner, case)
+
+
+def require_same_identities(
+    runner: Runner, case: Case, trace: Trace, values: Mapping[Source, list[Any]]
+) -> None:
+    """A proxy can't notice `is`. `values` has each input, with what it may be compared to."""
+    for a, b in itertools.combinations(values, 2):
+        _require_same(trace, f"if {a.name!r} is {b.name!r}", runner, case.with_value(b, a), {b: a})
+    all_one = dataclasses.replace(case, one_proxy=True)
+    _require_same(trace, "if one value `is` another", runner, all_one)
+    places: list[Any] = [*values.items(), *_results_in_doubt(runner, trace)]
+    for place, candidates in places:
+        for value in candidates:
+            if found := who_tests_for(value, place, runner, case, trace):
+                what = f"the input {place.name!r}" if isinstance(place, Source) else "a value"
+                raise CannotFollowError(f"it tests whether {what} is {value}", *found)
+
+
+def _require_same(
+    trace: Trace, when: str, runner: Runner, case: Case, replaced: Any = None
+) -> None:
+    try:
+        found = suspects(trace, runner.trace(case), replaced)
+    except UntraceableError as error:
+        found = error.stack[-1:]
+    if found:
+        raise CannotFollowError(f"it takes other steps {when}", *found)
+
+
+def markers_like(default: Any) -> list[Any]:
+    """What `is` may compare an input to, besides None."""
+    if isinstance(default, enum.Enum):
+        return list(type(default))
+    return list(_DTYPES) if isinstance(default, torch.dtype) else [True, False]
+
+
+def who_tests_for(
+    value: Any, place: Source | int, runner: Runner, case: Case, trace: Trace
+) -> list[str]:
+    """The suspects, if the model takes other steps when an input or a result is this object."""
+    try:
+        with_value = runner.trace(case.with_value(place, value))
+    except UntraceableError as error:
+        return error.stack[-1:] if error.is_about_proxies else []
+    found = suspects(
+        trace, with_value, {trace.steps[place] if type(place) is int else place: value}
+    )
+    # Python may just have computed with the value, as in `mask == 0`.
+    for lookalike in (other for one, other in _LOOKALIKES if one is value and found):
+        with contextlib.suppress(UntraceableError):
+            other = runner.trace(case.with_value(place, lookalike))
+            return found if suspects(with_value, other, alike=(value, lookalike)) else []
+    return found
+
+
+def _results_in_doubt(runner: Runner, trace: Trace) -> Iterator[tuple[int, list[Any]]]:
+    """The positions of the steps that may give no tensor, each with what it may give."""
+    used = set(steps_in([trace.result, *((x.args, x.kwargs) for x in trace.steps)]))
+    containers: set[Step] = set()  # the steps that may give a tuple, a dict or another object
+    counts, seen = Counter[str](), set()
+    for position, step in enumerate(trace.steps):
+        values: list[Any] = []
+        if isinstance(step.callee, Source):
+            containers.add(step)
+            values = [] if returns_new_tensor(runner.modules[step.callee.name]) else [None]
+        elif step.callee in _LOOKUPS and not step.is_method:
+            holder = step.args[0]
+            is_tensors = step.callee is getattr and hasattr(torch.Tensor, step.args[1])
+            is_input = type(holder) is Source and holder.kind == "input"
+            if not is_tensors and (is_input or (type(holder) is Step and holder in containers)):
+                containers.add(step)
+                values = [None]
+            if step.callee is getattr and step not in used:  # as in `x.dtype is torch.half`
+                values = [None, True, False, *_DTYPES]
+        # Modules of one class run the same code, so one of them stands for all.
+        counts[step.scope] += 1
+        line = type(runner.modules[step.scope]), counts[step.scope]
+        if values and line not in seen:
+            seen.add(line)
+            yield position, values

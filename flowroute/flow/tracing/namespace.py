@@ -1,0 +1,71 @@
+"""The globals that a user's functions see while they are traced. The real ones stay as they are.
+
+A proxy can't answer `math.sqrt(x)` or `type(x)` itself, so those names lead to the tracer here.
+"""
+
+import builtins
+import functools
+import math
+from collections.abc import Callable
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from ..._torch import pytree
+from ._private import is_fx_wrapped
+from .proxies import Proxy
+from .tree_copy import TreeCopy
+
+
+def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With a proxy among its arguments, the call becomes one step."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for leaf in pytree.tree_leaves((args, kwargs)):
+            if type(leaf) is Proxy:
+                return leaf.tracer.record(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _refused(function: Callable[..., Any], n_arguments: int) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == n_arguments and type(args[0]) is Proxy:
+            args[0].tracer.refuse(f"it tests a value with `{function.__name__}`")
+        return function(*args, **kwargs)
+
+    return call
+
+
+_MATH = {
+    name: _recorded(x) if callable(x) else x for name, x in vars(math).items() if name[0] != "_"
+}
+_QUESTIONS: dict[Any, int] = {type: 1, callable: 1, hasattr: 2, getattr: 3}
+_REPLACEMENTS = {
+    id(math): SimpleNamespace(**_MATH),
+    **{id(getattr(math, name)): x for name, x in _MATH.items() if callable(x)},
+    **{id(function): _refused(function, count) for function, count in _QUESTIONS.items()},
+}
+
+
+class Namespace(dict[str, Any]):
+    """Reads go through to the real globals. Writes stay here."""
+
+    def __init__(self, tree: TreeCopy, real: dict[str, Any], packages: set[str]) -> None:
+        """It adds to `packages` the package of each name that is read."""
+        super().__init__({name: x for name, x in real.items() if name.startswith("__")})
+        self._tree, self._real, self._packages = tree, real, packages
+
+    def __missing__(self, name: str) -> Any:
+        value = self._real[name] if name in self._real else vars(builtins)[name]
+        home = type(getattr(value, "__self__", value)).__module__
+        self._packages.add((value.__name__ if type(value) is ModuleType else home).split(".")[0])
+        if is_fx_wrapped(self._real, name):
+            return _recorded(value)
+        if isinstance(value, (FunctionType, dict, list, set)):
+            return self._tree.copy_of(value)
+        return _REPLACEMENTS.get(id(value), self._tree.copy_of(value, depth=0))
+
+    def assigned(self) -> list[str]:
+        return [name for name in self if not name.startswith("__")]

@@ -1,0 +1,90 @@
+"""`group_branches`."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from .._torch import children_of, shallow_copy
+from ..errors import FlowError
+from ..experts.grouped import GroupedMLP
+from ..flow.builder import FlowBuilder
+from ..flow.flow import Flow
+from ..flow.tracing.convert import is_replaceable, shallow_trace
+from ..routing.switch import Switch
+from .dense import MLP, dense_copy
+from .language import op
+from .matches import Match, find
+from .mlp_modules import as_dense, mlp_widths
+from .rewriting import Rewrite
+from .sharing import is_plain, is_shared
+
+
+def group_branches(flow: nn.Module, *, example: Any = None) -> int:
+    """Stack the branches of each switch over MLPs of one shape as a `GroupedMLP`. Return how many.
+
+    The branches keep their names, and their weights are copied.
+
+    >>> from flowroute.routers import TopKRouter
+    >>> mlps = [nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(4)]
+    >>> group_branches(Switch(TopKRouter(8, 4), mlps))
+    1
+    """
+    if isinstance(flow, Switch):  # nothing holds it, so it changes in place
+        holder = FlowBuilder().through(flow, name="switch").build()
+        count = group_branches(holder, example=example)
+        flow.branches = children_of(holder)["switch"].branches
+        return count
+
+    def grouped(match: Match) -> nn.Module | None:
+        switch: Any = match.modules[0]
+        branches = children_of(switch.branches)
+        if is_shared(rewrite.model, switch.branches):
+            return None
+        experts = stacked([_as_mlp(branch) for branch in branches.values()])
+        if experts is None:
+            return None
+        if isinstance(switch.branches, nn.ModuleDict):
+            experts._branch_names = tuple(branches)
+        new = shallow_copy(switch)
+        new.branches = experts.train(switch.training)
+        return new  # type: ignore[no-any-return]
+
+    with Rewrite(flow, example) as rewrite:
+        rewrite.replace_matches(op(Switch, where=_may_be_stacked), grouped)
+    return rewrite.count
+
+
+def _may_be_stacked(switch: Switch) -> bool:
+    is_listed = isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict))
+    is_usual = type(switch)._run is Switch._run and type(switch).run is Switch.run
+    return is_listed and is_usual and switch.combine and is_plain(switch.branches)
+
+
+def _as_mlp(branch: nn.Module) -> nn.Module | None:
+    """An ordinary MLP that computes the same, if the branch is one and nothing more."""
+    if not is_plain(branch):
+        return None
+    is_chain = type(branch).forward in (nn.Sequential.forward, Flow.forward)
+    trace = shallow_trace(branch) if is_replaceable(branch) else None
+    graph = branch if is_chain else None if trace is None else trace.flow()
+    if graph is None:
+        takes_one = len(inspect.signature(branch.forward).parameters) == 1
+        forms = (as_dense(branch, width) for width in mlp_widths(branch) if takes_one)
+        return next((dense.mlp for dense in forms if dense and dense.dropout is None), None)
+    matches = find(graph, MLP, nested=False)
+    if len(matches) != 1 or len(matches[0].inputs) != 1:
+        return None
+    match, wiring = matches[0], matches[0]._site.wiring
+    is_all = len(match.nodes) == len(wiring.nodes) and len(wiring.inputs) == 1 and not wiring.values
+    is_returned = not wiring.outputs and wiring.results == match._results
+    return dense_copy(match) if is_all and is_returned else None
+
+
+def stacked(mlps: list[Any]) -> GroupedMLP | None:
+    if None in mlps:
+        return None
+    try:
+        return GroupedMLP.from_modules(mlps)
+    except FlowError:
+        return None

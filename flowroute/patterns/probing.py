@@ -1,0 +1,147 @@
+"""Running a copy of a module on made-up weights, to see how values pass between its layers.
+
+The module's own weights play no part, so the answers are the same on every device, meta included.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._paths import below
+from .._random import OwnGenerator
+from .._torch import children_of, without_autocast
+from ..flow.members import holder_of
+from ..flow.tracing.tree_copy import TreeCopy
+from ..routing.streams import cloned
+
+SETTINGS = (True, True), (True, False), (False, True), (False, False)  # training, and gradients
+_RANK = 8  # of the made-up linear maps, which therefore cost little at any width
+
+
+class Call(NamedTuple):
+    path: str  # of a module without children, or of an attribute that holds a function
+    input: Tensor
+    output: Tensor
+
+
+class Run(NamedTuple):
+    calls: list[Call]
+    outputs: list[Tensor]
+
+
+def widths_of(module: Any) -> tuple[int, int] | None:
+    """The input's and the output's, for a linear layer. GPT-2's `Conv1D` is one, transposed."""
+    cls = type(module)
+    if isinstance(module, nn.Linear):
+        return module.in_features, module.out_features
+    is_gpt2s = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+    return (module.nx, module.nf) if is_gpt2s else None
+
+
+class Probe:
+    def __init__(self, module: nn.Module, width: int) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self._tree = TreeCopy(module, self._made_up)
+        self._calls: list[Call] = []
+        self.module = self._tree.modules[""]
+        # From tiny to huge, so that a clamp or a threshold shows
+        scales = torch.logspace(-2, 5, 12, dtype=torch.float32, device="cpu").view(3, 4, 1)
+        self.input = self._random(3, 4, width) * scales
+        for path, part in self._tree.modules.items():
+            state = vars(part)
+            for name, value in list(state.items()):
+                if isinstance(value, (FunctionType, BuiltinFunctionType)):
+                    state[name] = functools.partial(self._record, below(path, name), value)
+            if path and not children_of(part):
+                widths = widths_of(part)
+                function = part.forward if widths is None else self._linear(*widths)
+                state["forward"] = functools.partial(self._record, path, function)
+            if isinstance(part, nn.TransformerEncoderLayer):
+                turn_off_fused_path(part, setattr)
+
+    def run(self, training: bool, gradients: bool, x: Tensor | None = None) -> Run | None:
+        """None if the module can't take such an input, or keeps something of the call."""
+        x = self.input if x is None else x
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self.module.train(training)
+        self._tree.watch()
+        # Further arguments may be like the first, as a residual is, or optional, as a mask is.
+        for others in (x, None)[:count]:
+            self._calls = []
+            with contextlib.suppress(Exception), _on_the_cpu(gradients):
+                output = self.module(x.clone(), *(cloned(others) for _ in range(count - 1)))
+                break
+        else:
+            return None
+        outputs = [x for x in (output if type(output) is tuple else [output]) if x is not None]
+        if any(self._tree.changes()) or not all(isinstance(x, Tensor) for x in outputs):
+            return None
+        return Run(self._calls, outputs)
+
+    def join(self, paths: list[str]) -> None:
+        """Let the first of these layers do the work of all, in turn, and the others nothing."""
+        layers = [getattr(*holder_of(self.module, path)) for path in paths]
+        for path in paths:
+            setattr(*holder_of(self.module, path), _Chain(layers if path == paths[0] else []))
+
+    def _record(self, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = args[0].clone() if args and isinstance(args[0], Tensor) else None
+        start, output = len(self._calls), function(*args, **kwargs)
+        del self._calls[start:]  # what it called in turn
+        if given is not None and isinstance(output, Tensor):
+            self._calls.append(Call(path, given, output.clone()))
+        return output
+
+    def _linear(self, n_in: int, n_out: int) -> Callable[[Tensor], Tensor]:
+        a, b = self._random(n_in, _RANK) / n_in**0.5, self._random(_RANK, n_out) / _RANK**0.5
+        return lambda x: x @ a @ b
+
+    def _made_up(self, tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return copy.deepcopy(tensor)
+        row = self._random(*tensor.shape[-1:]).abs()
+        made = (row if tensor.is_floating_point() else row.to(tensor.dtype)).expand(tensor.shape)
+        return nn.Parameter(made, False) if isinstance(tensor, nn.Parameter) else made
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+
+@contextlib.contextmanager
+def _on_the_cpu(gradients: bool) -> Iterator[None]:
+    with (
+        torch.device("cpu"),
+        without_autocast("cpu"),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+        OwnGenerator(),
+    ):
+        yield
+
+
+class _Chain(nn.Module):
+    def __init__(self, layers: list[Callable[[Tensor], Tensor]]) -> None:
+        super().__init__()
+        self.layers = layers
+        self.parts = nn.ModuleList(x for x in layers if isinstance(x, nn.Module))  # for `train`
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functools.reduce(lambda x, layer: layer(x), self.layers, x)
+
+
+def turn_off_fused_path(layer: nn.TransformerEncoderLayer, assign: Callable[..., None]) -> None:
+    """In inference it would hand its linear layers' weights to one kernel, and not call them."""
+    assign(layer, "activation_relu_or_gelu", 0)
+
+
+def are_close(a: Tensor, b: Tensor) -> bool:
+    """Row by row, up to rounding."""
+    return a.shape == b.shape and bool(((a - b).abs() <= 1e-5 * b.abs().amax(-1, True)).all())

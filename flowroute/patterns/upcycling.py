@@ -1,0 +1,265 @@
+"""`upcycle`. It finds an MLP in a graph, as a module of its own, or among a module's layers."""
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._paths import below
+from .._torch import children_of
+from ..errors import FlowError, kind_of, require_options, require_size
+from ..experts.moe import MoE
+from ..flow.builder import FlowBuilder
+from ..flow.flow import Flow
+from ..flow.members import holder_of, member_at
+from ..flow.tracing.convert import must_stay_whole
+from ..routers import TopKRouter
+from ..routers.learned import LearnedRouter
+from ..routing.routed import Routed
+from ..routing.switch import Switch
+from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
+from .grouping import stacked
+from .matches import Match
+from .mlp_modules import as_dense, is_row_wise_mlp, mlp_widths, split_mlps
+from .owners import REACHED, Owners
+from .probing import turn_off_fused_path, widths_of
+from .rewriting import Rewrite
+from .sharing import Left, is_plain, is_shared
+
+_SHARED = "its weights are used elsewhere, and would be untied"
+_HOOKED = "it has hooks, a parametrization, or methods that a mixture would not call"
+_UNCLEAR = "neither a trace nor a trial run shows that its layers are an MLP of each row alone"
+_NEEDS_EXAMPLE = "no trace shows every use of its layers. Pass `example=`, so that a run can tell"
+_ROOT = "it is the model itself, which can't be replaced in place. Wrap it in an nn.Sequential"
+_NESTED = (
+    "in inference its nn.TransformerEncoder drops padding with nested tensors, which a mixture "
+    "does not take. Build that with enable_nested_tensor=False"
+)
+
+
+def upcycle(
+    flow: nn.Module,
+    n_experts: int,
+    k: int = 2,
+    *,
+    where: Callable[[str], bool] | None = None,
+    example: Any = None,
+    **router_options: Any,
+) -> int:
+    """Turn each dense MLP into a mixture whose experts start as copies of it. Return how many.
+
+    `flow` may be any module, such as a `transformers` model. It computes the same function until
+    it trains, unless a router option, such as a capacity, changes that. A warning names each MLP
+    that was left as it is, and says why.
+
+    Args:
+        n_experts, k, router_options: For each new `TopKRouter`.
+        where: Gets the path of an MLP's first linear layer, and says whether to upcycle that MLP.
+        example: As for `rewrite`. The outputs are compared with dropout turned off, since each
+            expert draws a mask of its own.
+
+    >>> model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+    >>> upcycle(model, n_experts=4, k=2), type(model[0]).__name__
+    (1, 'MoE')
+    """
+    require_options(router_options, TopKRouter)
+    require_size(n_experts, "n_experts", at_least=2)
+    if where is not None and not callable(where):
+        raise FlowError(f"`where` is {kind_of(where)}. Pass a function from a path to a bool.")
+    # A lone weight of p / p.detach() is 1, and still has a gradient.
+    options: dict[str, Any] = {"normalize": "detach" if k == 1 else True} | router_options
+    on_meta: dict[str, Any] = options | {"device": "meta"}
+    TopKRouter(1, n_experts, k, **on_meta)  # refuse bad ones at once
+    with Rewrite(
+        flow, example, trace=_may_hold_an_mlp, trusted="transformers", dropout=False
+    ) as rewrite:
+        mixture = functools.partial(_mixture, n_experts, k, options)
+        upcycler = _Upcycler(rewrite, mixture, where or (lambda path: True))
+        upcycler.in_graphs()
+        upcycler.in_modules()
+    upcycler.left.warn("The MLP at", "upcycled")
+    if not upcycler.settled and not rewrite.out_of_reach:
+        warnings.warn(
+            "No MLP was found: linear, activation, linear, or the gated form of that. For another "
+            "form, write a pattern for `rewrite`.",
+            stacklevel=2,
+        )
+    return rewrite.count
+
+
+def _mixture(
+    n_experts: int, k: int, options: dict[str, Any], mlp: nn.Module, width: int | None = None
+) -> Switch:
+    """Without a `width`, `mlp` is an ordinary MLP of ours, whose copies may be stacked."""
+    weight = next(next(x for x in mlp.modules() if widths_of(x)).parameters())
+    place: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
+    router = TopKRouter(width or weight.shape[1], n_experts, k, **place | options)
+    experts = stacked([mlp] * n_experts) if width is None else None
+    if experts is None:  # it changes the width, say, or has a dropout inside
+        layer = Switch(router, [copy.deepcopy(mlp) for _ in range(n_experts)], row_dims=-1)
+    else:
+        layer = MoE(experts.dim, experts.hidden, n_experts, router=router, device="meta")
+        layer.branches = experts.train(mlp.training)
+    layer.training = layer.branches.training = router.train(mlp.training).training
+    return layer
+
+
+class _Upcycler:
+    def __init__(
+        self, rewrite: Rewrite, mixture: Callable[..., Switch], where: Callable[[str], bool]
+    ) -> None:
+        self._rewrite, self._mixture, self._where = rewrite, mixture, where
+        self.left = Left()
+        self.settled = {  # the layers that need no second look, to begin with those of experts
+            id(part)
+            for module in rewrite.model.owners.modules
+            if isinstance(module, Switch) and isinstance(module.router, LearnedRouter)
+            for part in module.modules()
+        }
+
+    def in_graphs(self) -> None:
+        """In flows, in Sequentials, and in the modules whose forward can be traced."""
+
+        def make(match: Match) -> nn.Module | None:
+            linears = [match[name] for name in ("gate", "up", "down") if name in match]
+            if len(match.inputs) != 1 or not self._take(match.nodes[0], linears):
+                return None
+            mixture = self._mixture(dense_copy(match))
+            self.settled.update(map(id, mixture.modules()))
+            return mixture
+
+        self._rewrite.replace_matches(MLP, make, "moe")
+        for match in self._rewrite.model.reached:
+            self._take(match.nodes[0], [match["up"]], REACHED)
+
+    def in_modules(self) -> None:
+        """In the other modules, by running them."""
+        owners = self._rewrite.look_again().owners
+        modules = [x for x in reversed(owners.modules) if _has_own_forward(x)]  # inner ones first
+        changes = [  # made last, since the owners are traced as they were
+            change
+            for module in modules
+            for find in (self._as_a_whole, self._among_its_layers)
+            for change in find(module, owners)
+        ]
+        for change in changes:
+            change()
+        self._rewrite.count += len(changes)
+        reported = {id(x) for match in self._rewrite.out_of_reach for x in match.modules}
+        for module in modules:
+            layers = _linear_layers(module, depth=1)
+            is_wide = all(
+                len(set(widths_of(x) or ())) == 2 for x in layers.values()
+            )  # not attention
+            if is_wide and mlp_widths(module) and reported.isdisjoint(map(id, layers.values())):
+                path = below(owners.paths[id(module)], next(iter(layers)))
+                self._take(
+                    path, list(layers.values()), _ROOT if module is owners.modules[0] else _UNCLEAR
+                )
+
+    def _as_a_whole(self, module: nn.Module, owners: Owners) -> Iterator[Callable[[], None]]:
+        """A switch over copies of a module is exact, whatever that module does to each row."""
+        layers = _linear_layers(module, depth=1)
+        if not layers or not owners.holders[id(module)] or not self._is_open(layers.values()):
+            return
+        parameters = list(inspect.signature(module.forward).parameters.values())
+        takes_one = (
+            len(parameters) == 1 and parameters[0].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+        )
+        if not takes_one or next(module.buffers(), None) is not None:
+            return
+        width = next((x for x in mlp_widths(module) if is_row_wise_mlp(module, x)), None)
+        if width is None:
+            return
+        parts = list(children_of(module).values())
+        obstacle = REACHED if owners.reach_into(module, filter(None, parts)) else None
+        obstacle = obstacle if is_plain(module) and not must_stay_whole(module) else _HOOKED
+        if not self._take(
+            below(owners.paths[id(module)], next(iter(layers))), list(layers.values()), obstacle
+        ):
+            return
+        dense = as_dense(module, width)
+        mixture = self._mixture(module, width) if dense is None else self._mixture(dense.mlp)
+        builder = FlowBuilder().input(parameters[0].name).through(mixture, name="moe")
+        if dense is not None and dense.dropout is not None:
+            builder.through(module.get_submodule(dense.dropout), name=dense.dropout)
+        yield functools.partial(self._rewrite.replace_by_flow, module, builder.build())
+
+    def _among_its_layers(self, module: nn.Module, owners: Owners) -> Iterator[Callable[[], None]]:
+        """The mixture takes the place of the first layer, and identities take the others'."""
+        layers = [x for x in _linear_layers(module, depth=2).values() if self._is_open([x])]
+        widths = [x for x in map(widths_of, layers) if x is not None]
+        candidates = dict.fromkeys(a for a, b in widths if a != b and (b, a) in widths)
+        for paths in (found for width in candidates for found in split_mlps(module, width)):
+            up, activation, *dropouts, down = parts = [member_at(module, x) for x in paths]
+            if not self._is_open([up, down]):
+                continue
+            modules = [part for part in parts if isinstance(part, nn.Module)]
+            obstacle = REACHED if owners.reach_into(module, modules) else None
+            obstacle = (
+                obstacle
+                if all(map(is_linear, (up, down))) and all(map(is_plain, modules))
+                else _HOOKED
+            )
+            if any(getattr(x, "use_nested_tensor", False) for x in owners.around(module)):
+                obstacle = _NESTED
+            # The trial run took one path through the code. Another path might use a layer alone.
+            is_unknown = owners.has_own_code(module) or any(
+                True for _ in owners.untraceable_around(module)
+            )
+            if is_unknown and self._rewrite.model.example is None:
+                obstacle = obstacle or _NEEDS_EXAMPLE
+            if not self._take(below(owners.paths[id(module)], paths[0]), [up, down], obstacle):
+                continue
+            mlp = dense_mlp(
+                [as_linear(up)], activation, next(iter(dropouts), None), as_linear(down)
+            )
+            yield functools.partial(self._join, module, paths, self._mixture(mlp))
+
+    def _join(self, module: nn.Module, paths: list[str], mixture: Switch) -> None:
+        for path in paths:
+            new = mixture if path == paths[0] else nn.Identity().train(mixture.training)
+            self._rewrite.assign(*holder_of(module, path), new)
+        for part in module.modules():
+            if isinstance(part, nn.TransformerEncoderLayer):
+                turn_off_fused_path(part, self._rewrite.assign)
+        self._rewrite.changed.append(module)
+
+    def _is_open(self, linears: Iterable[nn.Module]) -> bool:
+        return self.settled.isdisjoint(map(id, linears))
+
+    def _take(self, path: str, linears: list[nn.Module], obstacle: str | None = None) -> bool:
+        """Whether to upcycle this MLP. Either way it is settled, and an obstacle is reported."""
+        is_open = self._is_open(linears)
+        self.settled.update(map(id, linears))
+        if not is_open or not self._where(path):
+            return False
+        obstacle = obstacle if all(map(is_plain, linears)) else _HOOKED
+        obstacle = obstacle or (_SHARED if is_shared(self._rewrite.model, *linears) else None)
+        if obstacle is not None:
+            self.left.add(path, obstacle)
+        return obstacle is None
+
+
+def _may_hold_an_mlp(module: nn.Module) -> bool:
+    return sum(widths_of(part) is not None for part in module.modules()) > 1
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    is_plain_chain = type(module).forward in (nn.Module.forward, nn.Sequential.forward)
+    return not is_plain_chain and not isinstance(module, (Flow, Routed, torch.jit.ScriptModule))
+
+
+def _linear_layers(module: nn.Module, depth: int) -> dict[str, nn.Module]:
+    found = {}
+    for name, child in children_of(module).items():
+        if child is not None and widths_of(child):
+            found[name] = child
+        elif child is not None and depth > 1:
+            found |= {below(name, k): x for k, x in _linear_layers(child, depth - 1).items()}
+    return found
