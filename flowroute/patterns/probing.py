@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._callables import as_module
 from .._paths import below
 from .._random import OwnGenerator
 from .._torch import children_of, without_autocast
-from ..flow.members import holder_of
+from ..flow.members import holder_of, member_at
 from ..flow.tracing.tree_copy import TreeCopy
 from ..routing.streams import cloned
 
@@ -88,9 +89,11 @@ class Probe:
 
     def join(self, paths: list[str]) -> None:
         """Let the first of these layers do the work of all, in turn, and the others nothing."""
-        layers = [getattr(*holder_of(self.module, path)) for path in paths]
+        layers = [as_module(member_at(self.module, path), path) for path in paths]
         for path in paths:
-            setattr(*holder_of(self.module, path), _Chain(layers if path == paths[0] else []))
+            setattr(
+                *holder_of(self.module, path), nn.Sequential(*layers if path == paths[0] else ())
+            )
 
     def _record(self, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args[0].clone() if args and isinstance(args[0], Tensor) else None
@@ -125,16 +128,6 @@ def _on_the_cpu(gradients: bool) -> Iterator[None]:
         OwnGenerator(),
     ):
         yield
-
-
-class _Chain(nn.Module):
-    def __init__(self, layers: list[Callable[[Tensor], Tensor]]) -> None:
-        super().__init__()
-        self.layers = layers
-        self.parts = nn.ModuleList(x for x in layers if isinstance(x, nn.Module))  # for `train`
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functools.reduce(lambda x, layer: layer(x), self.layers, x)
 
 
 def turn_off_fused_path(layer: nn.TransformerEncoderLayer, assign: Callable[..., None]) -> None:

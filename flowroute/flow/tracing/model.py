@@ -38,7 +38,7 @@ class ModelToTrace:
                 *original.named_buffers(path, False),
             ):
                 self.weights.setdefault(id(x), name)
-                self.weights.setdefault(id(tree.copy_of(x)), name)
+                self.weights.setdefault(id(tree.value(x)), name)
         methods = functools.cache(_methods_of)
         for path, own in tree.modules.items():
             self._instrument(path, own, methods(type(own)))  # type: ignore[arg-type]
@@ -66,24 +66,18 @@ class ModelToTrace:
                 reason = f"it calls the forward of {path!r} directly, past its hooks"
                 state["forward"] = lambda *_, **__: self.tracer.refuse(reason)
             if cls.__call__ is not nn.Module.__call__:  # the flow runs that, so the trace must not
-                state["_class"] = cls
-                object.__setattr__(own, "__class__", _Leaf)
+                looks = {"__class__": cls, "__module__": cls.__module__}  # for `isinstance`
+                object.__setattr__(own, "__class__", type(cls.__name__, (nn.Module,), looks))
 
     def _owned_by(self, path: str, own: nn.Module, method: Any) -> Any:
         if isinstance(method, staticmethod):
-            return self.tree.copy_of(method.__func__)
+            return self.tree.value(method.__func__)
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             with self.tracer.owned_by(path):
-                return self.tree.copy_of(method)(module, *args, **kwargs)
+                return self.tree.value(method)(module, *args, **kwargs)
 
         return MethodType(functools.update_wrapper(call, method), own)
-
-
-class _Leaf(nn.Module):
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return vars(self)["_class"]
 
 
 def _methods_of(cls: type) -> dict[str, Any]:

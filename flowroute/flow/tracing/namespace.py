@@ -64,8 +64,8 @@ class Namespace(dict[str, Any]):
         if is_fx_wrapped(self._real, name):
             return _recorded(value)
         if isinstance(value, (FunctionType, dict, list, set)):
-            return self._tree.copy_of(value)
-        return _REPLACEMENTS.get(id(value), self._tree.copy_of(value, depth=0))
+            return self._tree.value(value)
+        return _REPLACEMENTS.get(id(value), self._tree.copy_if_any(value))
 
     def assigned(self) -> list[str]:
         return [name for name in self if not name.startswith("__")]
