@@ -1,6 +1,5 @@
 """`group_branches`."""
 
-import inspect
 from typing import Any
 
 from torch import nn
@@ -15,7 +14,7 @@ from ..routing.switch import Switch
 from .dense import MLP, dense_copy
 from .language import op
 from .matches import Match, find
-from .mlp_modules import as_dense, mlp_widths
+from .mlp_modules import as_dense, mlp_widths, only_input
 from .rewriting import Rewrite
 from .sharing import is_plain, is_shared
 
@@ -69,8 +68,7 @@ def _as_mlp(branch: nn.Module) -> nn.Module | None:
     trace = shallow_trace(branch) if is_replaceable(branch) else None
     graph = branch if is_chain else None if trace is None else trace.flow()
     if graph is None:
-        takes_one = len(inspect.signature(branch.forward).parameters) == 1
-        forms = (as_dense(branch, width) for width in mlp_widths(branch) if takes_one)
+        forms = (as_dense(branch, width) for width in mlp_widths(branch) if only_input(branch))
         return next((dense.mlp for dense in forms if dense and dense.dropout is None), None)
     matches = find(graph, MLP, nested=False)
     if len(matches) != 1 or len(matches[0].inputs) != 1:

@@ -1,5 +1,6 @@
 """MLPs that no graph shows, found by running the module that calls their layers."""
 
+import inspect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,11 +9,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._paths import below
 from .._torch import children_of
 from ..experts import activations
 from ..flow.members import member_at
 from .dense import as_linear, dense_mlp, is_activation, is_linear
 from .probing import SETTINGS, Call, Probe, Run, are_close, widths_of
+
+
+def linear_layers(module: nn.Module, depth: int = 1) -> dict[str, nn.Module]:
+    found = {}
+    for name, child in children_of(module).items():
+        if widths_of(child):
+            found[name] = child
+        elif depth > 1:
+            found |= {below(name, k): x for k, x in linear_layers(child, depth - 1).items()}
+    return found
+
+
+def only_input(module: nn.Module) -> str | None:
+    """The name of forward's parameter, if it has just one."""
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    is_single = (
+        len(parameters) == 1 and parameters[0].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+    )
+    return parameters[0].name if is_single else None
 
 
 def mlp_widths(module: nn.Module) -> list[int]:
@@ -26,7 +47,15 @@ def mlp_widths(module: nn.Module) -> list[int]:
     ]
 
 
-def is_row_wise_mlp(module: nn.Module, width: int) -> bool:
+def row_wise_width(module: nn.Module) -> int | None:
+    """The width of its rows, if a switch may run copies of the module in its place."""
+    widths = mlp_widths(module)
+    if not widths or only_input(module) is None or next(module.buffers(), None) is not None:
+        return None
+    return next((width for width in widths if _is_row_wise_mlp(module, width)), None)
+
+
+def _is_row_wise_mlp(module: nn.Module, width: int) -> bool:
     """Whether it is not linear, and gives each row the same whatever the other rows are."""
     probe = Probe(module, width)
     x = probe.input
@@ -66,7 +95,7 @@ class Dense(NamedTuple):
 def as_dense(module: nn.Module, width: int) -> Dense | None:
     """None if the module does anything besides its MLP and a dropout at the end."""
     children = {name: x for name, x in children_of(module).items() if x is not None}
-    linears = {name: x for name, x in children.items() if widths_of(x)}
+    linears = linear_layers(module)
     weights = {id(x) for layer in linears.values() for x in layer.parameters()}
     if weights != set(map(id, module.parameters())) or not all(map(is_linear, linears.values())):
         return None
@@ -124,22 +153,21 @@ def _forms(run: Run, x: Tensor, children: dict[str, nn.Module]) -> Iterator[_For
         yield from (_Form(order, x, down.path, last.path if has_dropout else None) for x in fitting)
 
 
-def split_mlps(module: nn.Module, width: int) -> list[list[str]]:
-    """The paths of each MLP whose layers the module calls among other things.
+def split_mlps(module: nn.Module, linears: list[nn.Module]) -> Iterator[list[str]]:
+    """The paths of each MLP of these `linears`, which the module calls among other things.
 
     They are a linear layer, an activation, perhaps a dropout, and a linear layer. The first may do
     the work of all, with the others doing nothing, and the module would give the same.
     """
-    probe = Probe(module, width)
-    before = [probe.run(*setting) for setting in SETTINGS]
-    found = []
-    for paths in _chains(module, before[0].calls) if all(before) else ():  # type: ignore[union-attr]
-        joined = Probe(module, width)
-        joined.join(paths)
-        after = [joined.run(*setting) for setting in SETTINGS]
-        if all(map(_are_same, before, after)):
-            found.append(paths)
-    return found
+    widths = list(filter(None, map(widths_of, linears)))
+    for width in dict.fromkeys(a for a, b in widths if a != b and (b, a) in widths):
+        probe = Probe(module, width)
+        before = [probe.run(*setting) for setting in SETTINGS]
+        for paths in _chains(module, before[0].calls) if before[0] else ():
+            joined = Probe(module, width)
+            joined.join(paths)
+            if all(map(_are_same, before, (joined.run(*setting) for setting in SETTINGS))):
+                yield paths
 
 
 def _chains(module: nn.Module, calls: list[Call]) -> Iterator[list[str]]:

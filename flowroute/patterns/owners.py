@@ -69,9 +69,10 @@ class Owners:
         }
         return any(not parts.isdisjoint(self._used_by(owner)) for owner in self.around(module))
 
-    def untraceable_around(self, module: nn.Module) -> Iterator[nn.Module]:
-        """The owners that might reach into it, for all we know."""
-        return (x for x in self.around(module) if self.has_own_code(x) and self.trace_of(x) is None)
+    def untraceable_around(self, module: nn.Module) -> nn.Module | None:
+        """An owner that might reach into the module, for all we know."""
+        owners = filter(self.has_own_code, self.around(module))
+        return next((owner for owner in owners if self.trace_of(owner) is None), None)
 
     def has_own_code(self, module: nn.Module) -> bool:
         cls = type(module)

@@ -266,7 +266,7 @@ class Rewrite:
         return [match for match in matches if match in self._made]
 
     def _require_traced_around(self, site: Site) -> None:
-        for owner in self.model.owners.untraceable_around(site.module):
+        if (owner := self.model.owners.untraceable_around(site.module)) is not None:
             name = type(owner).__name__
             raise FlowError(
                 f"{name} has code that can't be traced. It might use the layers of {site.path!r} "

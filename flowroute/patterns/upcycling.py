@@ -2,16 +2,14 @@
 
 import copy
 import functools
-import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._paths import below
-from .._torch import children_of
 from ..errors import FlowError, kind_of, require_options, require_size
 from ..experts.moe import MoE
 from ..flow.builder import FlowBuilder
@@ -25,11 +23,13 @@ from ..routing.switch import Switch
 from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
 from .grouping import stacked
 from .matches import Match
-from .mlp_modules import as_dense, is_row_wise_mlp, mlp_widths, split_mlps
+from .mlp_modules import as_dense, linear_layers, mlp_widths, only_input, row_wise_width, split_mlps
 from .owners import REACHED, Owners
 from .probing import turn_off_fused_path, widths_of
 from .rewriting import Rewrite
 from .sharing import Left, is_plain, is_shared
+
+Change = Callable[[], None]
 
 _SHARED = "its weights are used elsewhere, and would be untied"
 _HOOKED = "it has hooks, a parametrization, or methods that a mixture would not call"
@@ -83,7 +83,7 @@ def upcycle(
         upcycler.in_graphs()
         upcycler.in_modules()
     upcycler.left.warn("The MLP at", "upcycled")
-    if not upcycler.settled and not rewrite.out_of_reach:
+    if not upcycler.settled:
         warnings.warn(
             "No MLP was found: linear, activation, linear, or the gated form of that. For another "
             "form, write a pattern for `rewrite`.",
@@ -126,8 +126,7 @@ class _Upcycler:
         """In flows, in Sequentials, and in the modules whose forward can be traced."""
 
         def make(match: Match) -> nn.Module | None:
-            linears = [match[name] for name in ("gate", "up", "down") if name in match]
-            if len(match.inputs) != 1 or not self._take(match.nodes[0], linears):
+            if len(match.inputs) != 1 or not self._take(_linears_of(match)):
                 return None
             mixture = self._mixture(dense_copy(match))
             self.settled.update(map(id, mixture.modules()))
@@ -135,91 +134,71 @@ class _Upcycler:
 
         self._rewrite.replace_matches(MLP, make, "moe")
         for match in self._rewrite.model.reached:
-            self._take(match.nodes[0], [match["up"]], REACHED)
+            self._take(_linears_of(match), REACHED)
 
     def in_modules(self) -> None:
         """In the other modules, by running them."""
         owners = self._rewrite.look_again().owners
         modules = [x for x in reversed(owners.modules) if _has_own_forward(x)]  # inner ones first
-        changes = [  # made last, since the owners are traced as they were
-            change
-            for module in modules
-            for find in (self._as_a_whole, self._among_its_layers)
-            for change in find(module, owners)
-        ]
+        changes = []  # made last, since the owners are traced as they were
+        for module in modules:
+            changes += self._as_a_whole(module, owners) or self._among_its_layers(module, owners)
         for change in changes:
             change()
         self._rewrite.count += len(changes)
-        reported = {id(x) for match in self._rewrite.out_of_reach for x in match.modules}
-        for module in modules:
-            layers = _linear_layers(module, depth=1)
-            is_wide = all(
-                len(set(widths_of(x) or ())) == 2 for x in layers.values()
-            )  # not attention
-            if is_wide and mlp_widths(module) and reported.isdisjoint(map(id, layers.values())):
-                path = below(owners.paths[id(module)], next(iter(layers)))
-                self._take(
-                    path, list(layers.values()), _ROOT if module is owners.modules[0] else _UNCLEAR
-                )
+        self.settled.update(id(x) for match in self._rewrite.out_of_reach for x in match.modules)
+        for module in filter(_looks_like_an_mlp, modules):
+            obstacle = _UNCLEAR if owners.holders[id(module)] else _ROOT
+            self._take(_below(owners.paths[id(module)], linear_layers(module)), obstacle)
 
-    def _as_a_whole(self, module: nn.Module, owners: Owners) -> Iterator[Callable[[], None]]:
+    def _as_a_whole(self, module: nn.Module, owners: Owners) -> list[Change]:
         """A switch over copies of a module is exact, whatever that module does to each row."""
-        layers = _linear_layers(module, depth=1)
-        if not layers or not owners.holders[id(module)] or not self._is_open(layers.values()):
-            return
-        parameters = list(inspect.signature(module.forward).parameters.values())
-        takes_one = (
-            len(parameters) == 1 and parameters[0].kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD
-        )
-        if not takes_one or next(module.buffers(), None) is not None:
-            return
-        width = next((x for x in mlp_widths(module) if is_row_wise_mlp(module, x)), None)
+        layers = _below(owners.paths[id(module)], linear_layers(module))
+        if not owners.holders[id(module)] or not self._are_open(layers.values()):
+            return []
+        width = row_wise_width(module)
         if width is None:
-            return
-        parts = list(children_of(module).values())
-        obstacle = REACHED if owners.reach_into(module, filter(None, parts)) else None
-        obstacle = obstacle if is_plain(module) and not must_stay_whole(module) else _HOOKED
-        if not self._take(
-            below(owners.paths[id(module)], next(iter(layers))), list(layers.values()), obstacle
-        ):
-            return
+            return []
+        obstacle = None
+        if must_stay_whole(module) or not is_plain(module):
+            obstacle = _HOOKED
+        elif owners.reach_into(module, module.children()):
+            obstacle = REACHED
+        if not self._take(layers, obstacle):
+            return []
         dense = as_dense(module, width)
         mixture = self._mixture(module, width) if dense is None else self._mixture(dense.mlp)
-        builder = FlowBuilder().input(parameters[0].name).through(mixture, name="moe")
+        builder = FlowBuilder().input(only_input(module) or "x").through(mixture, name="moe")
         if dense is not None and dense.dropout is not None:
             builder.through(module.get_submodule(dense.dropout), name=dense.dropout)
-        yield functools.partial(self._rewrite.replace_by_flow, module, builder.build())
+        return [functools.partial(self._rewrite.replace_by_flow, module, builder.build())]
 
-    def _among_its_layers(self, module: nn.Module, owners: Owners) -> Iterator[Callable[[], None]]:
+    def _among_its_layers(self, module: nn.Module, owners: Owners) -> list[Change]:
         """The mixture takes the place of the first layer, and identities take the others'."""
-        layers = [x for x in _linear_layers(module, depth=2).values() if self._is_open([x])]
-        widths = [x for x in map(widths_of, layers) if x is not None]
-        candidates = dict.fromkeys(a for a, b in widths if a != b and (b, a) in widths)
-        for paths in (found for width in candidates for found in split_mlps(module, width)):
+        layers = [x for x in linear_layers(module, depth=2).values() if self._are_open([x])]
+        changes: list[Change] = []
+        for paths in split_mlps(module, layers):
             up, activation, *dropouts, down = parts = [member_at(module, x) for x in paths]
-            if not self._is_open([up, down]):
-                continue
-            modules = [part for part in parts if isinstance(part, nn.Module)]
-            obstacle = REACHED if owners.reach_into(module, modules) else None
-            obstacle = (
-                obstacle
-                if all(map(is_linear, (up, down))) and all(map(is_plain, modules))
-                else _HOOKED
-            )
-            if any(getattr(x, "use_nested_tensor", False) for x in owners.around(module)):
-                obstacle = _NESTED
-            # The trial run took one path through the code. Another path might use a layer alone.
-            is_unknown = owners.has_own_code(module) or any(
-                True for _ in owners.untraceable_around(module)
-            )
-            if is_unknown and self._rewrite.model.example is None:
-                obstacle = obstacle or _NEEDS_EXAMPLE
-            if not self._take(below(owners.paths[id(module)], paths[0]), [up, down], obstacle):
-                continue
-            mlp = dense_mlp(
-                [as_linear(up)], activation, next(iter(dropouts), None), as_linear(down)
-            )
-            yield functools.partial(self._join, module, paths, self._mixture(mlp))
+            linears = _below(owners.paths[id(module)], {paths[0]: up, paths[-1]: down})
+            if self._take(linears, self._obstacle_to_joining(module, parts, owners)):
+                dropout = dropouts[0] if dropouts else None
+                mlp = dense_mlp([as_linear(up)], activation, dropout, as_linear(down))
+                changes.append(functools.partial(self._join, module, paths, self._mixture(mlp)))
+        return changes
+
+    def _obstacle_to_joining(
+        self, module: nn.Module, parts: list[Any], owners: Owners
+    ) -> str | None:
+        layers = [part for part in parts if isinstance(part, nn.Module)]
+        if not (is_linear(parts[0]) and is_linear(parts[-1]) and all(map(is_plain, layers))):
+            return _HOOKED
+        if any(getattr(x, "use_nested_tensor", False) for x in owners.around(module)):
+            return _NESTED
+        if owners.reach_into(module, layers):
+            return REACHED
+        # The trial run took one path through the code, and another path might use a layer alone.
+        is_unknown = owners.has_own_code(module) or owners.untraceable_around(module) is not None
+        return _NEEDS_EXAMPLE if is_unknown and self._rewrite.model.example is None else None
 
     def _join(self, module: nn.Module, paths: list[str], mixture: Switch) -> None:
         for path in paths:
@@ -230,20 +209,37 @@ class _Upcycler:
                 turn_off_fused_path(part, self._rewrite.assign)
         self._rewrite.changed.append(module)
 
-    def _is_open(self, linears: Iterable[nn.Module]) -> bool:
+    def _are_open(self, linears: Iterable[nn.Module]) -> bool:
         return self.settled.isdisjoint(map(id, linears))
 
-    def _take(self, path: str, linears: list[nn.Module], obstacle: str | None = None) -> bool:
-        """Whether to upcycle this MLP. Either way it is settled, and an obstacle is reported."""
-        is_open = self._is_open(linears)
-        self.settled.update(map(id, linears))
+    def _take(self, linears: dict[str, nn.Module], obstacle: str | None = None) -> bool:
+        """Whether to upcycle the MLP with these layers, by path. If not, the user may hear why."""
+        path, layers = next(iter(linears)), list(linears.values())
+        is_open = self._are_open(layers)
+        self.settled.update(map(id, layers))
         if not is_open or not self._where(path):
             return False
-        obstacle = obstacle if all(map(is_plain, linears)) else _HOOKED
-        obstacle = obstacle or (_SHARED if is_shared(self._rewrite.model, *linears) else None)
+        if not all(map(is_plain, layers)):
+            obstacle = _HOOKED
+        elif is_shared(self._rewrite.model, *layers):
+            obstacle = _SHARED
         if obstacle is not None:
             self.left.add(path, obstacle)
         return obstacle is None
+
+
+def _linears_of(match: Match) -> dict[str, nn.Module]:
+    return {k: x for k, x in zip(match.nodes, match.modules, strict=True) if widths_of(x)}
+
+
+def _below(path: str, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    return {below(path, name): layer for name, layer in layers.items()}
+
+
+def _looks_like_an_mlp(module: nn.Module) -> bool:
+    """Attention may have the shapes of an MLP too, but one of its layers is square."""
+    widths = filter(None, map(widths_of, module.children()))
+    return bool(mlp_widths(module)) and all(n_in != n_out for n_in, n_out in widths)
 
 
 def _may_hold_an_mlp(module: nn.Module) -> bool:
@@ -253,13 +249,3 @@ def _may_hold_an_mlp(module: nn.Module) -> bool:
 def _has_own_forward(module: nn.Module) -> bool:
     is_plain_chain = type(module).forward in (nn.Module.forward, nn.Sequential.forward)
     return not is_plain_chain and not isinstance(module, (Flow, Routed, torch.jit.ScriptModule))
-
-
-def _linear_layers(module: nn.Module, depth: int) -> dict[str, nn.Module]:
-    found = {}
-    for name, child in children_of(module).items():
-        if child is not None and widths_of(child):
-            found[name] = child
-        elif child is not None and depth > 1:
-            found |= {below(name, k): x for k, x in _linear_layers(child, depth - 1).items()}
-    return found
