@@ -307,6 +307,7 @@ TRICKY = [
     lambda self, x: x + cached_range(4),
     lambda self, x: x * (x == 0) + (x.ndim < 3),
     passes_a_weight_through_no_grad,
+    lambda self, x: (torch._assert(x.ndim == 2, f"got {x.shape}"), x * 2)[1],
 ]
 
 
@@ -419,7 +420,7 @@ BEYOND_A_GRAPH = [
     (lambda self, x: -x if type(x) is torch.Tensor else x, "with `type`"),
     (lambda self, x: -x if hasattr(x, "logits") else x, "with `hasattr`"),
     (lambda self, x: getattr(x, "logits", x), "with `getattr`"),
-    (lambda self, x: -x if "cuda" in str(x.device) else x, "into text"),
+    (lambda self, x: -x if "cuda" in str(x.device) else x, "is cuda"),
     (lambda self, x: x * {torch.half: 2}.get(x.dtype, 1), "in a dict"),
     (lambda self, x: -x if x.dtype is torch.half else x, "is torch.float16"),
     (lambda self, x: -x if x.grad is None else x, "is None"),
@@ -615,7 +616,15 @@ def sign_of(x):
 torch.fx.wrap("sign_of")
 
 
+def doubled(x):
+    return x * 2
+
+
+torch.fx.wrap("doubled")
+
+
 def test_a_function_under_fx_wrap_is_one_node():
+    assert list(from_module(model_of(lambda self, x: doubled(x))).graph.nodes) == ["doubled"]
     flow = from_module(model_of(lambda self, x: x * sign_of(x)))
     assert (list(flow.graph.nodes), flow(-torch.ones(1)).item()) == (["sign_of", "mul"], 1)
 

@@ -117,7 +117,7 @@ def _results_in_doubt(runner: Runner, trace: Trace) -> Iterator[tuple[int, list[
                 containers.add(step)
                 values = [None]
             if step.callee is getattr and step not in used:  # as in `x.dtype is torch.half`
-                values = [None, True, False, *_DTYPES]
+                values = [None, True, False, *_DTYPES, torch.device("cpu"), torch.device("cuda")]
         # Modules of one class run the same code, so one of them stands for all.
         counts[step.scope] += 1
         line = type(runner.modules[step.scope]), counts[step.scope]

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from ..._traced import Method, name_of
 from ..in_place import AUGMENTED
-from .steps import Source, Step
+from .steps import TEXT, Source, Step
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -27,12 +27,11 @@ class Proxy(fx.Proxy):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks this before it says no, which for the real value may be wrong."""
-        self.tracer.note_question("it tests the type of a value")
+        self.tracer.note_type_test()
         return Proxy
 
     def __repr__(self) -> str:
-        self.tracer.note_question("it turns a value into text")
-        return "Proxy"
+        return TEXT
 
     def __hash__(self) -> NoReturn:
         self.tracer.refuse("it looks a value up in a dict or a set")

@@ -27,6 +27,7 @@ class Source:
 
 
 ANY = Source("any")  # in a comparison, it equals every step and every source
+TEXT = "<traced value>"  # how a proxy prints. A message that holds it equals every other.
 
 
 @dataclass(eq=False)
@@ -105,6 +106,8 @@ def _items(container: Any) -> list[Any]:
 def is_same_constant(x: Any, y: Any) -> bool:
     if x is y or type(x) is not type(y):
         return x is y
+    if type(x) is str and (TEXT in x or TEXT in y):
+        return True
     if isinstance(x, Tensor):  # made anew in each trace, in a way that no step shows
         is_alike = (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
         return is_alike and (x.is_meta or torch.allclose(x, y, 0, 0, equal_nan=True))

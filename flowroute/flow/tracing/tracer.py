@@ -156,8 +156,8 @@ class Tracer(fx.proxy.TracerBase):
         self.refusal = self.refusal or error
         raise error
 
-    def note_question(self, reason: str) -> None:
-        self.questions.append(CannotFollowError(reason, self.stack[-1]))
+    def note_type_test(self) -> None:
+        self.questions.append(CannotFollowError("it tests the type of a value", self.stack[-1]))
 
     def _add(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Step:
         if isinstance(callee, Source):

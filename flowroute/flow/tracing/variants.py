@@ -7,6 +7,7 @@ two traces are merged into one graph that decides when it runs.
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from . import checks, runtime
 from .merging import merge
 from .runner import Case, Runner, UntraceableError
 from .steps import CannotFollowError, Source, Step, Trace, suspects
+from .tree_copy import is_users
 
 MAX_OPTIONAL = 5  # inputs that may be None. Each doubles the traces.
 
@@ -105,8 +107,12 @@ class _Variants:
             if source not in case.replaced
         }
         checks.require_same_identities(self._runner, case, trace, values)
+        # A copy of a function is not that function to `is`. The real ones may fail, for `math`.
+        if any(inspect.isfunction(x.callee) and is_users(x.callee) for x in trace.steps):
+            # They would not stop at a function under `torch.fx.wrap` either.
+            return
         found = []
-        with contextlib.suppress(UntraceableError, CannotFollowError):  # it may need `math`
+        with contextlib.suppress(UntraceableError, CannotFollowError):
             self._with_real_globals.warm_up(case)
             found = suspects(trace, self._with_real_globals.trace(case))
         if found:
