@@ -268,10 +268,8 @@ class Editor:
         self._exchange([node], name, switch)
         self._new_modules += [router] if isinstance(router, nn.Module) else []
 
-    def _exchange(self, gone: list[Node], name: str | None, module: nn.Module) -> None:
+    def _exchange(self, gone: list[Node], name: str, module: nn.Module) -> None:
         """Let go of the modules of nodes that the graph has lost, and give node `name` its own."""
-        if name is None:
-            return self._drop_unused([node.path for node in gone])
         nodes = self._graph.nodes
         # A traced model's other calls of the old module keep it, under the first one's name.
         others = [nodes.get(other) for other in self._users_below.get(name, [])]

@@ -1,6 +1,5 @@
 """The limits on how deep and how large a flow may be."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -77,7 +76,3 @@ def too_deep_to_inspect() -> FlowError:
         "Inspecting this model takes more than Python's recursion limit. Inspect one of its parts, "
         "or raise the limit with sys.setrecursionlimit."
     )
-
-
-def room_to_watch(extent: Extent) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()

@@ -12,8 +12,6 @@ from .codegen import generate
 from .editor import Editor
 from .members import MISSING, member_at
 
-landing = contextlib.nullcontext()
-
 
 @contextlib.contextmanager
 def editing(flow: FlowBase, check: bool) -> Iterator[Editor]:

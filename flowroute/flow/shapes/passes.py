@@ -3,13 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import random
-import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..._paths import below
@@ -171,28 +168,3 @@ def _passing_keywords(sequential: nn.Module, forward: Any, /, *args: Any, **kwar
     if not args or not kwargs:
         return forward(*args, **kwargs)
     return keywords.call_in_turn(keywords.layers_of(sequential), args[0], kwargs)
-
-
-@contextlib.contextmanager
-def same_random_state(devices: set[torch.device], seed: int | None = None) -> Iterator[None]:
-    """Put back the generators of Python, numpy and torch, those of `devices` included.
-
-    With a `seed`, the block starts from that.
-    """
-    numpy = sys.modules.get("numpy.random")
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if numpy is not None:
-            stack.callback(numpy.set_state, numpy.get_state())
-        for device in (device for device in devices if device.type not in ("cpu", "meta")):
-            backend = torch.get_device_module(device)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-            if seed is not None:
-                backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
-        if seed is not None:
-            random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            if numpy is not None:
-                numpy.seed(seed)
-        yield

@@ -212,18 +212,3 @@ class MeasuringPass(Pass):
 class _Unfused(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
-
-
-class RealPass:
-    def __init__(self, model: nn.Module, example: Example, _: Any) -> None:
-        self._model, self._example, self.twin = model, example, self
-        self._training: bool | None = None
-
-    def train(self, training: bool) -> None:
-        self._training = training
-
-    def call(self, seed: int = 0) -> Any:
-        try:
-            return run_copy(self._model, self._example, training=self._training, seed=seed)
-        except RuntimeError:
-            return run_copy(self._model, self._example, training=self._training, gradients=True)
