@@ -170,9 +170,9 @@ def has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(name) for name in HOOKS)
 
 
-def call_without_hooks(module: nn.Module) -> None:
-    """From now on a call of the module is its `forward` alone, without even global hooks."""
-    vars(module)["_compiled_call_impl"] = module.forward
+def replace_call(module: nn.Module, function: Callable[..., Any]) -> None:
+    """From now on a call of the module is this function alone, without even global hooks."""
+    vars(module)["_compiled_call_impl"] = function
 
 
 def apply_to_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -306,6 +306,25 @@ def is_fake_limitation(error: Exception) -> bool:
     """Whether an error says that fake tensors can't do something, which real ones may."""
     ours = type(error).__module__.startswith(("torch._subclasses", "torch.fx"))
     return ours or isinstance(error, NotImplementedError)
+
+
+def is_fx_wrapped(scope: dict[str, Any], name: str) -> bool:
+    """Whether `torch.fx.wrap` was called for this global."""
+    return (id(scope), name) in torch.fx._symbolic_trace._wrapped_fns_to_patch
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pair, such as that of a checkpoint, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@functools.cache
+def keyword_only_defaults(operation: str) -> dict[str, Any]:
+    """Of the ATen operator of this name, in any of its overloads."""
+    packet: Any = getattr(torch.ops.aten, operation, None)
+    names = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    arguments = (x for name in names for x in getattr(packet, name)._schema.arguments)
+    return {x.name: x.default_value for x in arguments if x.kwarg_only}
 
 
 def arguments_of_operator(operator: Any) -> dict[str, str]:

@@ -24,7 +24,7 @@ from .constants import Container, reassigned
 from .draft import Draft
 from .editor import Editor
 from .forward_method import with_the_flows_signature
-from .members import Staging
+from .members import Staging, refuse_frozen
 from .transaction import check_shapes, editing
 from .view import Graph, graph_of
 
@@ -162,6 +162,7 @@ class Flow(FlowBase):
             name == "edit" and isinstance(value, (nn.Module, nn.Parameter))
         ):
             raise FlowError(f"A flow's {name!r} is read-only. Choose another name.")
+        refuse_frozen(self, name, value)
         if "_program" in vars(self) and name in self._graph.nodes:
             self.add_module(name, value)
         elif isinstance(vars(self).get("_modules", {}).get(name), Container):

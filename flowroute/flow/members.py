@@ -5,7 +5,7 @@ module on the way to the member, so nothing shows until the copy's tables become
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -14,6 +14,7 @@ from .._torch import TABLES, children_of, is_persistent, shallow_copy
 from ..errors import FlowError
 
 MISSING: Any = object()
+_ALWAYS_LIVE = frozenset(dir(nn.Module()))
 
 
 class Scope(nn.Module):
@@ -28,6 +29,38 @@ class Scope(nn.Module):
 
     def __iter__(self) -> Iterator[nn.Module]:
         return (child for name, child in children_of(self).items() if name.isdigit())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_frozen(self, name, value)
+        super().__setattr__(name, value)
+
+    def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise FlowError(
+            "This module was traced, so the flow never calls it, and a hook on it would not run. "
+            "Hook a layer inside it, or name it in from_module's `keep=`."
+        )
+
+    register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_backward_hook = _refuse_hook
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
+
+
+def freeze_attributes(stand_in: nn.Module, module: nn.Module) -> None:
+    """Note the module's Python attributes, which its flow or scope will never read."""
+    own = [base for base in type(module).__mro__ if base not in nn.Module.__mro__]
+    values = {name: x for base in own for name, x in vars(base).items()} | vars(module)
+    plain = {name for name, x in values.items() if not isinstance(x, Tensor)}
+    scopes = {name for name, x in children_of(stand_in).items() if isinstance(x, Scope)}
+    vars(stand_in)["_frozen"] = frozenset((plain - _ALWAYS_LIVE) | scopes)
+
+
+def refuse_frozen(stand_in: nn.Module, name: str, value: Any) -> None:
+    state = vars(stand_in)
+    if name in state.get("_frozen", ()) and state.get(name, MISSING) is not value:
+        raise FlowError(
+            f"The code that read {name!r} has become a graph, so a new value would have no effect. "
+            "Assign it before you convert or upcycle the model, or name its module in `keep=`."
+        )
 
 
 def module_at(children: Mapping[str, Any], path: str) -> Any:

@@ -17,7 +17,7 @@ from ..flow import names, nesting
 from ..flow.comparing import Outputs
 from ..flow.flow import Flow, plan_copies_again, wiring_of
 from ..flow.in_place import may_overwrite_input
-from ..flow.members import Scope
+from ..flow.members import Scope, freeze_attributes
 from ..flow.transaction import check_shapes, edit_lock
 from .kinds import Pattern
 from .language import require_pattern
@@ -177,6 +177,7 @@ class Rewrite:
         """Wherever the module stands. Its owner may still read `mlp.hidden_size`."""
         vars(flow).update({k: x for k, x in vars(module).items() if not hasattr(flow, k)})
         flow.training = module.training
+        freeze_attributes(flow, module)
         for holder, name in self.model.owners.holders[id(module)]:
             self._undo.callback(children_of(holder).update, {name: children_of(holder)[name]})
             children_of(holder)[name] = flow

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._kinds import is_kind, operation_of
 from .._paths import below
-from .._torch import children_of, unwrap
+from .._torch import children_of, keyword_only_defaults, unwrap
 from .._traced import Call
 from ..errors import FlowError, kind_of
 from ..flow import nesting
@@ -23,7 +23,6 @@ from ..flow.flow import Flow, flow_over, wiring_of
 from ..flow.members import Scope, holder_of, member_at, module_at
 from ..flow.names import kind_name
 from ..flow.shapes.inference import ShapeInference
-from ..flow.tracing._private import keyword_only_defaults
 from ..flow.tracing.convert import is_replaceable
 from ..graph.rewiring import OUTPUTS, TAGS
 from ..graph.wiring import Input, Node, Port, Slot, Wiring
@@ -206,8 +205,8 @@ class Model:
     def specs(self) -> Mapping[str, Any]:
         """By dotted port. A lone node's are not known."""
         views = {id(x.module): x.flow for x in self.sites if x.form in ("chain", "trace")}
-        trial = ShapeInference(self.root, *(self.example or ((), {})), views=views)
-        return trial.with_free_dimensions(trial.first())
+        inference = ShapeInference(self.root, *(self.example or ((), {})), views=views)
+        return inference.specs()
 
     def places(self, module: nn.Module) -> list[str]:
         """Every path of a module, those of a traced model's second calls too."""

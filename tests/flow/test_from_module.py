@@ -675,3 +675,15 @@ def test_a_conversion_that_is_interrupted_leaves_torch_as_it_was():
         from_module(model_of(forward))
     assert nn.Linear(4, 2)(X).requires_grad
     assert not torch.overrides.has_torch_function([X])
+
+
+def test_a_hook_or_an_attribute_that_would_have_no_effect_is_refused():
+    block = model_of(lambda self, x: self.linear(x) * self.scale, linear=nn.Linear(4, 4), scale=2)
+    flow = from_module(model_of(lambda self, x: self.block(x) + self.shift, block=block, shift=1))
+    for module, name in ((flow, "shift"), (flow.block, "scale"), (flow, "block")):
+        with pytest.raises(FlowError, match=f"read '{name}' has become a graph"):
+            setattr(module, name, nn.ReLU() if name == "block" else 5)
+    with pytest.raises(FlowError, match="hook on it would not run"):
+        flow.block.register_forward_hook(print)
+    flow.note, flow.block.linear = "new attributes and layers are fine", nn.Identity()
+    assert_close(flow.eval()(X), X * 2 + 1)

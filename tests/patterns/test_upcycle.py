@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from flowroute import GroupedMLP, MoE, Switch, record
+from flowroute import FlowError, GroupedMLP, MoE, Switch, record
 from flowroute import patterns as P
 
 from ..helpers import model_of
@@ -87,13 +87,17 @@ def test_torchs_encoder_is_upcycled_unless_it_would_pad_otherwise(dropout):
     assert type(model.layers[0].linear1) is (Switch if dropout else MoE)
 
 
+def traceable(forward, **members):
+    layers = {"up": nn.Linear(4, 6), "act": nn.GELU(), "down": nn.Linear(6, 4)}
+    return model_of(forward, **layers | members)
+
+
 def untraceable(finish, **members):
     def forward(self, x):
         assert x.shape[-1] == 4
         return finish(self, x)
 
-    layers = {"up": nn.Linear(4, 6), "act": nn.GELU(), "down": nn.Linear(6, 4)}
-    return model_of(forward, **layers | members)
+    return traceable(forward, **members)
 
 
 def dense(self, x):
@@ -185,3 +189,11 @@ def test_where_rebuilds_a_model_in_which_only_some_mlps_were_upcycled():
     state = model.state_dict()
     assert P.upcycle(fresh, 2, where=lambda path: f"{path}.weight" not in state) == 2
     fresh.load_state_dict(state)
+
+
+@pytest.mark.parametrize("make", [untraceable, traceable])
+def test_an_attribute_of_an_upcycled_module_can_be_read_but_not_changed(make):
+    model = nn.Sequential(make(lambda self, x: dense(self, x) * self.scale, scale=1.0))
+    assert (P.upcycle(model, 2), model[0].scale) == (1, 1.0)
+    with pytest.raises(FlowError, match="'scale'.*no effect"):
+        model[0].scale = 5.0

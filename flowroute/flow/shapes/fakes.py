@@ -16,12 +16,12 @@ from torch.overrides import TorchFunctionMode
 from ..._paths import below
 from ..._torch import (
     FakeMode,
-    call_without_hooks,
     children_of,
     has_forward_hooks,
     is_dtensor,
     is_fake,
     is_lazy,
+    replace_call,
     with_this_threads_settings,
 )
 from ...experts.grouped import GroupedMLP
@@ -212,7 +212,7 @@ class FakePass(Pass):
         super()._instrument(place)
         if self._is_lenient and any(hooks := has_forward_hooks(module)):
             wrap(module, "forward", functools.partial(_run_hooked, hooks[0]))
-        call_without_hooks(module)
+        replace_call(module, module.forward)
 
     def _observer(self, path: str | None, second_calls: dict[str, nn.Module]) -> Observer:
         return _FakeObserver(self, path, second_calls)

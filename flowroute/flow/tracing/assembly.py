@@ -16,7 +16,15 @@ from .. import names
 from ..draft import Draft
 from ..flow import Flow
 from ..in_place import AUGMENTED, returns_new_tensor
-from ..members import MISSING, Scope, holder_of, member_at, module_at, prefixes_of
+from ..members import (
+    MISSING,
+    Scope,
+    freeze_attributes,
+    holder_of,
+    member_at,
+    module_at,
+    prefixes_of,
+)
 from . import runtime
 from .steps import Source, Step, Trace
 
@@ -72,6 +80,7 @@ class Assembly:
                 if id(child) not in self._scopes:
                     self._mirror(child, self._scopes.setdefault(id(child), Scope()))
                 children_of(scope)[name] = self._scopes[id(child)]
+        freeze_attributes(scope, module)
 
     def _node(self, step: Step) -> Port:
         if isinstance(step.callee, Source):

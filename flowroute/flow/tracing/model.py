@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._torch import has_hooks
-from ._private import replace_call
+from ..._torch import has_hooks, replace_call
 from .namespace import Namespace
 from .proxies import accept_proxy_sizes
 from .tree_copy import Globals, TreeCopy, is_users

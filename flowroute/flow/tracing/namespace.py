@@ -10,8 +10,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ..._torch import pytree
-from ._private import is_fx_wrapped
+from ..._torch import is_fx_wrapped, pytree
 from .proxies import Proxy
 from .tree_copy import TreeCopy
 

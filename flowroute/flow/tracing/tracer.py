@@ -25,13 +25,13 @@ from ..._torch import (
     in_function_forward,
     pytree,
     real_tensors,
+    saved_tensors_hooks,
     view_base,
     without_function_modes,
 )
 from ..._traced import Method, leaves_of, name_of
 from ..in_place import may_overwrite_input
 from . import runtime
-from ._private import saved_tensors_hooks
 from .model import ModelToTrace
 from .proxies import TAKE_SIZES, Proxy, accept_proxy_sizes, is_inplace
 from .steps import ANY, CannotFollowError, Source, Step, Trace
