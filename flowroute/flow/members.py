@@ -51,12 +51,12 @@ def freeze_attributes(stand_in: nn.Module, module: nn.Module) -> None:
     values = {name: x for base in own for name, x in vars(base).items()} | vars(module)
     plain = {name for name, x in values.items() if not isinstance(x, Tensor)}
     scopes = {name for name, x in children_of(stand_in).items() if isinstance(x, Scope)}
-    vars(stand_in)["_frozen"] = frozenset((plain - _ALWAYS_LIVE) | scopes)
+    vars(stand_in)["_frozen_by_tracing"] = frozenset((plain - _ALWAYS_LIVE) | scopes)
 
 
 def refuse_frozen(stand_in: nn.Module, name: str, value: Any) -> None:
     state = vars(stand_in)
-    if name in state.get("_frozen", ()) and state.get(name, MISSING) is not value:
+    if name in state.get("_frozen_by_tracing", ()) and state.get(name, MISSING) is not value:
         raise FlowError(
             f"The code that read {name!r} has become a graph, so a new value would have no effect. "
             "Assign it before you convert or upcycle the model, or name its module in `keep=`."
