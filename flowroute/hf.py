@@ -166,7 +166,7 @@ def from_block(block: nn.Module) -> MoE:
         module.training = block.training
     if {id(p) for p in moe.parameters()} != {id(p) for p in block.parameters()}:
         raise _refusal(family, "it has parameters that a MoE has no place for")
-    if not gate.weight.is_meta and not _agree(moe, block, weights.down):
+    if not gate.weight.is_meta and not _outputs_match(moe, block, weights.down):
         raise _refusal(family, "the result computes something else than the block does")
     return moe  # type: ignore[no-any-return]
 
@@ -225,7 +225,7 @@ class _GatedExpert(nn.Module):
 
 
 @torch.no_grad()
-def _agree(moe: MoE, block: nn.Module, like: Tensor) -> bool:
+def _outputs_match(moe: MoE, block: nn.Module, like: Tensor) -> bool:
     """A guard against a version of transformers in which a family computes something new."""
     generator = torch.Generator().manual_seed(0)
     probe = torch.randn(1, 16, like.shape[1], generator=generator, device="cpu").to(like)

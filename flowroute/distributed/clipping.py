@@ -20,7 +20,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """As torch's function of this name, for gradients on any mix of meshes, or on none.
+    """Like `torch.nn.utils.clip_grad_norm_`, but the gradients may be on different meshes.
 
     It returns the norm of the whole model's gradient before clipping, as a plain tensor that is
     the same on every rank. Every rank must call it.

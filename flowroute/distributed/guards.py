@@ -26,15 +26,15 @@ def sharded_layers(model: nn.Module) -> dict[str, GroupedMLP]:
     }
 
 
-class Averaging:
+class AveragingCheck:
     """Refuses a backward pass with gradients that nothing will average over the ranks."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model: Callable[[], nn.Module | None] = weakref.ref(model)
 
-    def for_copy(self, memo: dict[int, Any]) -> "Averaging | None":
+    def for_copy(self, memo: dict[int, Any]) -> "AveragingCheck | None":
         model = memo.get(id(self._model()))
-        return None if model is None else memo.setdefault(id(self), Averaging(model))
+        return None if model is None else memo.setdefault(id(self), AveragingCheck(model))
 
     def guard(self, output: Tensor) -> None:
         """A forward pass alone is right, so it is the backward pass of `output` that fails."""

@@ -44,7 +44,7 @@ def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
 
     # Tied weights stay tied. A whole stack is freed once its last layer has let go of it.
     sharded: WeakIdKeyDictionary = WeakIdKeyDictionary()
-    averaging = guards.Averaging(model) if check else None
+    averaging = guards.AveragingCheck(model) if check else None
     for experts, number in zip(layers.values(), numbers, strict=True):
         for name, whole in stacks_of(experts).items():
             if whole not in sharded:
@@ -68,7 +68,7 @@ def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
 class _Runner:
     """What a sharded `GroupedMLP` calls to run its experts on the ranks that hold them."""
 
-    def __init__(self, layer: int, averaging: guards.Averaging | None) -> None:
+    def __init__(self, layer: int, averaging: guards.AveragingCheck | None) -> None:
         self._layer, self._averaging = layer, averaging
 
     @never_compiled

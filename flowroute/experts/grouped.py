@@ -135,10 +135,6 @@ class GroupedMLP(StackedBranches):
         return f"{sizes}{activation}, gated={self.gated}{backend}"
 
 
-def weights_of(experts: GroupedMLP) -> Weights:
-    return experts._weights()
-
-
 def stacks_of(experts: GroupedMLP) -> dict[str, nn.Parameter]:
     """The stacked weights and biases that it has, by name."""
     return {name: x for name in experts._names() if (x := getattr(experts, name)) is not None}

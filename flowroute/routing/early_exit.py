@@ -74,7 +74,8 @@ class Stepwise(Routed):
 
     def _with_zero_grads(self, output: Any, idle_outputs: list[Any], keywords: Keywords) -> Any:
         """Which parts get a gradient depends on the rows, so `idle` gives all of them zeros."""
-        untrained.watch(self)
+        if is_distributed():
+            untrained.watch(self)
         if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
             return output
         modules = self._parts()

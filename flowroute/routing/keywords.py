@@ -42,10 +42,12 @@ def layers_of(part: Any) -> list[nn.Module]:
 def gets_through(part: Any, keyword: str) -> bool:
     """False if a layer takes the keyword, but its Sequential has hooks or a wrapper."""
     layers = [layer for layer in layers_of(part) if takes(layer, keyword)]
-    return not layers or (not _is_sealed(part) and all(gets_through(x, keyword) for x in layers))
+    return not layers or (
+        not _must_be_called_whole(part) and all(gets_through(x, keyword) for x in layers)
+    )
 
 
-def _is_sealed(sequential: Any) -> bool:
+def _must_be_called_whole(sequential: Any) -> bool:
     """Whether calling its layers one by one would leave something out."""
     return callee_of(sequential) is not sequential or has_call_hooks(sequential)
 
@@ -64,13 +66,13 @@ def call_with(
     """The same for keywords that the part is known to take."""
     if not taken or not (layers := layers_of(part)):
         return part(stream, **taken) if invoke is None else invoke(part, stream, taken)
-    if _is_sealed(part):
+    if _must_be_called_whole(part):
         raise FlowError(
             f"A layer in this nn.Sequential takes the keyword {next(iter(taken))!r}, but the "
             "Sequential has hooks or a wrapper, and can't pass it on. Use a flow, or a module "
             "whose `forward` takes that keyword."
         )
-    if "forward" in part.__dict__:  # someone has put another in its place
+    if "forward" in part.__dict__:  # the instance has a `forward` of its own
         return part(stream, **taken)
     return call_in_turn(layers, stream, taken, invoke)
 

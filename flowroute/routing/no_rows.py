@@ -31,7 +31,7 @@ from .._torch import (
 from .streams import map_tensors, tensors_in
 
 _LAYERS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
-_SPOILED = (
+_NAN_IN_BUFFER = (
     "A part that got no rows made NaN for one of its buffers, as a running mean does, and may have "
     "stored it. Load that buffer again. Then compile without fullgraph, or divide by at least 1."
 )
@@ -101,7 +101,7 @@ def _call_in_graph(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> 
     statistics = [(module, name, x.isnan().any()) for module, name, x in _statistics_of(part)]
     output = _run_guarded(run, kwargs, is_idle) if torch.is_grad_enabled() else run(kwargs)
     for module, name, had_nan in statistics:
-        assert_on_device(~is_idle | had_nan | ~getattr(module, name).isnan().any(), _SPOILED)
+        assert_on_device(~is_idle | had_nan | ~getattr(module, name).isnan().any(), _NAN_IN_BUFFER)
     return output
 
 

@@ -51,7 +51,7 @@ def sum_over_ranks(
     own = _read(vectors)
     if group is None:
         return own
-    lengths = _agree({key: len(x) for key, x in own.items()}, group)
+    lengths = _common_lengths({key: len(x) for key, x in own.items()}, group)
     if not lengths:
         return {}
     flat = torch.zeros(sum(lengths.values()), dtype=torch.float64, device="cpu")
@@ -74,11 +74,13 @@ def _read(vectors: Mapping[K, Tensor]) -> dict[K, Tensor]:
     return {key: found[key] for key in vectors}
 
 
-def _agree(lengths: dict[K, int], group: "dist.ProcessGroup") -> dict[K, int]:
+def _common_lengths(lengths: dict[K, int], group: "dist.ProcessGroup") -> dict[K, int]:
     """The keys of all ranks, in one order. Gathering them grows with the ranks, so ask first."""
-    mark = zlib.crc32(repr(lengths).encode(errors="backslashreplace"))
-    extremes = _all_reduce(torch.tensor([mark, -mark], device="cpu"), dist.ReduceOp.MAX, group)
-    if extremes.tolist() == [mark, -mark]:
+    checksum = zlib.crc32(repr(lengths).encode(errors="backslashreplace"))
+    extremes = _all_reduce(
+        torch.tensor([checksum, -checksum], device="cpu"), dist.ReduceOp.MAX, group
+    )
+    if extremes.tolist() == [checksum, -checksum]:
         return lengths
     gathered: list[Any] = [None] * group.size()
     dist.all_gather_object(gathered, lengths, group)

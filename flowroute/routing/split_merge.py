@@ -43,26 +43,16 @@ def split_rows(
     rows_of = streams.row_shape if choice is None else streams.rows_of_batch
     shape = rows_of(stream, row_dims, per_row)
     source = streams.merge_row_dims((stream, per_row), shape)
-    if choice is None:
-        return _by_row(source, routing, shape, len(keys))
+    n_branches = len(keys)
+    if choice is not None:
+        return _as_one_group(source, routing, shape, choice, n_branches)
 
-    n_rows = math.prod(shape)
-    counts = [n_rows if number == choice else 0 for number in range(len(keys))]
-    # One index for one row may as well be a per-row router's, on the last batch of an epoch.
-    maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
-    inputs = streams.contiguous_copy(source) if maybe_per_row else source
-    return Groups(
-        {choice: inputs}, counts, source, shape, choice=choice, keeps_rows=len(shape) != 1
-    )
-
-
-def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Groups:
     slots = read_slots(routing, shape, n_branches)
     counts = dispatch.count(slots, n_branches)
     busy = dispatch.busy_branches(counts.per_branch)
     if len(busy) == 1 and slots.k == 1 and counts.dropped is None:
-        # A copy, or a branch that works in place would change the caller's stream only on the
-        # days when all rows agree.
+        # A copy, or a branch that works in place would change the caller's stream, but only when
+        # all rows agree.
         inputs = {busy[0]: streams.contiguous_copy(source)}
         return Groups(inputs, counts.per_branch, source, shape, weight=slots.weight)
 
@@ -76,6 +66,15 @@ def _by_row(source: Inputs, routing: Any, shape: Shape, n_branches: int) -> Grou
         idle = next(number for number in range(n_branches) if number not in inputs)
         groups.no_rows = parts[idle], per_row_parts[idle]
     return groups
+
+
+def _as_one_group(source: Inputs, routing: Any, shape: Shape, choice: int, n: int) -> Groups:
+    n_rows = math.prod(shape)
+    counts = [n_rows if number == choice else 0 for number in range(n)]
+    # One index for one row may as well be a per-row router's, on the last batch of an epoch.
+    maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
+    inputs = {choice: streams.contiguous_copy(source) if maybe_per_row else source}
+    return Groups(inputs, counts, source, shape, choice=choice, keeps_rows=len(shape) != 1)
 
 
 def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:

@@ -19,6 +19,7 @@ from .branches import Branches, HasBranches, StackedBranches, branch_container
 from .choice import Key, Routing, read_slots, whole_batch_choice
 from .idle_gradients import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches
 from .keywords import call_with
+from .ranks import is_distributed
 from .recording import custom_run, log, replay
 from .routed import Idle, Keywords, locate_in_part, run_part
 from .split_merge import Groups, by_branch, check_rows, merge_rows, split_rows
@@ -84,11 +85,12 @@ class Switch(HasBranches):
         if self._overrides("route") or self._overrides("run"):
             return self.run(stream, self.route(stream, **kwargs), **kwargs)
         keywords = self.sort_keywords(kwargs)  # once for both steps
-        return self._run_routing(stream, self._ask_router(stream, keywords), keywords)
+        routing = self._ask_router(stream, keywords)
+        return self._run_routing(stream, routing, keywords)
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
         """Call the router with the stream and the keywords that it accepts. Return its choice."""
-        # An overriding `run` may take keywords out, so leave the check to ours if that makes one.
+        # A subclass's `run` with **kwargs may use a keyword itself, so `Switch.run` checks instead.
         check = self._takes_any_keyword("route") or not self._takes_any_keyword("run")
         return self._ask_router(stream, self.sort_keywords(kwargs, check=check))
 
@@ -104,7 +106,7 @@ class Switch(HasBranches):
             stream = streams.cloned(stream)
             kwargs = streams.cloned_among(kwargs, self.per_row + self.whole) if kwargs else kwargs
         try:
-            return call_with(router, stream, kwargs)
+            return call_with(router, stream, kwargs) if kwargs else router(stream)
         except Exception as error:
             locate_in_part(error, "the router", "")
             raise
@@ -116,7 +118,8 @@ class Switch(HasBranches):
             if "valid" in unlisted and isinstance(routing, Routing) and routing.valid is not None:
                 unlisted = unlisted | {"valid": None}  # no padding reaches a branch
             self._refuse_withheld(unlisted)
-        untrained.watch(self)
+        if is_distributed():
+            untrained.watch(self)
         return self.run_branches(stream, replay.replayed(self, stream, routing), keywords)
 
     def run_branches(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
@@ -224,7 +227,7 @@ class Switch(HasBranches):
 
 
 def has_standard_run(switch: Switch) -> bool:
-    """Whether its class runs the branches as `Switch` does. `MoE`, for one, adds to that."""
+    """Whether its class runs the branches as `Switch` does. `MoE` does not: it adds to them."""
     return type(switch).run_branches is Switch.run_branches and type(switch).run is Switch.run
 
 

@@ -26,7 +26,6 @@ from .._torch import (
     parameters_in,
     running_ddp,
 )
-from .ranks import is_distributed
 from .routed import Routed
 from .router_hooks import hooks_of
 
@@ -38,8 +37,8 @@ _seen_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def watch(routed: Routed) -> None:
-    """Call it in each forward pass of a switch, loop or cascade."""
-    if routed.idle == "skip" or not is_distributed():
+    """Call it in each forward pass of a switch, loop or cascade, under `torch.distributed`."""
+    if routed.idle == "skip":
         return
     if torch.compiler.is_compiling():
         _ = _NOW.watches_ddp

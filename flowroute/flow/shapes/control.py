@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,14 +25,22 @@ from ..flow import Flow
 from .passes import Cost, wrap
 from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
 
-if TYPE_CHECKING:
-    from .fakes import FakePass
-
 # Of a loop whose shapes keep changing: in one call, and in all the calls that outer loops make
 _MOST_STEPS_PER_CALL, _MOST_STEPS = 256, 4096
 
 
-def instrument(run: "FakePass", module: nn.Module, path: str | None) -> None:
+class FakeRun(Protocol):
+    """What this file needs of a pass on fake tensors."""
+
+    cost: Cost
+    slots: dict[str, int]
+
+    def apart(self, fewest: int = 1, most: int = 1) -> AbstractContextManager[Cost]: ...
+    def attempt(self, path: str | None, function: Callable[[], Any]) -> Any: ...
+    def is_by_row(self, choice: Tensor) -> bool: ...
+
+
+def instrument(run: FakeRun, module: nn.Module, path: str | None) -> None:
     """Have a routed module in the pass's copy of the model try every way. Leave any other alone."""
     if not isinstance(module, Routed) or module.control_flow == "gate":  # which runs every part
         return
@@ -54,7 +63,7 @@ def instrument(run: "FakePass", module: nn.Module, path: str | None) -> None:
 class _Probe:
     """Stands in for the methods of one routed module. Each gets the real method first."""
 
-    def __init__(self, run: "FakePass", module: Any, path: str | None) -> None:
+    def __init__(self, run: FakeRun, module: Any, path: str | None) -> None:
         self._run, self._module, self._path = run, module, path
         self._said_no = False  # the condition, when it was last asked, and with no need of data
         self._steady: list[Any] = []  # the inputs whose shapes a loop's body is known to keep

@@ -46,10 +46,10 @@ def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
 
 
 @never_a_start
-def replayed(switch: nn.Module, stream: Any, today: Any) -> Any:
-    """`today`, which the router just gave. In a replay, the recorded choice with its weights."""
+def replayed(switch: nn.Module, stream: Any, current: Any) -> Any:
+    """The router's `current` choice, or in a replay the recorded choice with current weights."""
     refuse_late_recomputation(switch)
-    return _from_tape(switch, stream, today) if OPEN else today
+    return _from_tape(switch, stream, current) if OPEN else current
 
 
 @never_a_start
@@ -71,26 +71,26 @@ def _may_be_checkpointed() -> bool:
 
 
 @never_compiled
-def _from_tape(switch: Any, stream: Any, today: Any) -> Any:
+def _from_tape(switch: Any, stream: Any, current: Any) -> Any:
     if (tape := _tape_of(switch)) is None:
-        return today
-    fingerprint = _fingerprint(stream, today)
+        return current
+    fingerprint = _fingerprint(stream, current)
     call = _call_for(tape, fingerprint)
     tape.fingerprints += [] if in_backward() else [fingerprint]
-    return _as_recorded(tape, call, switch, stream, today)
+    return _as_recorded(tape, call, switch, stream, current)
 
 
 @never_compiled
-def around_custom_run(switch: Any, stream: Any, today: Any, run: Callable[[Any], Any]) -> Any:
+def around_custom_run(switch: Any, stream: Any, current: Any, run: Callable[[Any], Any]) -> Any:
     """`run(routing)` for a subclass's `run`, which takes the call off the tape if it calls ours."""
     tape = _tape_of(switch)
     if tape is None or not tape.calls:  # it has routings of its own kind, which no record holds
-        return run(today)
-    fingerprint, n_replayed = _fingerprint(stream, today), len(tape.fingerprints)
+        return run(current)
+    fingerprint, n_replayed = _fingerprint(stream, current), len(tape.fingerprints)
     call = _call_for(tape, fingerprint)
     if not call.is_fallback and tape.run is type(switch).run:  # it called ours last time
-        return run(today)
-    output = run(_as_recorded(tape, call, switch, stream, today))
+        return run(current)
+    output = run(_as_recorded(tape, call, switch, stream, current))
     tape.fingerprints += (
         [fingerprint] if len(tape.fingerprints) == n_replayed and not in_backward() else []
     )
@@ -104,7 +104,7 @@ def _tape_of(switch: Any) -> Tape | None:
     return None if not tapes or (recomputing and not tapes[-1].fingerprints) else tapes[-1]
 
 
-def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, today: Any) -> Any:
+def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, current: Any) -> Any:
     if call.choice is not None:
         return call.choice
     rows = row_shape(stream, switch.row_dims, {})
@@ -115,14 +115,14 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, today
         )
     recorded = call.routing
     device = next(x.device for x in tensors_in(stream))
-    if not isinstance(today, Routing):
-        today = Routing(recorded.index.to(device))
+    if not isinstance(current, Routing):
+        current = Routing(recorded.index.to(device))
     # Copies, since autograd can't keep what was recorded under `inference_mode`.
     routing = with_choice_of(
-        recorded, dataclasses.replace(today, weight=None), lambda x: x.to(device, copy=True)
+        recorded, dataclasses.replace(current, weight=None), lambda x: x.to(device, copy=True)
     )
-    if today.valid is not None and not torch.equal(
-        real_rows(today, rows), real_rows(routing, rows)
+    if current.valid is not None and not torch.equal(
+        real_rows(current, rows), real_rows(routing, rows)
     ):
         raise FlowError(
             f"Switch {tape.path!r} has other padding than it had in the record. Replay on the "
@@ -131,7 +131,7 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, today
     if recorded.weight is None:
         return routing
     return dataclasses.replace(
-        routing, weight=_weights(tape, unwrap(switch.deciding_part()), today, routing)
+        routing, weight=_weights(tape, unwrap(switch.deciding_part()), current, routing)
     )
 
 
@@ -148,9 +148,11 @@ def _call_for(tape: Tape, fingerprint: Tensor) -> RecordedCall:
     return tape.calls[len(tape.fingerprints)]
 
 
-def _fingerprint(stream: Any, today: Any) -> Tensor:
+def _fingerprint(stream: Any, current: Any) -> Tensor:
     """A few numbers per row, which a recomputation of this call gives again."""
-    tensors = tensors_in(stream) + tensors_in(today.index if isinstance(today, Routing) else today)
+    tensors = tensors_in(stream) + tensors_in(
+        current.index if isinstance(current, Routing) else current
+    )
     sums = [x.detach().real.float() for x in tensors]
     sums = [(x.sum(-1) if x.ndim > 1 else x).flatten().cpu() for x in sums]
     return torch.cat([torch.zeros(1, device="cpu"), *sums]).nan_to_num(0, 0, 0)
@@ -178,18 +180,18 @@ def _same_choice(a: Routing, b: Routing) -> bool:
     return torch.equal(a.keep, b.keep) and torch.equal(a.index, b.index)
 
 
-def _weights(tape: Tape, router: Any, today: Routing, routing: Routing) -> Tensor:
-    if today.weight is not None:
-        if _same_choice(today, routing):
-            return today.weight
+def _weights(tape: Tape, router: Any, current: Routing, routing: Routing) -> Tensor:
+    if current.weight is not None:
+        if _same_choice(current, routing):
+            return current.weight
         rules: list[Callable[[Routing], Tensor]] = []
-        if today.scores is not None:
+        if current.scores is not None:
             rules = [functools.partial(_scores_at, normalize=flag) for flag in (False, True)]
-        if hasattr(router, "weigh") and (today.scores is not None or today.logits is not None):
+        if hasattr(router, "weigh") and (current.scores is not None or current.logits is not None):
             rules = [router.weigh]
         # Trust a rule only if it gives the weights that the router has just given.
         for rule in rules:
-            if _close(rule(today), today.weight):
+            if _close(rule(current), current.weight):
                 return rule(routing)
     raise FlowError(
         f"The weights at switch {tape.path!r} follow neither from its router's `scores` nor from "
