@@ -102,7 +102,7 @@ class Routed(nn.Module):
                 elif check and not self._is_used_by_others(name):
                     self._refuse_unused(name)
             except RecursionError:
-                raise _TooDeepError from None
+                raise NestingError from None
             if name in self.per_row:
                 given.per_row[name] = value
             elif name in self.whole or self.control_flow == "gate":
@@ -137,7 +137,7 @@ class Routed(nn.Module):
                 seen.add(id(module))
                 stack += children_of(module).values()
         if self._nesting > MAX_NESTING:
-            raise _TooDeepError
+            raise NestingError
 
     def _accepts(self, keyword: str) -> bool:
         return keywords.takes(self.deciding_part(), keyword) or self._is_used_by_others(keyword)
@@ -223,12 +223,12 @@ def locate_in_part(error: Exception, role: str, detail: str) -> None:
     if isinstance(error, RecursionError):
         levels = vars(error)["routed_levels"] = vars(error).get("routed_levels", 0) + 1
         if levels >= _LEVELS_TO_BLAME:
-            raise _TooDeepError from None
-    if not isinstance(error, _TooDeepError):
+            raise NestingError from None
+    if not isinstance(error, NestingError):
         locate(error, role, detail)
 
 
-class _TooDeepError(FlowError):
+class NestingError(FlowError):
     def __str__(self) -> str:
         return (
             f"Switches, gates, loops or cascades are nested too deeply: over {MAX_NESTING} levels, "

@@ -1,3 +1,0 @@
-from .early_exit import Stepwise
-
-__all__ = ["Stepwise"]
