@@ -104,7 +104,7 @@ def _room_for(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
         if isinstance(own[key], Tensor) and hasattr(stored.get(key), "size"):
             require_shape(key, tuple(stored[key].size), own[key], is_experts=is_experts[key])
     # Formats 1 and 2 lack the buffers of some modules, which then know what to do.
-    optional = {key for key in own if getattr(owners[key], "_may_be_unsaved", False)}
+    optional = {key for key in own if getattr(owners[key], "may_be_unsaved", False)}
     own = {key: x for key, x in own.items() if key in stored or key not in optional}
     for key in (*own, *stored):
         if key not in own or key not in stored:

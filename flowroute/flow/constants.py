@@ -64,13 +64,13 @@ class Container(nn.Module):
         return self
 
     @property
-    def _may_be_unsaved(self) -> bool:
+    def may_be_unsaved(self) -> bool:
         """Formats 1 and 2 left these tensors to the program that builds the flow."""
         return not self._is_blank
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         is_saved = any(prefix + name in state for name in self._names.values())
-        if is_saved or not self._may_be_unsaved:
+        if is_saved or not self.may_be_unsaved:
             super()._load_from_state_dict(state, prefix, *args)
         self._is_blank &= not is_saved
 

@@ -135,8 +135,8 @@ def draw(
     if profile is not None and not isinstance(profile, Summary):
         raise FlowError(f"The profile is {kind_of(profile)}. Pass what flowroute.profile returns.")
     depth = None if depth is None else require_size(depth, "depth", at_least=0)
-    trial = ShapeInference(flow, example, keywords)
-    root, seconds = outline(trial.model), {}
+    inference = ShapeInference(flow, example, keywords)
+    root, seconds = outline(inference.model), {}
     if profile is not None:
         if [part.path for part, _ in root.walk()][1:] != list(profile.rows):
             raise FlowError("The profile is of another flow. Profile this one, as it is now.")
@@ -144,14 +144,18 @@ def draw(
 
     routes: Any = {} if profile is None else profile._routes or {}
     if record is not None:  # a shared switch has one entry, for all of its places
-        entries: dict[nn.Module, Any] = {x: record[s.path] for x, s in paired(trial.model, record)}
+        entries: dict[nn.Module, Any] = {
+            x: record[s.path] for x, s in paired(inference.model, record)
+        }
         routes = {
             part.path: entries[part.module] for part, _ in root.walk() if part.module in entries
         }
 
     specs: Any = {}
-    if profile is not None and trial.example is None:
+    if profile is not None and inference.example is None:
         specs = profile._ports
-    elif trial.example is not None or any(x.shape is not None for x in trial.declared.values()):
-        specs = trial.with_free_dimensions(trial.first())  # a flow that does not fit is drawn too
+    elif inference.example is not None or any(
+        x.shape is not None for x in inference.declared.values()
+    ):
+        specs = inference.specs()  # a flow that does not fit is drawn too
     return Drawing(Scene(root, specs, routes, seconds, depth))

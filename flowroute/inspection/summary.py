@@ -16,7 +16,7 @@ from ..flow.shapes.inference import SECOND_SIZE, ShapeInference, merged
 from ..flow.shapes.passes import Cost, Reading
 from ..flow.shapes.real import measure, why_not_real
 from ..flow.shapes.specs import UnknowableError
-from ..routing.records import Record
+from ..routing.recording.record import Record
 from . import tables
 from .outline import outline
 from .parameters import count_parameters

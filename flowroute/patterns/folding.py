@@ -10,8 +10,8 @@ from .._torch import has_hooks, shallow_copy
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..routers import FixedRouter
+from ..routing.branches import keys_of
 from ..routing.keywords import takes
-from ..routing.options import keys_of
 from ..routing.switch import Switch
 from .language import any_of, op, seq
 from .matches import Match

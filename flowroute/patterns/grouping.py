@@ -10,7 +10,7 @@ from ..experts.grouped import GroupedMLP
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..flow.tracing.convert import is_replaceable, shallow_trace
-from ..routing.switch import Switch
+from ..routing.switch import Switch, has_standard_run
 from .dense import MLP, dense_copy
 from .language import op
 from .matches import Match, find
@@ -44,7 +44,7 @@ def group_branches(flow: nn.Module, *, example: Any = None) -> int:
         if experts is None:
             return None
         if isinstance(switch.branches, nn.ModuleDict):
-            experts._branch_names = tuple(branches)
+            experts.name_branches(branches)
         new = shallow_copy(switch)
         new.branches = experts.train(switch.training)
         return new  # type: ignore[no-any-return]
@@ -56,7 +56,7 @@ def group_branches(flow: nn.Module, *, example: Any = None) -> int:
 
 def _may_be_stacked(switch: Switch) -> bool:
     is_listed = isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict))
-    is_usual = type(switch)._run is Switch._run and type(switch).run is Switch.run
+    is_usual = has_standard_run(switch)
     return is_listed and is_usual and switch.combine and is_plain(switch.branches)
 
 

@@ -37,7 +37,7 @@ class Cutoffs(Float32Buffers):
     quantiles: Tensor
     n_batches: Tensor
     _in_float32 = ("quantiles",)
-    _may_be_unsaved = True
+    may_be_unsaved = True
 
     def __init__(self, n_scores: int, usual_score: float, device: Any) -> None:
         super().__init__()

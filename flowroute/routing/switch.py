@@ -192,11 +192,8 @@ class Switch(HasBranches):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._run = cls.run_branches
         if cls.run is not Switch.run and not hasattr(cls.run, "is_recorded"):
             cls.run = custom_run.recorded(cls.run)  # type: ignore[method-assign]
-
-    _run = run_branches
 
     def _overrides(self, method: str) -> bool:
         return method in self.__dict__ or getattr(type(self), method) is not getattr(Switch, method)

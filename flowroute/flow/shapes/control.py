@@ -21,7 +21,7 @@ from ...routing.loop import step_limit
 from ...routing.routed import Keywords, Routed
 from ...routing.split_merge import check_rows, difference
 from ...routing.switch import Switch
-from ..flow import Flow
+from ..base import FlowBase
 from .passes import Cost, wrap
 from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
 
@@ -35,7 +35,7 @@ class FakeRun(Protocol):
     cost: Cost
     slots: dict[str, int]
 
-    def apart(self, fewest: int = 1, most: int = 1) -> AbstractContextManager[Cost]: ...
+    def separate_cost(self, fewest: int = 1, most: int = 1) -> AbstractContextManager[Cost]: ...
     def attempt(self, path: str | None, function: Callable[[], Any]) -> Any: ...
     def is_by_row(self, choice: Tensor) -> bool: ...
 
@@ -122,7 +122,7 @@ class _Probe:
         """Under the causal rule any number of tokens may run. On fake tensors all of them do."""
         router = unwrap(self._module.router)
         fewest = int(isinstance(router, DepthRouter) and router.most_tokens(1) is not None)
-        with self._run.apart(fewest=fewest) as cost:
+        with self._run.separate_cost(fewest=fewest) as cost:
             output = as_usual(*args)
         self._run.cost.add(cost, fewest=fewest)
         return output
@@ -145,7 +145,7 @@ class _Probe:
             # Once a step keeps the shapes, one more stands for all that are left.
             count = limit - step if is_steady else 1
             fewest, before = min(max(surely - step, 0), count), spec_of(x)
-            with run.apart(fewest, count) as cost:
+            with run.separate_cost(fewest, count) as cost:
                 x = self._call("body", loop.body, x, kwargs)
             run.cost.add(cost, fewest, count)
             if has_unknown(x):
@@ -153,7 +153,7 @@ class _Probe:
                 return UNKNOWN
             tests = count - (step + count == limit)  # none follows the last step
             if is_conditional and tests:
-                with run.apart(fewest, tests) as cost:
+                with run.separate_cost(fewest, tests) as cost:
                     by_row |= self._is_by_row(x, asked, n_rows)
                 run.cost.add(cost, fewest, tests)
             step += count
@@ -176,7 +176,7 @@ class _Probe:
         asked, outputs, by_row = kwargs | given.unlisted, {}, False
         for number, (stage, head) in enumerate(zip(cascade.stages, cascade.heads, strict=True)):
             fewest = int(all_exits or number == 0)
-            with run.apart(fewest) as cost:
+            with run.separate_cost(fewest) as cost:
                 x = self._call(f"stages.{number}", stage, x, kwargs)
                 outputs[number] = self._call(f"heads.{number}", head, x, kwargs)
                 if not all_exits and number < len(cascade.stages) - 1:
@@ -204,7 +204,7 @@ class _Probe:
         """The output and the cost of each of these called parts, which may all go unused."""
         parts, outputs, costs = self._module.called_parts(), {}, []
         for key, path in paths.items():
-            with self._run.apart(fewest=0) as cost:
+            with self._run.separate_cost(fewest=0) as cost:
                 outputs[key] = self._call(path, parts[path], stream, kwargs)
             costs.append(cost)
         return outputs, costs
@@ -221,7 +221,7 @@ class _Probe:
 
     def _call(self, name: str, part: Any, stream: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = {keyword: x for keyword, x in kwargs.items() if keywords.takes(part, keyword)}
-        if has_unknown(stream if isinstance(part, (Flow, Routed)) else (stream, kwargs)):
+        if has_unknown(stream if isinstance(part, (FlowBase, Routed)) else (stream, kwargs)):
             self._run.cost.is_whole = False
             return UNKNOWN
         stream = streams.cloned(stream)

@@ -314,7 +314,7 @@ class _TorchFunctions(TorchFunctionMode):
         """On fake tensors a recurrent layer is a slow loop, in which one step is like any other."""
         x, *others, batch_first = args
         time, length = int(batch_first), x.shape[int(batch_first)]
-        with self._run.apart() as cost:
+        with self._run.separate_cost() as cost:
             step, *states = func(x.narrow(time, 0, 1).clone(), *others, batch_first)
         self._run.cost.add(cost, length, length)
         return step.repeat_interleave(length, time), *states

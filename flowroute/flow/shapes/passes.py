@@ -53,12 +53,12 @@ class Pass:
     def __init__(self, measured: Container[str]) -> None:
         self.ports: dict[str, Any] = {}  # specs, by dotted path
         self.readings: dict[str, Reading] = {}  # by path
-        self.cost = Cost()  # of the innermost `apart` block so far
+        self.cost = Cost()  # of the innermost `separate_cost` block so far
         self._measured = measured
         self._repeats = (1, 1)  # how often that cost is paid, at least and at most
 
     @contextlib.contextmanager
-    def apart(self, fewest: int = 1, most: int = 1) -> Iterator[Cost]:
+    def separate_cost(self, fewest: int = 1, most: int = 1) -> Iterator[Cost]:
         """Count a block's cost by itself. The caller adds it to `self.cost` as it sees fit."""
         outer, repeats = self.cost, self._repeats
         self.cost, self._repeats = Cost(), (repeats[0] * fewest, repeats[1] * most)
@@ -98,7 +98,7 @@ class Pass:
     def _measure(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         reading, cost = self.readings.setdefault(path, Reading()), Cost()
         try:
-            with self.apart() as cost, self._around(path):
+            with self.separate_cost() as cost, self._around(path):
                 output = forward(*args, **kwargs)
         except Exception:
             cost.is_whole = False

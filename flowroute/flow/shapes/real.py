@@ -16,7 +16,7 @@ from ..._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, tensors_w
 from ...errors import FlowError
 from ...experts.grouped import GroupedMLP
 from ...routing.choice import Routing
-from ...routing.records import record
+from ...routing.recording.record import record
 from ...routing.streams import tensors_in
 from ..nesting import too_deep_to_inspect
 from .model_copy import ModelCopy
@@ -201,7 +201,7 @@ class MeasuringPass(Pass):
 
     def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
         routing = Routing(*args, **kw)
-        with self.apart():
+        with self.separate_cost():
             output = forward(x, *args, **kw)
         if self._is_counting:  # a read from the device, which a timed call must not make
             slots = routing.index.numel() if routing.keep is None else int(routing.keep.sum())

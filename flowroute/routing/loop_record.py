@@ -1,3 +1,0 @@
-from .recording.entries import LoopRecord
-
-__all__ = ["LoopRecord"]

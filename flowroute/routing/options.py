@@ -1,3 +1,0 @@
-from .branches import keys_of
-
-__all__ = ["keys_of"]

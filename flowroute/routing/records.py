@@ -1,3 +1,0 @@
-from .recording.record import Record, record
-
-__all__ = ["Record", "record"]

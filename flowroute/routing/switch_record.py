@@ -1,3 +1,0 @@
-from .recording.entries import SwitchRecord
-
-__all__ = ["SwitchRecord"]
