@@ -17,6 +17,16 @@ import flowroute.hf
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 IMPLEMENTATIONS = ("eager", "grouped_mm", "flowroute")
+REQUEST = """\
+Summarise this in one sentence.
+
+A railway switch lets a train leave one track for another. Two tapered rails, the points, slide
+sideways between the outer rails and guide the flanges of the wheels to the left or to the right.
+Where the inner rails cross, a casting called the frog leaves a gap for the flanges, and guard rails
+opposite it keep the wheels from taking the wrong side. Early switches were moved by hand with a
+lever. Later, rods led from a signal box to every switch in a station, and a mechanical interlocking
+made it impossible to clear a signal while the points lay wrongly. Today an electric motor does the
+work, and heaters keep the points free of ice."""
 
 
 def load(name: str, quick: bool) -> tuple[Any, Any]:
@@ -59,9 +69,8 @@ def main() -> None:
     model.to(args.device).eval()
     flowroute.hf.register()
 
-    request = f"Say in one sentence what this class does.\n\n{flowroute.Switch.__doc__}"
     chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": request}], add_generation_prompt=True, return_tensors="pt"
+        [{"role": "user", "content": REQUEST}], add_generation_prompt=True, return_tensors="pt"
     )
     prompt = chat["input_ids"].to(args.device)
     runs: dict[str, list[tuple[list[int], float, float]]] = {name: [] for name in IMPLEMENTATIONS}

@@ -4,7 +4,6 @@ The script downloads 270 MB, and needs about 6 GB of memory.
 """
 
 import argparse
-import inspect
 from typing import Any
 
 import torch
@@ -15,6 +14,14 @@ import flowroute
 from flowroute import patterns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = """\
+A mixture of experts replaces one large feed-forward layer by many smaller ones. For each token, a
+router scores the experts and picks the best few. Only those experts run, and their outputs are
+added with the router's weights. The model can therefore have far more parameters than it uses for
+any one token. Left alone, a router tends to favour a few experts, which then learn faster and are
+favoured even more. A balance loss works against that by rewarding an even load. At scale, the
+experts live on different devices, and the tokens travel to them and back in every layer. The cost
+of that traffic often decides how many experts are worth having."""
 
 
 def load(name: str, quick: bool) -> tuple[Any, Any]:
@@ -41,8 +48,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     tokenizer, model = load(args.model, args.quick)
     model.to(args.device).eval()
-    text = inspect.getdoc(flowroute.Switch)
-    ids = tokenizer(text, return_tensors="pt")["input_ids"][:, :128].to(args.device)
+    ids = tokenizer(TEXT, return_tensors="pt")["input_ids"][:, :128].to(args.device)
 
     with torch.no_grad():
         dense, n_dense = model(ids).logits, model.num_parameters()

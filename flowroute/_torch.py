@@ -5,7 +5,7 @@ import contextvars
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
@@ -513,6 +513,11 @@ def nodes_since(number: int, outputs: list[torch.Tensor]) -> set[Any]:
             found.add(node)
             stack += [earlier for earlier, _ in node.next_functions]
     return found
+
+
+def set_ignored_by_ddp(module: nn.Module, names: Iterable[str]) -> None:
+    """The constructor of a DDP around this module reads them."""
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = names
 
 
 def running_ddp() -> Any:

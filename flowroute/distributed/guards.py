@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .._paths import below, modules_by_path
-from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit, running_ddp
+from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit, running_ddp, set_ignored_by_ddp
 from ..errors import FlowError, count_of
 from ..experts.grouped import GroupedMLP, is_sharded
 from ..routing.ranks import is_distributed
@@ -105,7 +105,7 @@ def refuse_wrapping_in_ddp(model: nn.Module) -> None:
         names = path.split(".") if path else []
         for depth in range(len(names) + 1):
             holder = model.get_submodule(".".join(names[:depth]))
-            vars(holder)["_ddp_params_and_buffers_to_ignore"] = _RefusesDDP()
+            set_ignored_by_ddp(holder, _RefusesDDP())
 
 
 class _RefusesDDP:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import einops
 import torch
 from torch import Tensor, nn
 
@@ -98,12 +99,12 @@ def _folded(layer: Any, norm: Any) -> nn.Module:
     scale = widened(norm.weight, 1) * (widened(norm.running_var, 1) + norm.eps).rsqrt()
     bias = (widened(layer.bias, 0) - widened(norm.running_mean, 0)) * scale + widened(norm.bias, 0)
     weight = layer.weight.to(wide)
-    if getattr(layer, "transposed", False):  # [in, out / groups, ...]
-        by_group = weight.unflatten(0, (layer.groups, -1))
-        spread = scale.view(layer.groups, 1, -1, *[1] * (weight.ndim - 2))
-        weight = (by_group * spread).flatten(0, 1)
+    if getattr(layer, "transposed", False):  # the weight is [in, out / groups, *kernel]
+        sizes = {"groups": layer.groups, "i": layer.in_channels // layer.groups}
+        spread = einops.repeat(scale, "(groups o) -> (groups i) o", **sizes)
+        weight = einops.einsum(weight, spread, "i o ..., i o -> i o ...")
     else:
-        weight = weight * scale.view(-1, *[1] * (weight.ndim - 1))
+        weight = einops.einsum(weight, scale, "o ..., o -> o ...")
     folded = shallow_copy(layer)
     for name, value in (("weight", weight), ("bias", bias)):
         setattr(

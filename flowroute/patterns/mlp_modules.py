@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from .._paths import below
@@ -80,7 +81,9 @@ def _is_row_wise_mlp(module: nn.Module, width: int) -> bool:
         )
 
     # Two linear layers with nothing between them are an adapter, and no MLP.
-    return commutes_with(lambda x: x.flatten(0, 1).flip(0)[1:]) and not commutes_with(torch.neg)
+    return commutes_with(
+        lambda x: rearrange(x, "batch token d -> (token batch) d")[1:]
+    ) and not commutes_with(torch.neg)
 
 
 def _output(run: Run | None) -> Tensor | None:
