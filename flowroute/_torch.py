@@ -547,24 +547,6 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if enabled else None
 
 
-def with_this_threads_settings(function: Callable[[], None]) -> Callable[[], None]:
-    """For another thread to call, under this thread's autocast and its default and CUDA devices."""
-    default = torch.get_default_device()
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # -1 selects none
-    kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
-    casts = {kind: dtype for kind in kinds if (dtype := autocast_dtype(kind)) is not None}
-
-    def call() -> None:
-        with torch.cuda.device(gpu), contextlib.ExitStack() as stack:
-            if default.type != "cpu":
-                stack.enter_context(default)
-            for kind, dtype in casts.items():
-                stack.enter_context(torch.autocast(kind, dtype))
-            function()
-
-    return call
-
-
 def without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
     if autocast_dtype(device) is None:
         return contextlib.nullcontext()

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -42,3 +44,11 @@ def two(request):
 @pytest.fixture(scope="session", params=backends(4))
 def four(request):
     yield from _ranks(4, request.param)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Call it to press Ctrl-C. A test run in the background would otherwise ignore the signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)

@@ -1,6 +1,7 @@
 """Shapes, summaries and profiles change neither the model nor anything else in the process."""
 
 import copy
+import functools
 import logging
 import random
 import subprocess
@@ -137,6 +138,49 @@ def test_ctrl_c_at_any_point_of_a_summary_is_a_keyboard_interrupt():
     assert done.returncode == 0, done.stderr.decode()
     interrupts, questions = map(int, done.stdout.split())
     assert interrupts == questions > 0
+
+
+def trial_run(flow, x):
+    return run_copy(flow, ((x,), {}))
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile, trial_run])
+@pytest.mark.parametrize("step", ["_push_mode", "_pop_mode"])
+def test_ctrl_c_at_the_edge_of_a_mode_leaves_no_mode_on(inspect, step, ctrl_c, monkeypatch):
+    flow, push, pop = chain(nn.Dropout()), _python_dispatch._push_mode, _python_dispatch._pop_mode
+    inspect(flow, X)
+    once = functools.cache(ctrl_c)
+    interrupted = {
+        "_push_mode": lambda mode: (push(mode), once())[0],
+        "_pop_mode": lambda *key: (once(), pop(*key))[1],
+    }
+    monkeypatch.setattr(_python_dispatch, step, interrupted[step])
+    with pytest.raises(KeyboardInterrupt):
+        inspect(flow, X)
+    assert _python_dispatch._get_current_dispatch_mode_stack() == []
+    assert nn.Linear(4, 1)(X).requires_grad
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile, trial_run])
+def test_ctrl_c_stops_a_run_at_the_next_operator(inspect, ctrl_c):
+    steps = []
+
+    def long(x):
+        ctrl_c()
+        for step in range(3):
+            steps.append(step)
+            x = x + 1
+
+    with pytest.raises(KeyboardInterrupt):
+        inspect(chain(long), X)
+    assert steps == [0]
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile])
+def test_the_model_runs_in_the_callers_thread_which_may_hold_its_locks(inspect):
+    threads = set()
+    inspect(chain(lambda x: threads.add(threading.current_thread()) or x), X)
+    assert threads == {threading.current_thread()}
 
 
 def test_a_summary_keeps_the_callers_autocast_and_default_device_and_none_of_its_modes():

@@ -1,11 +1,9 @@
 """A pass on fake tensors, which have shapes and no data. What fails is noted, and left unknown."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping
-from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._interrupts import deferring_interrupts, deliver_interrupt
 from ..._paths import below
 from ..._torch import (
     FakeMode,
@@ -22,7 +21,6 @@ from ..._torch import (
     is_fake,
     is_lazy,
     replace_call,
-    with_this_threads_settings,
 )
 from ...experts.grouped import GroupedMLP
 from ...experts.run import check_input as check_experts_input
@@ -91,7 +89,6 @@ class FakePass(Pass):
         self._raised: tuple[Exception, TorchCall] | None = None
         self._feeds: Callable[[], list[Feed]] = list
         self._counted: set[Any] = set()  # the storages of the weights, and those in `cost.memory`
-        self._is_interrupted = False
 
     def run(
         self,
@@ -106,25 +103,22 @@ class FakePass(Pass):
         `views` has modules to run in the place of the modules with these ids. With `graph_only`,
         the example is for a flow's graph, whatever a subclass's own `forward` takes.
         """
-
-        def work() -> None:
-            with (
-                torch.inference_mode(False),
-                torch.set_grad_enabled(bool(self._measured)),
-                self._noting_failure(""),
-            ):
-                copier = ModelCopy(self._weight, lambda x: _runnable(views.get(id(x), x)))
-                copy: Any = copier.module(model)
-                args, kwargs = self._fake_example(example, copier)
-                self._instrument_all(copier)
-                function = functools.partial(copy._program.function, copy) if graph_only else copy
-                with self._modes():
-                    output = function(*args, **kwargs)
-                    if not isinstance(copy, FlowBase):  # all other ports have a dot in their names
-                        self.ports["input"] = spec_of([*args, *kwargs.values()][0])
-                        self.ports["output"] = spec_of(output)
-
-        self._in_own_thread(work) if self._measured else work()
+        with (
+            deferring_interrupts(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(bool(self._measured)),
+            self._noting_failure(""),
+        ):
+            copier = ModelCopy(self._weight, lambda x: _runnable(views.get(id(x), x)))
+            copy: Any = copier.module(model)
+            args, kwargs = self._fake_example(example, copier)
+            self._instrument_all(copier)
+            function = functools.partial(copy._program.function, copy) if graph_only else copy
+            with self._modes():
+                output = function(*args, **kwargs)
+                if not isinstance(copy, FlowBase):  # all other ports have a dot in their names
+                    self.ports["input"] = spec_of([*args, *kwargs.values()][0])
+                    self.ports["output"] = spec_of(output)
 
     def attempt(self, path: str | None, function: Callable[[], Any]) -> Any:
         """The function's result, or UNKNOWN if it raises."""
@@ -137,22 +131,6 @@ class FakePass(Pass):
     def is_by_row(self, choice: Tensor) -> bool:
         """Whether a router or a condition chose for each row, which a batch of one can't tell."""
         return choice.numel() != 1 or (choice.ndim > 0 and self.takes_one_for_many)
-
-    def _in_own_thread(self, work: Callable[[], None]) -> None:
-        """Python raises `KeyboardInterrupt` in the main thread alone, which here only waits.
-
-        Autograd asks a fake tensor for its device from a C++ function that must not throw, and
-        Python code answers. An interrupt in that code would abort the process.
-        """
-        work = with_this_threads_settings(work)
-        with futures.ThreadPoolExecutor(1) as pool:
-            try:
-                job = pool.submit(contextvars.copy_context().run, work)
-                while not futures.wait([job], timeout=0.05).done:
-                    pass  # not every signal ends a wait
-            finally:
-                self._is_interrupted = True
-        job.result()
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
@@ -293,8 +271,6 @@ class _TorchFunctions(TorchFunctionMode):
         self._run = run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._run._is_interrupted:
-            raise KeyboardInterrupt
         if func in _READS_MEMORY:
             raise UnknowableError("it calls a Python function on each element")
         try:
@@ -307,7 +283,9 @@ class _TorchFunctions(TorchFunctionMode):
         except Exception as error:
             self._run._note_raised(error, TorchCall(func, args, kwargs or {}))
             raise
-        self._run.tensors_made += isinstance(result, Tensor)
+        if isinstance(result, Tensor):  # other calls may be those that enter or leave a mode
+            self._run.tensors_made += 1
+            deliver_interrupt()
         return result
 
     def _one_step(self, func: Any, args: tuple[Any, ...]) -> Any:

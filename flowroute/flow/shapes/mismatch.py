@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._interrupts import deferring_interrupts
 from ..._random import OwnGenerator
 from ..._torch import is_fake_limitation, only_computes, pytree, real_tensors
 from ...errors import FlowError, first_line
@@ -76,7 +77,7 @@ def _error_of(call: TorchCall, dtype: torch.dtype) -> Exception | None:
             return torch.empty(like.shape, dtype=dtype, device="cpu")
         return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
 
-    with real_tensors(), OwnGenerator():
+    with deferring_interrupts(), real_tensors(), OwnGenerator():
         function, (args, kwargs) = call.function, pytree.tree_map_only(Tensor, blank, call[1:])
         if isinstance(function, nn.Module):
             function = ModelCopy(blank).module(function).forward

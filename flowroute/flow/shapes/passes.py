@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._interrupts import deliver_interrupt
 from ..._paths import below
 from ..._torch import TorchDispatchMode, children_of, flop_formulas
 from ...experts.grouped import GroupedMLP
@@ -96,6 +97,7 @@ class Pass:
         return contextlib.nullcontext()
 
     def _measure(self, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        deliver_interrupt()
         reading, cost = self.readings.setdefault(path, Reading()), Cost()
         try:
             with self.separate_cost() as cost, self._around(path):
@@ -123,6 +125,7 @@ class PortNoter(Observer):
         return outputs_of(node, self._second_calls.get(node.name, module).__call__(*args, **kwargs))
 
     def see(self, port: Port, value: Any) -> None:
+        deliver_interrupt()
         if self._path is not None and (address := below(self._path, port)) not in self._ports:
             self._ports[address] = spec_of(value)
 

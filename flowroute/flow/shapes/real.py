@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._interrupts import deferring_interrupts, deliver_interrupt
 from ..._random import OwnGenerator
 from ..._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, tensors_written_by
 from ...errors import FlowError
@@ -79,7 +80,7 @@ def _on_copy(model: nn.Module, job: Callable[["_GuardedCopy"], T]) -> T:
     cloned = {"buffer"}  # a norm's operator overwrites these without saying so
     while True:
         try:
-            with torch.inference_mode(False):
+            with deferring_interrupts(), torch.inference_mode(False):
                 return job(_GuardedCopy(model, cloned))
         except _WriteError as error:
             if error.args[0] in cloned:
@@ -127,6 +128,7 @@ class _GuardedCopy(TorchDispatchMode):
         return nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        deliver_interrupt()
         if any(id(x) in self._clones for x in args):  # a closure has reached the original model
             args = [self._clones.get(id(x), x) for x in args]
             self.redirects += 1
@@ -174,6 +176,7 @@ class MeasuringPass(Pass):
         args, kwargs = _own(self._example)
         with torch.set_grad_enabled(self._gradients), self._around(None):  # the root's hooks too
             self._copy.model(*args, **kwargs)
+        deliver_interrupt()
         return self._seconds
 
     @contextlib.contextmanager
