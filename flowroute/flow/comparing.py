@@ -50,7 +50,11 @@ class Outputs:
             except Exception as error:  # as for a BatchNorm that trains on one row
                 errors.append(error)
         if not any(mode is None for mode, _ in self._outputs):
-            raise errors[0]
+            cause = errors[0]
+            raise FlowError(
+                f"The model does not run on the example: {type(cause).__name__}: "
+                f"{first_line(cause)}. Pass an input, a tuple of inputs or a dict of keywords."
+            ) from cause
 
     def require_same(self, model: nn.Module, tolerance: float | None = None) -> None:
         """The message of its FlowError is the start of a sentence, for the caller to finish."""

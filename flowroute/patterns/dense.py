@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from .._callables import as_module
 from .._torch import shallow_copy, without_autocast
 from ..experts import activations
 from ..experts.mlps import GatedMLP
+from ..flow.shapes.model_copy import ModelCopy
 from ..flow.shapes.real import run_copy
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import Match
-from .probing import widths_of
+from .probing import gradient_of, widths_of
 from .sharing import is_plain
 
 
@@ -31,9 +33,25 @@ def is_linear(module: nn.Module) -> bool:
     x, small = _samples(), shallow_copy(module)
     for name, value in (("weight", x.T @ x.flip(0).sin()), ("bias", x[0].cos())):
         setattr(small, name, nn.Parameter(value) if name in own else None)
-    expected = functional.linear(x, small.weight, small.bias)
-    outputs = [_output_of(small, x, training=training) for training in (True, False)]
-    return all(out is not None and torch.allclose(out, expected) for out in outputs)
+    if _output_of(small, x.float()) is not None:  # it casts its weights, as nn.Linear does not
+        return False
+    return _acts_like(small, lambda x: functional.linear(x, small.weight, small.bias))
+
+
+def _acts_like(module: nn.Module, function: Callable[[Tensor], Tensor]) -> bool:
+    """In values and in gradients, and in both modes."""
+    x = _samples()
+    expected = function(x), gradient_of(function, x)
+    for training in (True, False):
+        own = ModelCopy(lambda tensor, _: tensor).module(module).train(training)
+        out = _output_of(module, x, training=training)
+        if out is None or not torch.allclose(out, expected[0], rtol=1e-9, atol=1e-9):
+            return False
+        if not torch.allclose(
+            gradient_of(lambda x, own=own: own(x.clone()), x), expected[1], atol=1e-7
+        ):  # type: ignore[misc]
+            return False
+    return True
 
 
 def is_activation(layer: Any) -> bool:
@@ -126,9 +144,7 @@ def as_linear(layer: Any, half: int | None = None) -> nn.Linear:
 
 def _named(activation: nn.Module) -> nn.Module:
     """Torch's module for the same function, if it is one that stacked experts run fast."""
-    x = _samples()
-    out = _output_of(activation, x)
     for named in activations.NAMED.values():
-        if out is not None and torch.allclose(out, named.function(x), rtol=1e-9, atol=1e-9):
+        if _acts_like(activation, named.function):
             return named.module()
     return copy.deepcopy(activation)

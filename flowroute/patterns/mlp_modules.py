@@ -1,7 +1,9 @@
 """MLPs that no graph shows, found by running the module that calls their layers."""
 
+import functools
 import inspect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from .._torch import children_of
 from ..experts import activations
 from ..flow.members import member_at
 from .dense import as_linear, dense_mlp, is_activation, is_linear
-from .probing import SETTINGS, Call, Probe, Run, are_close, widths_of
+from .probing import SETTINGS, Call, Probe, Run, are_close, gradient_of, widths_of
 
 
 def linear_layers(module: nn.Module, depth: int = 1) -> dict[str, nn.Module]:
@@ -80,10 +82,10 @@ def _is_row_wise_mlp(module: nn.Module, width: int) -> bool:
             and are_close(change(outputs[0]), outputs[1])
         )
 
-    # Two linear layers with nothing between them are an adapter, and no MLP.
-    return commutes_with(
-        lambda x: rearrange(x, "batch token d -> (token batch) d")[1:]
-    ) and not commutes_with(torch.neg)
+    as_rows = functools.partial(rearrange, pattern="batch token d -> (token batch) d")
+    as_images = functools.partial(rearrange, pattern="batch (h w) d -> batch h w d", h=2)
+    is_linear = commutes_with(torch.neg)  # then it is an adapter, and no MLP
+    return commutes_with(lambda x: as_rows(x)[1:]) and commutes_with(as_images) and not is_linear
 
 
 def _output(run: Run | None) -> Tensor | None:
@@ -103,9 +105,17 @@ def as_dense(module: nn.Module, width: int) -> Dense | None:
     if weights != set(map(id, module.parameters())) or not all(map(is_linear, linears.values())):
         return None
     probe = Probe(module, width)
+    cast = probe.run(False, False, autocast=True)
+    if cast is None or any(
+        x.dtype != torch.bfloat16
+        for x in (*cast.outputs, *(call.output for call in cast.calls if call.path in linears))
+    ):
+        return None
     runs = [probe.run(*setting) for setting in SETTINGS]
     forms = [set(_forms(run, probe.input, children)) if run else set() for run in runs]
     for form in sorted(set.intersection(*forms), key=str):
+        if not _has_same_gradient(probe, form):
+            continue
         layers = [as_linear(linears[name], part) for name, part in form.ups]
         named = activations.NAMED.get(form.activation)
         activation = children[form.activation[1:]] if named is None else named.module()
@@ -121,6 +131,27 @@ class _Form(NamedTuple):
     dropout: str | None
 
 
+def _has_same_gradient(probe: Probe, form: _Form) -> bool:
+    """A `detach` or a reversal of the gradient does not show in the values."""
+
+    def layers_alone(x: Tensor) -> Tensor:
+        parts = []
+        for path, half in form.ups:
+            output = member_at(probe.module, path)(x)
+            parts.append(output if half is None else output.chunk(2, -1)[half])
+        named = activations.NAMED.get(form.activation)
+        activation = (
+            member_at(probe.module, form.activation[1:]) if named is None else named.function
+        )
+        return member_at(probe.module, form.down)(
+            math.prod(parts[1:], start=activation(parts[0].clone()))
+        )  # type: ignore[no-any-return]
+
+    expected = gradient_of(layers_alone, probe.input)
+    actual = gradient_of(lambda x: _output(probe.run(False, True, x)), probe.input)
+    return are_close(actual, expected, tolerance=1e-3)
+
+
 def _forms(run: Run, x: Tensor, children: dict[str, nn.Module]) -> Iterator[_Form]:
     """Each way to read this run as an MLP."""
     linears = [call for call in run.calls if widths_of(children.get(call.path))]
@@ -130,7 +161,7 @@ def _forms(run: Run, x: Tensor, children: dict[str, nn.Module]) -> Iterator[_For
     last = run.calls[-1]
     has_dropout = type(children.get(last.path)) is nn.Dropout and last.input.equal(down.output)
     output = _output(run)
-    if output is None or not output.equal((last if has_dropout else down).output):
+    if output is None or run.draws or not output.equal((last if has_dropout else down).output):
         return
     if not all(up.input.equal(x) for up in ups):
         return

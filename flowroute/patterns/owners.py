@@ -10,7 +10,7 @@ from torch import nn
 
 from .._paths import below
 from .._torch import children_of, unwrap
-from .._traced import package_of
+from .._traced import leaves_of, package_of
 from ..errors import FlowError
 from ..flow.flow import Flow, wiring_of
 from ..flow.members import member_at
@@ -33,6 +33,15 @@ class Owners:
         self._asked: dict[nn.Module, None] = {}  # the owners whose traces were relied on
         if nested:
             self._add_children(root)
+        for module in filter(self.has_own_code, self.modules):  # it may hold others in a list
+            held = [
+                x
+                for name, x in vars(module).items()
+                if type(x) in (list, tuple, dict) and name != "_modules"
+            ]
+            for other in leaves_of(held):
+                if id(other) in self._parents:
+                    self._parents[id(other)].append(module)
 
     def _add_children(self, module: nn.Module) -> None:
         for name, child in children_of(module).items():
@@ -92,11 +101,15 @@ class Owners:
 
     def _used_by(self, owner: nn.Module) -> set[int]:
         if owner not in self._used:
-            paths: Iterable[str] = ()
+            called: Iterable[str] = ()
+            values: Iterable[str] = ()
             if isinstance(owner, Flow):
                 wiring = wiring_of(owner)
-                paths = [*(node.path for node in wiring.order), *wiring.values.values()]
+                called, values = [node.path for node in wiring.order], wiring.values.values()
             elif self.has_own_code(owner) and (trace := self.trace_of(owner)) is not None:
-                paths, self._asked[owner] = trace.members(), None
-            self._used[owner] = {id(member_at(owner, path)) for path in paths}
+                (called, values), self._asked[owner] = trace.members(), None
+            used = self._used[owner] = {id(member_at(owner, path)) for path in (*called, *values)}
+            for value in (member_at(owner, path) for path in values):
+                if isinstance(value, nn.Module):  # whoever gets it may do anything with it
+                    used.update(map(id, value.modules()))
         return self._used[owner]

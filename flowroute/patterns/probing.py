@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .._callables import as_module
 from .._paths import below
 from .._random import OwnGenerator
-from .._torch import children_of, without_autocast
+from .._torch import children_of
 from ..flow.members import holder_of, member_at
 from ..flow.tracing.tree_copy import TreeCopy
 from ..routing.streams import cloned
@@ -35,6 +35,7 @@ class Call(NamedTuple):
 class Run(NamedTuple):
     calls: list[Call]
     outputs: list[Tensor]
+    draws: int  # of random numbers, outside of the calls
 
 
 def widths_of(module: Any) -> tuple[int, int] | None:
@@ -58,7 +59,8 @@ class Probe:
         for path, part in self._tree.modules.items():
             state = vars(part)
             for name, value in list(state.items()):
-                if isinstance(value, (FunctionType, BuiltinFunctionType)):
+                is_own = name in vars(self._tree.originals[path])  # and not a static method
+                if is_own and isinstance(value, (FunctionType, BuiltinFunctionType)):
                     state[name] = functools.partial(self._record, below(path, name), value)
             if path and not children_of(part):
                 widths = widths_of(part)
@@ -67,7 +69,9 @@ class Probe:
             if isinstance(part, nn.TransformerEncoderLayer):
                 turn_off_fused_path(part, setattr)
 
-    def run(self, training: bool, gradients: bool, x: Tensor | None = None) -> Run | None:
+    def run(
+        self, training: bool, gradients: bool, x: Tensor | None = None, *, autocast: bool = False
+    ) -> Run | None:
         """None if the module can't take such an input, or keeps something of the call."""
         x = self.input if x is None else x
         parameters = inspect.signature(self.module.forward).parameters.values()
@@ -76,16 +80,17 @@ class Probe:
         self._tree.watch()
         # Further arguments may be like the first, as a residual is, or optional, as a mask is.
         for others in (x, None)[:count]:
-            self._calls = []
-            with contextlib.suppress(Exception), _on_the_cpu(gradients):
+            self._calls, self._draws = [], OwnGenerator()
+            with contextlib.suppress(Exception), on_the_cpu(gradients, autocast), self._draws:
                 output = self.module(x.clone(), *(cloned(others) for _ in range(count - 1)))
                 break
         else:
             return None
         outputs = [x for x in (output if type(output) is tuple else [output]) if x is not None]
-        if any(self._tree.changes()) or not all(isinstance(x, Tensor) for x in outputs):
+        has_effects = any(self._tree.changes()) or self._tree.assigned_globals()
+        if has_effects or "random" in self._tree.packages or not all(map(torch.is_tensor, outputs)):
             return None
-        return Run(self._calls, outputs)
+        return Run(self._calls, outputs, self._draws.draws)
 
     def join(self, paths: list[str]) -> None:
         """Let the first of these layers do the work of all, in turn, and the others nothing."""
@@ -97,8 +102,10 @@ class Probe:
 
     def _record(self, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args[0].clone() if args and isinstance(args[0], Tensor) else None
-        start, output = len(self._calls), function(*args, **kwargs)
+        start, draws = len(self._calls), self._draws.draws
+        output = function(*args, **kwargs)
         del self._calls[start:]  # what it called in turn
+        self._draws.draws = draws
         if given is not None and isinstance(output, Tensor):
             self._calls.append(Call(path, given, output.clone()))
         return output
@@ -119,13 +126,12 @@ class Probe:
 
 
 @contextlib.contextmanager
-def _on_the_cpu(gradients: bool) -> Iterator[None]:
+def on_the_cpu(gradients: bool, autocast: bool = False) -> Iterator[None]:
     with (
         torch.device("cpu"),
-        without_autocast("cpu"),
+        torch.autocast("cpu", enabled=autocast),
         torch.inference_mode(False),
         torch.set_grad_enabled(gradients),
-        OwnGenerator(),
     ):
         yield
 
@@ -135,6 +141,17 @@ def turn_off_fused_path(layer: nn.TransformerEncoderLayer, assign: Callable[...,
     assign(layer, "activation_relu_or_gelu", 0)
 
 
-def are_close(a: Tensor, b: Tensor) -> bool:
+def gradient_of(function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+    """Of a fixed mixture of the function's outputs. It is zero if no gradient comes back."""
+    with on_the_cpu(gradients=True):
+        x = x.clone().requires_grad_()
+        out = function(x)
+        if out is None or not out.requires_grad:
+            return torch.zeros_like(x)
+        mixture = torch.arange(out.numel()).view(out.shape).cos().to(out.dtype)
+        return torch.autograd.grad(out, x, mixture, materialize_grads=True)[0]
+
+
+def are_close(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
     """Row by row, up to rounding."""
-    return a.shape == b.shape and bool(((a - b).abs() <= 1e-5 * b.abs().amax(-1, True)).all())
+    return a.shape == b.shape and bool(((a - b).abs() <= tolerance * b.abs().amax(-1, True)).all())

@@ -78,6 +78,10 @@ def rewrite(
 
     options: dict[str, Any] = {"tolerance": tolerance, "nested": nested, "trace": trace}
     with Rewrite(flow, example, training=not eval_only, **options) as change:
+        change.remedy = (
+            "Correct the replacement, or raise `tolerance`. If it is meant for inference only, "
+            "call .eval() and pass eval_only=True."
+        )
         change.replace_matches(pattern, make, name)
     return change.count
 
@@ -114,6 +118,7 @@ class Rewrite:
         """For `training` and `dropout`, see `Outputs`. `search` has the options of `Model`."""
         self.model, self._search = Model(root, example, **search), search
         self.count = 0
+        self.remedy = "Leave out the part of the model that uses these layers in another way."
         self.changed: list[nn.Module] = []  # the modules whose own forward now takes other steps
         self.out_of_reach: list[Match] = []  # in the root's own forward
         self._models, self._example, self._tolerance = [self.model], example, tolerance
@@ -225,9 +230,7 @@ class Rewrite:
                 self._before.require_same(self.model.root, self._tolerance)
         except FlowError as error:
             raise FlowError(
-                f"The outputs changed, so nothing was rewritten: {error}. Correct the replacement, "
-                "or raise `tolerance`. If it is meant for inference only, call .eval() and pass "
-                "eval_only=True."
+                f"The outputs changed, so nothing was rewritten: {error}. {self.remedy}"
             ) from error
 
     def _report_out_of_reach(self) -> None:

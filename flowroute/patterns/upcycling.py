@@ -80,6 +80,9 @@ def upcycle(
     ) as rewrite:
         mixture = functools.partial(_mixture, n_experts, k, options)
         upcycler = _Upcycler(rewrite, mixture, where or (lambda path: True))
+        rewrite.remedy = (
+            "Leave out router options that drop or scale rows, or some MLPs by `where`."
+        )
         upcycler.in_graphs()
         upcycler.in_modules()
     upcycler.left.warn("The MLP at", "upcycled")

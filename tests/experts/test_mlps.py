@@ -74,9 +74,14 @@ def test_conversion_copies_the_weights_and_keeps_them_frozen():
         (lambda: [Llama(limit=7), Llama(limit=7)], "computes something else"),
         (lambda: [zeroed(plain(nn.ReLU)), zeroed(plain(nn.Tanh))], "computes something else"),
         (lambda: [with_dropout(Llama()).eval()], "computes something else"),
-        (lambda: [plain().to("meta")], "meta device"),
     ],
 )
 def test_modules_that_would_change_are_refused(make, words):
     with pytest.raises(FlowError, match=words):
         GroupedMLP.from_modules(make())
+
+
+def test_mlps_on_the_meta_device_give_experts_there():
+    experts = GroupedMLP.from_modules([plain().to("meta")] * 2)
+    expected = GroupedMLP.from_modules([plain()] * 2).to("meta")
+    torch.testing.assert_close(experts.state_dict(), expected.state_dict())

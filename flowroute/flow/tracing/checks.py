@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import itertools
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,9 +13,9 @@ from typing import Any
 import torch
 
 from ..._traced import Method
-from ..in_place import returns_new_tensor
 from .runner import Case, Runner, UntraceableError
 from .steps import CannotFollowError, Source, Step, Trace, steps_in, suspects
+from .tree_copy import is_users
 
 # Each pair acts alike under `==` and in arithmetic, so only `is` tells the two apart.
 _LOOKALIKES = ((None, ...), (True, 1), (False, 0))
@@ -44,6 +45,8 @@ def require_same_everywhere(runner: Runner, case: Case, trace: Trace) -> None:
     for when, circumstance in _CIRCUMSTANCES.items():
         with circumstance():
             _require_same(trace, when, runner, case)
+    with runner.moved():
+        _require_same(trace, "after `.to`, since it reads its own dtype or device", runner, case)
 
 
 def require_same_identities(
@@ -100,27 +103,42 @@ def who_tests_for(
 
 
 def _results_in_doubt(runner: Runner, trace: Trace) -> Iterator[tuple[int, list[Any]]]:
-    """The positions of the steps that may give no tensor, each with what it may give."""
+    """The positions of the steps that may give no tensor, each with what it may give.
+
+    A trace for each would take quadratic time. So of the steps that seem to come from one line of
+    code, as in a loop over blocks, only the first and the last are given.
+    """
     used = set(steps_in([trace.result, *((x.args, x.kwargs) for x in trace.steps)]))
-    containers: set[Step] = set()  # the steps that may give a tuple, a dict or another object
-    counts, seen = Counter[str](), set()
+    origins: dict[Any, Any] = {}  # of the values that may be a tuple, a dict or another object
+    lines: dict[Any, list[tuple[int, list[Any]]]] = {}
+    calls = Counter[str]()
     for position, step in enumerate(trace.steps):
         values: list[Any] = []
+        origin = None
         if isinstance(step.callee, Source):
-            containers.add(step)
-            values = [] if returns_new_tensor(runner.modules[step.callee.name]) else [None]
-        elif step.callee in _LOOKUPS and not step.is_method:
-            holder = step.args[0]
+            calls[step.callee.name] += 1
+            origin = re.sub(r"\d+", "", step.callee.name), min(calls[step.callee.name], 4)
+            origins[step] = origin
+            is_layer = type(runner.modules[step.callee.name]).__module__.startswith(
+                "torch.nn.modules."
+            )
+            values = [] if is_layer else [None]
+        elif (
+            step.callee in _LOOKUPS and not step.is_method and type(step.args[0]) in (Step, Source)
+        ):
+            holder, key = step.args[0], [x for x in step.args[1:] if type(x) in (int, str)]
+            origin = (
+                holder if type(holder) is Source and holder.kind == "input" else origins.get(holder)
+            )
             is_tensors = step.callee is getattr and hasattr(torch.Tensor, step.args[1])
-            is_input = type(holder) is Source and holder.kind == "input"
-            if not is_tensors and (is_input or (type(holder) is Step and holder in containers)):
-                containers.add(step)
-                values = [None]
+            if origin is not None and not is_tensors:
+                origins[step], values = (origin, *key), [None]
             if step.callee is getattr and step not in used:  # as in `x.dtype is torch.half`
                 values = [None, True, False, *_DTYPES, torch.device("cpu"), torch.device("cuda")]
-        # Modules of one class run the same code, so one of them stands for all.
-        counts[step.scope] += 1
-        line = type(runner.modules[step.scope]), counts[step.scope]
-        if values and line not in seen:
-            seen.add(line)
-            yield position, values
+            origin = origin, *key, len(values)
+        module = runner.modules[step.scope]
+        if values and is_users(type(module).forward):
+            flags = [x for x in vars(module).values() if x is None or type(x) in (bool, str)]
+            lines.setdefault((type(module), *flags, origin), []).append((position, values))
+    for found in lines.values():
+        yield from found[:1] + found[1:][-1:]

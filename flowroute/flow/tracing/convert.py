@@ -1,5 +1,6 @@
 """`from_module`."""
 
+import functools
 import inspect
 import sys
 import traceback
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._callables import Function
 from ..._torch import has_hooks, unwrap
 from ..._traced import leaves_of
 from ...errors import FlowError, first_line, kind_of, suggest
 from .. import nesting
 from ..comparing import Outputs, as_example
 from ..flow import Flow
+from . import runtime
 from .assembly import Assembly
 from .runner import UntraceableError
 from .steps import CannotFollowError, Source, Trace, suspects
@@ -67,17 +70,33 @@ def from_module(
     whole, defaults = _Whole(model, keep), _defaults(model, inputs)
     trace = _trace(model, whole, defaults)
     flow = Assembly(model, whole, defaults).flow(trace)
+    name = type(model).__name__
+    if example is None and trace.doubts:
+        raise FlowError(
+            f"A trace can't show that the flow equals {name}: {trace.doubts[0]}. Pass `example=`, "
+            "so that a run can tell."
+        )
     if example is not None:
-        outputs = Outputs(model, as_example(example))
+        outputs = Outputs(_twice(model), as_example(example))
         try:
-            outputs.require_same(flow)
+            outputs.require_same(_twice(flow))
         except FlowError as error:
             raise FlowError(
-                f"The flow would differ from {type(model).__name__} on the example: {error}. "
-                "If a part of the model decides by something that a trace can't see, name that "
-                "part in `keep=`."
+                f"The flow would differ from {name} on the example: {error}. If a part of the "
+                "model decides by something that a trace can't see, name that part in `keep=`."
             ) from error
     return flow
+
+
+def _twice(model: nn.Module) -> nn.Module:
+    """It gives the outputs of two calls, since the first may leave state for the second."""
+
+    def call(own: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {which: own(*args, **kwargs) for which in ("first call", "second call")}
+
+    holder = Function(functools.partial(call, model))
+    holder.model, holder.training = model, model.training
+    return holder
 
 
 class ShallowTrace:
@@ -93,23 +112,40 @@ class ShallowTrace:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShallowTrace) and not suspects(self._trace, other._trace)
 
-    def members(self) -> list[str]:
-        """The paths of the modules and weights that it uses."""
-        calls = [(step.callee, step.args, step.kwargs) for step in self._trace.steps]
-        sources = (x for x in leaves_of([calls, self._trace.result]) if isinstance(x, Source))
-        return [source.name for source in sources if source.kind == "member"]
+    def members(self) -> tuple[list[str], list[str]]:
+        """The paths of the modules that it calls, and of the members that it uses as values."""
+        called, values = [], [self._trace.result]
+        for step in self._trace.steps:
+            callee, args = step.callee, [step.args, step.kwargs]
+            while callee in (runtime.only_if, runtime.no_grad):  # they end in the call they make
+                *_, callee, inner, keywords = args[0]
+                args = [inner, keywords]
+            called.append(callee)
+            values += args
+        return _paths_in(called), _paths_in(values)
 
     def flow(self) -> Flow | None:
-        """For a module that `is_replaceable`."""
+        """For a module that `is_replaceable`. None if only an example could show that it is."""
+        if self._trace.doubts:
+            return None
         try:
             return Assembly(self._module, self._whole, self._defaults).flow(self._trace)
         except FlowError:  # one of its names is a flow's own
             return None
 
 
+def _paths_in(values: list[Any]) -> list[str]:
+    return [x.name for x in leaves_of(values) if type(x) is Source and x.kind == "member"]
+
+
 def is_replaceable(module: nn.Module) -> bool:
     """Whether a flow of its trace would lose nothing, and take all that its callers may pass."""
-    if must_stay_whole(module) or not is_users(type(module).forward):
+    return not must_stay_whole(module) and _has_traceable_form(module)
+
+
+def _has_traceable_form(module: nn.Module) -> bool:
+    """Its forward is the user's, and has no `*args` or `**kwargs`, which a trace leaves empty."""
+    if not is_users(type(module).forward):
         return False
     parameters = inspect.signature(module.forward).parameters.values()
     return not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
@@ -118,7 +154,7 @@ def is_replaceable(module: nn.Module) -> bool:
 def shallow_trace(module: nn.Module) -> ShallowTrace | None:
     """None if the module's forward is torch's or ours, or can't be traced."""
     try:
-        return ShallowTrace(module) if is_users(type(module).forward) else None
+        return ShallowTrace(module) if _has_traceable_form(module) else None
     except FlowError:
         return None
 
@@ -276,7 +312,10 @@ def _advice_on_inputs(defaults: dict[str, Any]) -> str:
 
 def _where(error: BaseException) -> str:
     """The last line of the user's own that ran before `error`."""
-    homes = {Path(torch.__file__).parent, Path(__file__).parents[2]}
+    packages = (
+        sys.modules[name] for name in ("torch", "einops", "flowroute") if name in sys.modules
+    )
+    homes = {Path(package.__path__[0]) for package in packages}
     frames = list(traceback.extract_tb(error.__traceback__))
     frames = [x for x in frames if homes.isdisjoint(Path(x.filename).parents)] or frames
     line = f" (`{frames[-1].line}`)" if frames[-1].line else ""

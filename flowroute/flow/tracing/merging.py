@@ -21,7 +21,8 @@ def merge(a: Trace, b: Trace, condition: Condition) -> Trace:
     merger = _Merger(condition)
     for x, y in _paired(a.steps, b.steps):
         merger.add(x, y)
-    return Trace(merger.steps, merger.either(a.result, b.result, Step(None, ())), a.returns)
+    result = merger.either(a.result, b.result, Step(None, ()))
+    return Trace(merger.steps, result, a.returns, [*dict.fromkeys(a.doubts + b.doubts)])
 
 
 def _paired(a: list[Step], b: list[Step]) -> Iterator[tuple[Step | None, Step | None]]:

@@ -7,12 +7,11 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from ..._torch import is_fx_wrapped, pytree
 from .proxies import Proxy
-from .tree_copy import TreeCopy
 
 
 def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,31 +39,38 @@ def _refused(function: Callable[..., Any], n_arguments: int) -> Callable[..., An
 _MATH = {
     name: _recorded(x) if callable(x) else x for name, x in vars(math).items() if name[0] != "_"
 }
-_QUESTIONS: dict[Any, int] = {type: 1, callable: 1, hasattr: 2, getattr: 3}
-_REPLACEMENTS = {
+_QUESTIONS: dict[Any, int] = {callable: 1, hasattr: 2, getattr: 3}
+
+
+class _Type(type):
+    """The class of the stand-in for `type`, which `isinstance` must still take."""
+
+    __call__ = staticmethod(_refused(type, 1))
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+
+_STAND_INS = {
     id(math): SimpleNamespace(**_MATH),
+    id(type): _Type("type", (), {}),
     **{id(getattr(math, name)): x for name, x in _MATH.items() if callable(x)},
     **{id(function): _refused(function, count) for function, count in _QUESTIONS.items()},
 }
 
 
 class Namespace(dict[str, Any]):
-    """Reads go through to the real globals. Writes stay here."""
+    """Reads go through to the real globals, and then through `on_read`. Writes stay here."""
 
-    def __init__(self, tree: TreeCopy, real: dict[str, Any], packages: set[str]) -> None:
-        """It adds to `packages` the package of each name that is read."""
+    def __init__(self, real: dict[str, Any], on_read: Callable[[str, Any], Any]) -> None:
         super().__init__({name: x for name, x in real.items() if name.startswith("__")})
-        self._tree, self._real, self._packages = tree, real, packages
+        self._real, self._on_read = real, on_read
 
     def __missing__(self, name: str) -> Any:
         value = self._real[name] if name in self._real else vars(builtins)[name]
-        home = type(getattr(value, "__self__", value)).__module__
-        self._packages.add((value.__name__ if type(value) is ModuleType else home).split(".")[0])
         if is_fx_wrapped(self._real, name):
             return _recorded(value)
-        if isinstance(value, (FunctionType, dict, list, set)):
-            return self._tree.value(value)
-        return _REPLACEMENTS.get(id(value), self._tree.copy_if_any(value))
+        return _STAND_INS[id(value)] if id(value) in _STAND_INS else self._on_read(name, value)
 
     def assigned(self) -> list[str]:
         return [name for name in self if not name.startswith("__")]

@@ -27,7 +27,7 @@ class Proxy(fx.Proxy):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks this before it says no, which for the real value may be wrong."""
-        self.tracer.note_type_test()
+        self.tracer.note_question("it tests the type of a value")
         return Proxy
 
     def __repr__(self) -> str:
@@ -35,6 +35,14 @@ class Proxy(fx.Proxy):
 
     def __hash__(self) -> NoReturn:
         self.tracer.refuse("it looks a value up in a dict or a set")
+
+    def __len__(self) -> NoReturn:
+        self.tracer.stop("a traced value has no `len`; `.shape[0]` does work")
+
+    def __int__(self) -> NoReturn:
+        self.tracer.stop("a traced value is no Python number")
+
+    __float__ = __int__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -51,7 +51,8 @@ class Runner:
         own_globals: bool = True,
     ) -> None:
         self._model = ModelToTrace(root, stays_whole, own_globals=own_globals)
-        self.modules = self._model.tree.originals
+        self.modules, self.moved = self._model.tree.originals, self._model.moved
+        self._links = list(self._model.linked())
         self._inputs, self._fixes_placement = inputs, fixes_placement
         parameters = inspect.signature(root.forward).parameters.values()
         by_keyword = {p.name for p in parameters if p.kind != p.POSITIONAL_ONLY}
@@ -91,6 +92,11 @@ class Runner:
         self._refuse_changes(case, trace)
         if tracer.questions:
             raise tracer.questions[0]
+        for path, whole in self._links:
+            reason = f"{whole!r} refers to it, and may use its mode or its attributes"
+            if path:
+                raise CannotFollowError(reason, path)
+            trace.doubts.append(reason)
         return trace
 
     def _refuse_changes(self, case: Case, trace: Trace) -> None:
@@ -103,7 +109,6 @@ class Runner:
         for path, name in (*changes, *tree.changes()):
             reason = f"it keeps state between calls, in {below(path, name)!r}"
             raise CannotFollowError(reason, *prefixes_of(path)[::-1])
-        for namespace in self._model.namespaces.values():
-            for name in namespace.assigned():
-                scopes = [path for _, path in trace.returns]
-                raise CannotFollowError(f"it assigns the global {name!r}", *scopes)
+        for name in tree.assigned_globals():
+            scopes = [path for _, path in trace.returns]
+            raise CannotFollowError(f"it assigns the global {name!r}", *scopes)

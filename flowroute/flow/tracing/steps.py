@@ -1,7 +1,7 @@
 """A trace as a list of steps, and whether two traces are equal."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -50,6 +50,7 @@ class Trace:
     steps: list[Step]
     result: Any
     returns: list[tuple[int, str]] = field(default_factory=list)  # when each traced module returned
+    doubts: list[str] = field(default_factory=list)  # what only an example can settle
 
     def without_unused(self) -> "Trace":
         needed, steps = set(steps_in(self.result)), []
@@ -57,7 +58,7 @@ class Trace:
             if step in needed or not step.is_pure:
                 steps.append(step)
                 needed.update(steps_in((step.args, step.kwargs)))
-        return Trace(steps[::-1], self.result, self.returns)
+        return replace(self, steps=steps[::-1])
 
 
 def steps_in(value: Any) -> list[Step]:

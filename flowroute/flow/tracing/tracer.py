@@ -68,7 +68,9 @@ class Tracer(fx.proxy.TracerBase):
         self.refusal: CannotFollowError | None = None  # kept, since the model may catch it
         self.questions: list[CannotFollowError] = []
         self._settled_questions = 0  # so many were asked before the latest step
-        self._owner = ""
+        self.doubts: list[str] = []  # about the root, which only an example can settle
+        self._seed = torch.initial_seed()
+        self._handed: dict[int, Any] = {}  # the lists and dicts that whole modules got
         self._returns: list[tuple[int, str]] = []
         self._contexts = [_context()]  # as each module of the stack began
         self._attributes = {path: dict(vars(model.tree.modules[path])) for path in model.whole}
@@ -80,13 +82,13 @@ class Tracer(fx.proxy.TracerBase):
     def run(self, forward: Callable[[], Any]) -> Trace:
         self._model.tracer = self
         try:
-            with self._generator, _Intercepting(self._torch_call), self._running(""):
+            with self._generator, _Intercepting(self._torch_call), self._watching_randomness():
                 result = forward()
         finally:
             for tensor, _ in self._made.values():  # a cache may keep it
                 for name in TAKE_SIZES:
                     vars(tensor).pop(name, None)
-        return Trace(self.steps, self._argument(result), self._returns)
+        return Trace(self.steps, self._argument(result), self._returns, self.doubts)
 
     def input(self, name: str) -> Any:
         source = Source("input", name)
@@ -103,32 +105,25 @@ class Tracer(fx.proxy.TracerBase):
             now, before = vars(module), self._attributes[path]
             if now.keys() != before.keys() or any(x is not before[k] for k, x in now.items()):
                 self.refuse(f"it changes the mode or an attribute of {path!r} before it calls that")
+            if path in self._model.opaque:
+                self._doubt_containers(path, [*args, *kwargs.values()])
             return self.record(Source("member", path), args, kwargs)
         self.stack.append(path)
         self._contexts.append(_context())
-        with self._running(path):
+        with self._watching_randomness():
             result = module.forward(*args, **kwargs)
         del self.stack[-1], self._contexts[-1]  # after an error, they say where it was
         self._returns.append((len(self.steps), path))
         return result
 
     @contextlib.contextmanager
-    def owned_by(self, path: str) -> Iterator[None]:
-        outer, self._owner = self._owner, path
-        try:
-            yield
-        finally:
-            self._owner = outer
-
-    @contextlib.contextmanager
-    def _running(self, path: str) -> Iterator[None]:
+    def _watching_randomness(self) -> Iterator[None]:
         before = self._random_states()
-        with self.owned_by(path):
-            yield
-        for package, state in self._random_states().items():
+        yield
+        after = self._random_states()
+        for package in (package for package in before if before[package] != after[package]):
             # Another thread may have drawn, unless the model's own code names the package.
-            is_ours = package in self._model.packages - {"torch"} or threading.active_count() == 1
-            if state != before.get(package) and is_ours:
+            if package in self._model.tree.packages - {"torch"} or threading.active_count() == 1:
                 self.refuse(f"it uses the global random state of `{package}`")
 
     def record(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -145,6 +140,17 @@ class Tracer(fx.proxy.TracerBase):
         self.steps[-1].is_pure = True
         return result
 
+    def to_bool(self, proxy: Any) -> NoReturn:
+        self.stop("a traced value can't decide an `if`, a `while` or an `assert`")
+
+    def iter(self, proxy: Any) -> NoReturn:
+        self.stop("a traced value can't be looped over")
+
+    def stop(self, reason: str) -> NoReturn:
+        """The model may catch the error, and go on in a way that it would not for real values."""
+        self.note_question(f"it catches the error that {reason}")
+        raise fx.proxy.TraceError(reason)
+
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
@@ -156,17 +162,38 @@ class Tracer(fx.proxy.TracerBase):
         self.refusal = self.refusal or error
         raise error
 
-    def note_type_test(self) -> None:
-        self.questions.append(CannotFollowError("it tests the type of a value", self.stack[-1]))
+    def doubt(self, reason: str) -> None:
+        """A submodule then stays whole. For the root, an example must show that all is well."""
+        if self.stack[-1]:
+            self.refuse(reason)
+        self.doubts.append(reason)
+
+    def note_question(self, reason: str) -> None:
+        """Python asked a proxy something. Unless torch did, the trace is refused at its end."""
+        self.questions.append(CannotFollowError(reason, self.stack[-1]))
+
+    def _doubt_containers(self, path: str, arguments: list[Any]) -> None:
+        """The flow builds a list or dict anew for each call, so nobody sees what a module adds."""
+        for x in (x for x in arguments if type(x) in (list, dict)):
+            if not x or id(x) in self._handed:
+                self.doubt(f"it hands {path!r} a {type(x).__name__}, which that module may fill")
+            self._handed[id(x)] = x
 
     def _add(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Step:
+        if torch.initial_seed() != self._seed:
+            self.refuse("it sets torch's seed")
         if isinstance(callee, Source):
             inplace = may_overwrite_input(self._model.tree.originals[callee.name])
         else:
             inplace = is_inplace(callee, kwargs)
         given = self._argument(tuple(args)), self._argument(dict(kwargs))
         step = Step(
-            callee, *given, self.stack[-1], self._owner, inplace, self._is_without_gradients()
+            callee,
+            *given,
+            self.stack[-1],
+            self._model.tree.running,
+            inplace,
+            self._is_without_gradients(),
         )
         for tensor in leaves_of(kwargs.get("out", args[:1])) if inplace else ():
             if type(tensor) is not Proxy and isinstance(tensor, Tensor):
@@ -214,6 +241,8 @@ class Tracer(fx.proxy.TracerBase):
         if kind is slice:
             return slice(*map(self._argument, (value.start, value.stop, value.step)))
         if is_dataclass(value) and not isinstance(value, type):
+            if hasattr(value, "__post_init__"):
+                self.refuse("it passes on a dataclass whose __post_init__ would run twice")
             return self._add(
                 kind, (), {x.name: getattr(value, x.name) for x in fields(value) if x.init}
             )
@@ -275,8 +304,8 @@ class Tracer(fx.proxy.TracerBase):
             self.held_back.add(self.stack[-1])
         result = self.record(callee, given, kwargs)
         # `self.count += 1` assigns the result, which must leave the buffer as it is.
-        is_weight = bool(args) and id(args[0]) in self._model.weights and "out" not in kwargs
-        return args[0] if is_weight and self.steps[-1].inplace else result
+        is_member = bool(args) and self._model.is_member(args[0]) and "out" not in kwargs
+        return args[0] if is_member and self.steps[-1].inplace else result
 
     def _forget_torchs_questions(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Torch tests the types of its arguments too. A second, empty call shows how many times."""
@@ -297,8 +326,7 @@ class Tracer(fx.proxy.TracerBase):
                 return True
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         return any(
-            id(x) in self._model.weights or id(x.untyped_storage()) in self._outdated
-            for x in tensors
+            self._model.is_member(x) or id(x.untyped_storage()) in self._outdated for x in tensors
         )
 
     def _add_constant(self, result: Any, callee: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -2,11 +2,12 @@
 
 import collections
 import functools
+import inspect
 import operator
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,45 +15,69 @@ from torch import Tensor, nn
 from ..._torch import HOOKS
 from ..._traced import package_of
 from ..shapes.model_copy import ModelCopy, attributes_of, is_generator
+from .namespace import Namespace
 
 _LIBRARIES = {"torch", "flowroute", "numpy", "einops", *sys.stdlib_module_names}
 _NOT_WATCHED = (nn.Module, Tensor, tuple, MethodType, functools.partial)
 
-Globals = dict[str, Any]
-
 
 class TreeCopy(ModelCopy):
-    """Each module has one copy, without hooks. Closures lead to the copies too.
+    """Each module has one copy, without hooks. Closures and globals lead to the copies too.
 
-    `tensor` makes the copy of a module's own tensor. With `globals_for`, each of the user's
-    functions is copied, and gets the globals that this returns for its own.
+    `tensor` makes the copy of a module's own tensor. Without `own_globals`, the user's functions
+    see their real globals.
     """
 
     def __init__(
-        self,
-        root: nn.Module,
-        tensor: Callable[[Tensor], Tensor],
-        globals_for: Callable[["TreeCopy", Globals], Globals] | None = None,
+        self, root: nn.Module, tensor: Callable[[Tensor], Tensor], *, own_globals: bool = True
     ) -> None:
         super().__init__(lambda other, _: other)
         self.originals = dict(root.named_modules())
         self.modules = {path: object.__new__(type(x)) for path, x in self.originals.items()}
-        self._globals_for = globals_for
+        self.running = ""  # the path of the module whose method is running
+        self.packages: set[str] = set()  # of the globals that the user's functions have read
+        self.links: set[tuple[str, str]] = set()  # from a module to one whose state it can reach
+        self._namespaces: dict[int, Namespace] | None = {} if own_globals else None
         self._holders: list[tuple[str, str, Any]] = []  # a path, an attribute, and what it leads to
+        self._homes = {id(module): path for path, module in self.originals.items()}
         for path, module in self.originals.items():
             self._remember(module, self.modules[path])
             for x in (*module.parameters(False), *module.buffers(False), *vars(module).values()):
                 if isinstance(x, Tensor) and id(x) not in self._copies:
                     self._remember(x, tensor(x))
+        members = functools.cache(_members_of)
         for path, module in self.originals.items():
-            state = vars(self.modules[path])
-            for name, value in vars(module).items():
-                self._place = path, name
-                state[name] = type(value)() if name in HOOKS else self.value(value)
-            state.pop("_compiled_call_impl", None)
-        self._place = "", "a global"
+            self._fill(path, members(type(module)) | vars(module))  # type: ignore[arg-type]
+
+    def _fill(self, path: str, members: dict[str, Any]) -> None:
+        state, original = vars(self.modules[path]), self.originals[path]
+        for name, value in members.items():
+            self._place = path, name
+            if name in HOOKS:
+                state[name] = type(value)()
+                self.value(tuple(value.values()))  # for their links
+            elif name in vars(original):
+                state[name] = self.value(value)
+            elif type(value) is FunctionType:
+                state[name] = self._method(path, value)
+            elif (own := self.value(getattr(original, name))) is not getattr(original, name):
+                state[name] = own  # a static method, or state that the class keeps
+        state.pop("_compiled_call_impl", None)
+
+    def _method(self, path: str, function: FunctionType) -> MethodType:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            outer, self.running = self.running, path
+            try:
+                self._place = path, function.__name__
+                return self.value(function)(module, *args, **kwargs)
+            finally:
+                self.running = outer
+
+        return MethodType(functools.update_wrapper(call, function), self.modules[path])
 
     def value(self, value: Any, *depth: int) -> Any:
+        if id(value) in self._homes and self._place[1] != "_modules":
+            self.links.add((self._place[0], self._homes[id(value)]))
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if type(value) is FunctionType:
@@ -62,11 +87,22 @@ class TreeCopy(ModelCopy):
         new = super().value(value, *depth)
         if new is not value and not isinstance(new, _NOT_WATCHED):
             self._holders.append((*self._place, self._remember(value, new)))
+            if type(value) in (list, dict, set):
+                self._homes[id(value)] = self._place[0]
         return new
 
-    def copy_if_any(self, value: Any) -> Any:
-        """The value's copy if it has one already, and else the value."""
-        return self._copies.get(id(value), (value, value))[1]
+    def _read_global(self, name: str, value: Any) -> Any:
+        home = (
+            value.__name__
+            if type(value) is ModuleType
+            else type(getattr(value, "__self__", value)).__module__
+        )
+        self.packages.add(home.partition(".")[0])
+        self._place = self.running, name
+        return self.value(value)
+
+    def assigned_globals(self) -> list[str]:
+        return [name for x in (self._namespaces or {}).values() for name in x.assigned()]
 
     def watch(self) -> None:
         """Note what the attributes hold now, for `changes`."""
@@ -88,9 +124,12 @@ class TreeCopy(ModelCopy):
 
     def _function(self, function: FunctionType) -> FunctionType:
         scope, cells = function.__globals__, function.__closure__ or ()
-        if self._globals_for is None and not cells:
+        if self._namespaces is not None:
+            if id(scope) not in self._namespaces:
+                self._namespaces[id(scope)] = Namespace(scope, self._read_global)
+            scope = self._namespaces[id(scope)]
+        elif not cells:
             return function
-        scope = scope if self._globals_for is None else self._globals_for(self, scope)
         own_cells = tuple(CellType() for _ in cells)
         new = FunctionType(function.__code__, scope, closure=own_cells)
         self._remember(function, functools.update_wrapper(new, function))
@@ -105,6 +144,14 @@ class TreeCopy(ModelCopy):
 
 def is_users(function_or_class: Any) -> bool:
     return package_of(function_or_class) not in _LIBRARIES
+
+
+def _members_of(cls: type) -> dict[str, Any]:
+    """The methods and plain values that the user gave a class."""
+    names = {name for base in cls.__mro__ if is_users(base) for name in vars(base)}
+    found = {name: inspect.getattr_static(cls, name) for name in sorted(names) if name[:2] != "__"}
+    kinds = FunctionType, staticmethod
+    return {k: x for k, x in found.items() if type(x) in kinds or not hasattr(x, "__get__")}
 
 
 def _contents(holder: Any) -> Any:

@@ -60,7 +60,7 @@ class _Variants:
             raise
         training, evaluating = (self._with_or_without(self._optional, x, True) for x in modes)
         if not suspects(training, evaluating):
-            return training
+            return dataclasses.replace(training, doubts=training.doubts + evaluating.doubts)
         # The merged graph asks each step's own module for the mode. Mixed modes show whether that
         # is right. Any two modules differ in one of these mixtures, in either direction.
         for bit, value in itertools.product(range(len(paths).bit_length()), (0, 1)):
@@ -139,4 +139,4 @@ class _Variants:
                 step = dataclasses.replace(step, callee=runtime.no_grad, args=call, kwargs={})
             steps.append(step)
             new[old] = step
-        return Trace(steps, moved(trace.result), trace.returns)
+        return dataclasses.replace(trace, steps=steps, result=moved(trace.result))
