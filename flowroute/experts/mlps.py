@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._callables import as_module, only_reads
+from .._interrupts import deferring_interrupts
 from .._torch import children_of, without_autocast
 from ..errors import FlowError
 from . import activations
@@ -137,7 +138,6 @@ def _stacked(parts: list[_Parts]) -> Weights:
     )
 
 
-@torch.no_grad()
 def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
     """Whether `module` is its layers around `activation`, on small inputs and on large ones."""
     generator = torch.Generator().manual_seed(0)
@@ -159,7 +159,7 @@ def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
     def project(x: Tensor, layer: nn.Linear) -> Tensor:
         return functional.linear(x, stand_ins[id(layer.weight)], stand_ins.get(id(layer.bias)))
 
-    with without_autocast("cpu"), torch.device("cpu"):
+    with deferring_interrupts(), torch.no_grad(), without_autocast("cpu"), torch.device("cpu"):
         pre = torch.cat([project(probe, up) for up in parts.ups], dim=-1)
         expected = project(activation(pre), parts.down)
         by_name = {name: stand_ins[id(p)] for name, p in module.named_parameters()}

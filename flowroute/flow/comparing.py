@@ -13,9 +13,8 @@ from torch.overrides import TorchFunctionMode
 from ..errors import FlowError, first_line, kind_of
 from ..routing.streams import flatten, leaves_like, map_tensors, path_to
 from .shapes.model_copy import attributes_of
+from .shapes.passes import Example
 from .shapes.real import run_copy, why_not_real
-
-Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Rewrites reorder sums, so equal does not mean identical.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._callables import as_module
-from .._torch import shallow_copy, without_autocast
+from .._torch import shallow_copy
 from ..experts import activations
 from ..experts.mlps import GatedMLP
 from ..flow.shapes.model_copy import ModelCopy
 from ..flow.shapes.real import run_copy
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import Match
-from .probing import gradient_of, widths_of
+from .probing import gradient_of, on_the_cpu, widths_of
 from .sharing import is_plain
 
 
@@ -41,15 +41,12 @@ def is_linear(module: nn.Module) -> bool:
 def _acts_like(module: nn.Module, function: Callable[[Tensor], Tensor]) -> bool:
     """In values and in gradients, and in both modes."""
     x = _samples()
-    expected = function(x), gradient_of(function, x)
     for training in (True, False):
-        own = ModelCopy(lambda tensor, _: tensor).module(module).train(training)
         out = _output_of(module, x, training=training)
-        if out is None or not torch.allclose(out, expected[0], rtol=1e-9, atol=1e-9):
+        if out is None or not torch.allclose(out, function(x), rtol=1e-9, atol=1e-9):
             return False
-        if not torch.allclose(
-            gradient_of(lambda x, own=own: own(x.clone()), x), expected[1], atol=1e-7
-        ):  # type: ignore[misc]
+        own = ModelCopy(lambda tensor, _: tensor).module(module).train(training)
+        if not torch.allclose(gradient_of(own, x), gradient_of(function, x), atol=1e-7):
             return False
     return True
 
@@ -75,7 +72,7 @@ def is_activation(layer: Any) -> bool:
 def _output_of(module: nn.Module, x: Tensor, *, training: bool = False, seed: int = 0) -> Any:
     """None if the module does not give a tensor of the same shape."""
     try:
-        with without_autocast("cpu"), torch.device("cpu"):
+        with on_the_cpu(gradients=False):
             out = run_copy(module, ((x,), {}), training=training, seed=seed)
     except Exception:
         return None

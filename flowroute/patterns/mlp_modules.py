@@ -74,6 +74,11 @@ def _is_row_wise_mlp(module: nn.Module, width: int) -> bool:
         ):
             return False
 
+    # One random number for a whole sample or batch, as in stochastic depth, ties rows together.
+    training = probe.run(True, False)
+    if training is None or any(shape[:2] != x.shape[:2] for shape in training.drawn_shapes):
+        return False
+
     def commutes_with(change: Callable[[Tensor], Tensor]) -> bool:
         outputs = [_output(probe.run(False, False, one)) for one in (x, change(x))]
         return (
@@ -134,7 +139,7 @@ class _Form(NamedTuple):
 def _has_same_gradient(probe: Probe, form: _Form) -> bool:
     """A `detach` or a reversal of the gradient does not show in the values."""
 
-    def layers_alone(x: Tensor) -> Tensor:
+    def layers_alone(x: Tensor) -> Any:
         parts = []
         for path, half in form.ups:
             output = member_at(probe.module, path)(x)
@@ -145,7 +150,7 @@ def _has_same_gradient(probe: Probe, form: _Form) -> bool:
         )
         return member_at(probe.module, form.down)(
             math.prod(parts[1:], start=activation(parts[0].clone()))
-        )  # type: ignore[no-any-return]
+        )
 
     expected = gradient_of(layers_alone, probe.input)
     actual = gradient_of(lambda x: _output(probe.run(False, True, x)), probe.input)

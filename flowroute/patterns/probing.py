@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
+from .._interrupts import deferring_interrupts
 from .._paths import below
 from .._random import OwnGenerator
 from .._torch import children_of
 from ..flow.members import holder_of, member_at
 from ..flow.tracing.tree_copy import TreeCopy
-from ..routing.streams import cloned
+from ..routing.streams import cloned, tensors_in
 
 SETTINGS = (True, True), (True, False), (False, True), (False, False)  # training, and gradients
 _RANK = 8  # of the made-up linear maps, which therefore cost little at any width
@@ -36,6 +37,7 @@ class Run(NamedTuple):
     calls: list[Call]
     outputs: list[Tensor]
     draws: int  # of random numbers, outside of the calls
+    drawn_shapes: list[torch.Size]  # of all random numbers
 
 
 def widths_of(module: Any) -> tuple[int, int] | None:
@@ -80,7 +82,7 @@ class Probe:
         self._tree.watch()
         # Further arguments may be like the first, as a residual is, or optional, as a mask is.
         for others in (x, None)[:count]:
-            self._calls, self._draws = [], OwnGenerator()
+            self._calls, self._draws = [], _Draws()
             with contextlib.suppress(Exception), on_the_cpu(gradients, autocast), self._draws:
                 output = self.module(x.clone(), *(cloned(others) for _ in range(count - 1)))
                 break
@@ -90,7 +92,7 @@ class Probe:
         has_effects = any(self._tree.changes()) or self._tree.assigned_globals()
         if has_effects or "random" in self._tree.packages or not all(map(torch.is_tensor, outputs)):
             return None
-        return Run(self._calls, outputs, self._draws.draws)
+        return Run(self._calls, outputs, self._draws.draws, self._draws.shapes)
 
     def join(self, paths: list[str]) -> None:
         """Let the first of these layers do the work of all, in turn, and the others nothing."""
@@ -125,9 +127,21 @@ class Probe:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
 
+class _Draws(OwnGenerator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[torch.Size] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before, result = self.draws, super().__torch_dispatch__(func, types, args, kwargs)
+        self.shapes += [x.shape for x in tensors_in(result)[:1] if self.draws > before]
+        return result
+
+
 @contextlib.contextmanager
 def on_the_cpu(gradients: bool, autocast: bool = False) -> Iterator[None]:
     with (
+        deferring_interrupts(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=autocast),
         torch.inference_mode(False),
@@ -145,7 +159,7 @@ def gradient_of(function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
     """Of a fixed mixture of the function's outputs. It is zero if no gradient comes back."""
     with on_the_cpu(gradients=True):
         x = x.clone().requires_grad_()
-        out = function(x)
+        out = function(x.clone())  # it may work in place
         if out is None or not out.requires_grad:
             return torch.zeros_like(x)
         mixture = torch.arange(out.numel()).view(out.shape).cos().to(out.dtype)

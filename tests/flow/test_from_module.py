@@ -1,6 +1,7 @@
 import builtins
 import collections
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -8,7 +9,11 @@ import math
 import operator
 import pickle
 import random
+import subprocess
+import sys
 import threading
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +24,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from flowroute import Flow, FlowError, MoE, capture, from_module, record, shapes, summary
+from flowroute.flow.tracing.runner import Runner
 
 from ..helpers import chain, gradients, model_of
 
@@ -307,6 +313,7 @@ TRICKY = [
     lambda self, x: x + cached_range(4),
     lambda self, x: x * (x == 0) + (x.ndim < 3),
     passes_a_weight_through_no_grad,
+    lambda self, x: x * isinstance(self.linear, type) + isinstance(nn.Linear, type),
     lambda self, x: (torch._assert(x.ndim == 2, f"got {x.shape}"), x * 2)[1],
 ]
 
@@ -391,6 +398,40 @@ def swallows_the_refusal(self, x):
         return x
 
 
+def falls_back_on_an_error(self, x):
+    try:
+        return x * len(x)
+    except ValueError:
+        return x
+
+
+def seeds_in_a_fork(self, x):
+    with torch.random.fork_rng():
+        torch.manual_seed(7)
+        return x + torch.rand(4)
+
+
+MANAGER = types.SimpleNamespace(losses=[])
+
+
+def reports_to_a_global_object(self, x):
+    MANAGER.losses.append(x.sum())
+    return x
+
+
+@dataclasses.dataclass
+class Shifted:
+    value: torch.Tensor
+
+    def __post_init__(self):
+        self.value = self.value + 1
+
+
+def test_a_result_whose_post_init_would_run_twice_is_refused():
+    with pytest.raises(FlowError, match="__post_init__"):
+        from_module(model_of(lambda self, x: Shifted(x)))
+
+
 BEYOND_A_GRAPH = [
     (does_not_cast, "autocast"),
     (lambda self, x: torch.Tensor([0.0] * 4).add_(x[0]), "origin is not known"),
@@ -407,6 +448,9 @@ BEYOND_A_GRAPH = [
     (lambda self, x: x * random.random(), "global random state"),
     (lambda self, x: -x if self.count else x, "data of a buffer"),
     (lambda self, x: -x if random.random() < 1e-9 else x, "global random state"),
+    (falls_back_on_an_error, "catches the error"),
+    (seeds_in_a_fork, "sets torch's seed"),
+    (reports_to_a_global_object, "keeps state between calls, in '.*MANAGER'"),
     (stashes, "keeps state between calls, in 'features'"),
     (counts_in_a_global, "assigns the global 'CALLS'"),
     (swallows_the_refusal, "data of a buffer"),
@@ -438,7 +482,7 @@ def test_what_no_graph_can_say_is_refused_in_the_root_and_kept_whole_below_it(fo
         from_module(part)
     flow = from_module(model_of(lambda self, x: -self.part(x), part=part))
     assert (flow.graph.nodes["part"].module, set(vars(part))) == (part, attributes)
-    assert CALLS == 0
+    assert (CALLS, MANAGER.losses) == (0, [])
 
 
 def test_hooks_and_overrides_keep_a_submodule_whole():
@@ -636,7 +680,7 @@ def test_an_example_shows_what_no_trace_can(only_in_training):
         return -x if is_tensor and (self.training or not only_in_training) else x
 
     model = model_of(lambda self, x: self.part(x) + 1, part=model_of(forward)).eval()
-    with pytest.raises(FlowError, match="would differ.*output moved.*`keep=`"):
+    with pytest.raises(FlowError, match="would differ.*moved by.*`keep=`"):
         from_module(model, example=X)
     assert_same(model, from_module(model, keep=["part"], example=X), X)
 
@@ -687,3 +731,120 @@ def test_a_hook_or_an_attribute_that_would_have_no_effect_is_refused():
         flow.block.register_forward_hook(print)
     flow.note, flow.block.linear = "new attributes and layers are fine", nn.Identity()
     assert_close(flow.eval()(X), X * 2 + 1)
+
+
+class Keeps(nn.Module):
+    """It stays whole, and leaves something for its owner."""
+
+    def __init__(self):
+        super().__init__()
+        self.width, self.aux, self.seen = 4, 0.0, 0
+
+    def forward(self, x, notes=None):
+        self.aux, self.seen = x.sum(), self.seen + 1
+        if isinstance(notes, list):
+            notes.append(x * 2)
+        return x
+
+
+def reads_a_list_again(self, x):
+    notes = [x]
+    return self.part(x, notes) + notes[-1]
+
+
+def shares_an_empty_list(self, x):
+    notes = []
+    return sum(notes, start=self.part(x, notes))
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_right"),
+    [
+        (lambda self, x: self.part(x) * self.part.width, True),
+        (lambda self, x: self.part(x) + self.part.aux, False),
+        (lambda self, x: self.part.seen * self.part(x), False),
+        (reads_a_list_again, False),
+        (shares_an_empty_list, False),
+    ],
+)
+def test_what_a_whole_module_may_change_needs_an_example_or_keeps_its_owner_whole(
+    forward, is_right
+):
+    model, x = model_of(forward, part=Keeps()), X + 1
+    assert list(from_module(nn.Sequential(model)).graph.nodes) == ["0"]
+    with pytest.raises(FlowError, match="Pass `example=`"):
+        from_module(model)
+    with contextlib.nullcontext() if is_right else pytest.raises(FlowError, match="would differ"):
+        assert_same(model, from_module(model, example=x), x)
+
+
+def test_features_that_a_hook_hands_to_the_model_are_not_frozen():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.features = nn.Linear(4, 4).requires_grad_(False), {}
+            self.linear.register_forward_hook(self.keep)
+
+        def keep(self, module, args, output):
+            self.features["linear"] = output
+
+        def forward(self, x):
+            return self.linear(x) + sum(self.features.values())
+
+    model = Net()
+    model(X)
+    with pytest.raises(FlowError, match="'linear' refers to it"):
+        from_module(model)
+    with pytest.raises(FlowError, match="would differ.*second call"):
+        from_module(model, example=X)
+
+
+def test_a_model_that_follows_to_with_its_own_dtype_is_refused():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dtype = torch.float32
+
+        def double(self):
+            self.dtype = torch.float64
+            return super().double()
+
+        def forward(self, x):
+            return x.to(self.dtype)
+
+    with pytest.raises(FlowError, match="reads its own dtype"):
+        from_module(Net())
+
+
+class Optional(nn.Module):
+    def __init__(self, tests):
+        super().__init__()
+        self.tests, self.inner = tests, Branchy()
+
+    def forward(self, x):
+        y = self.inner(x)
+        return x if self.tests and y is None else y
+
+
+def test_blocks_of_one_class_are_each_checked_if_their_flags_differ_and_else_only_twice():
+    flow = from_module(nn.Sequential(Optional(False), Optional(True)), keep=[Branchy])
+    assert list(flow.graph.nodes) == ["0", "1"]
+
+    def count_calls(n):
+        layers = (layer for _ in range(n) for layer in (Optional(False), nn.Dropout()))
+        with mock.patch.object(Runner, "trace", autospec=True, side_effect=Runner.trace) as trace:
+            from_module(nn.Sequential(*layers), keep=[Branchy])
+        return trace.call_count
+
+    assert count_calls(3) == count_calls(30)
+
+
+def test_the_first_conversion_of_a_process_is_like_any_other():
+    program = """if True:
+        import torch, flowroute
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return x + torch.arange(8)
+        print(*flowroute.from_module(Net()).graph.nodes)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "arange add\n"

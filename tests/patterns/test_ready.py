@@ -254,6 +254,11 @@ def conv_bn():
         ),
         lambda: model_of(lambda self, x: self.conv(self.norm(self.conv(x))), **conv_bn()),
         lambda: model_of(
+            lambda self, x: self.tap(self.net, x),
+            net=nn.Sequential(*conv_bn().values()),
+            tap=model_of(lambda self, net, x: net[0](x)),
+        ),
+        lambda: model_of(
             lambda self, x: self.net(x) + (self.net[0][0](x) if self.training else 0),
             net=nn.Sequential(nn.Sequential(*conv_bn().values())),
         ),
@@ -306,3 +311,12 @@ def test_an_owner_that_asks_what_a_layer_is_gets_the_same_answer_or_a_refusal():
     with pytest.raises(FlowError, match="depends on the class or an attribute"):
         P.upcycle(model, 2)
     assert type(model.net[0]) is nn.Linear
+
+
+def test_keywords_and_a_siblings_reference_may_hide_a_use_of_a_layer():
+    net = nn.Sequential(*conv_bn().values())
+    by_keyword = model_of(lambda self, x, **kw: self.net[: kw.get("depth")](x), net=net)
+    sibling = model_of(lambda self, x: self.hidden[0][0](x), hidden=[net])
+    for model in (by_keyword, nn.ModuleList([net, sibling])):
+        with pytest.raises(FlowError, match="can't be traced"):
+            P.fold_batch_norm(model.eval())

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from flowroute import FlowError, GroupedMLP, MoE, Switch, record
 from flowroute import patterns as P
 
-from ..helpers import model_of
+from ..helpers import gradients, model_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*MLP")
 
@@ -104,6 +104,21 @@ def dense(self, x):
     return self.down(self.act(self.up(x)))
 
 
+class StraightThrough(nn.Module):
+    def forward(self, x):
+        return x.relu().detach() + (x - x.detach())
+
+
+class Casting(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, self.weight.type_as(x), self.bias.type_as(x))
+
+
+def without_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return dense(self, x)
+
+
 def up_then_gate(self, x):
     up, gate = self.up(x).chunk(2, -1)
     return self.down(up * functional.silu(gate))
@@ -121,15 +136,24 @@ def up_then_gate(self, x):
         (lambda self, x: dense(self, x) * (1 + torch.is_grad_enabled()), {}, False),
         (lambda self, x: x + dense(self, self.norm(x)), {"norm": nn.LayerNorm(4)}, False),
         (dense, {"act": nn.PReLU()}, False),
+        (lambda self, x: dense(self, x.detach()) + x * 0, {}, False),
+        (lambda self, x: dense(self, x.detach() * 2 - x), {}, False),
+        (dense, {"act": StraightThrough()}, False),
+        (dense, {"up": Casting(4, 6)}, False),
+        (without_autocast, {}, False),
     ],
 )
 def test_a_module_that_is_an_mlp_needs_no_trace(finish, members, is_stacked):
     model, x = nn.Sequential(untraceable(finish, **members)).eval(), torch.randn(2, 3, 4)
-    before = model(x)
+    before, expected = model(x), gradients(model(x.requires_grad_()), [x])
     assert P.upcycle(model, 3, example=x) == 1
+    assert_close(gradients(model(x), [x]), expected)
     assert isinstance(model[0].moe.branches, GroupedMLP) == is_stacked
     assert not any(module.training for module in model.modules())
     assert_close(model(x), before)
+
+
+LOSSES = []
 
 
 def keeps_its_output(self, x):
@@ -145,11 +169,15 @@ def keeps_its_output(self, x):
         lambda self, x: self.down(self.up(x).sin()) + torch.arange(x.shape[-2])[:, None],
         lambda self, x: self.down(self.up(x).sin() - x.mean() * self.training),
         keeps_its_output,
+        lambda self, x: self.down(self.up(x).sin()) * (not self.training or torch.rand(()) < 0.9),
+        lambda self, x: self.down(self.up(x.transpose(1, 2) if x.ndim == 4 else x).sin()),
+        lambda self, x: LOSSES.append(x) or self.down(self.up(x).sin()),
     ],
 )
 def test_a_module_that_mixes_rows_or_keeps_state_is_left_by_name(finish):
     with pytest.warns(UserWarning, match="'0.up' was not upcycled: neither a trace"):
         assert P.upcycle(nn.Sequential(untraceable(finish)), 2) == 0
+    assert not LOSSES
 
 
 def test_hooks_and_tied_weights_leave_a_module_by_name():

@@ -12,14 +12,22 @@ from typing import Any
 
 import torch
 
-from ..._traced import Method
-from .runner import Case, Runner, UntraceableError
-from .steps import CannotFollowError, Source, Step, Trace, steps_in, suspects
+from ..._traced import Method, package_of
+from .runner import Runner, UntraceableError
+from .steps import CannotFollowError, Case, Source, Step, Trace, steps_in, suspects
 from .tree_copy import is_users
 
 # Each pair acts alike under `==` and in arithmetic, so only `is` tells the two apart.
 _LOOKALIKES = ((None, ...), (True, 1), (False, 0))
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
+_UNUSED_ATTRIBUTES: list[Any] = [
+    None,
+    True,
+    False,
+    *_DTYPES,
+    torch.device("cpu"),
+    torch.device("cuda"),
+]
 _LOOKUPS = (operator.getitem, getattr, Method("get"), Method("pop"))
 
 
@@ -57,6 +65,14 @@ def require_same_identities(
         _require_same(trace, f"if {a.name!r} is {b.name!r}", runner, case.with_value(b, a), {b: a})
     all_one = dataclasses.replace(case, one_proxy=True)
     _require_same(trace, "if one value `is` another", runner, all_one)
+    try:
+        emptied = dataclasses.replace(case, empties_containers=True)
+        _require_same(trace, "", runner, emptied)
+    except CannotFollowError as error:
+        reason = "it uses a list or dict again after a submodule, which may change it, has had it"
+        if error.suspects[0]:
+            raise CannotFollowError(reason, error.suspects[0]) from None
+        trace.doubts.append(reason)
     places: list[Any] = [*values.items(), *_results_in_doubt(runner, trace)]
     for place, candidates in places:
         for value in candidates:
@@ -109,36 +125,40 @@ def _results_in_doubt(runner: Runner, trace: Trace) -> Iterator[tuple[int, list[
     code, as in a loop over blocks, only the first and the last are given.
     """
     used = set(steps_in([trace.result, *((x.args, x.kwargs) for x in trace.steps)]))
-    origins: dict[Any, Any] = {}  # of the values that may be a tuple, a dict or another object
+    origins = _origins(trace)
     lines: dict[Any, list[tuple[int, list[Any]]]] = {}
-    calls = Counter[str]()
     for position, step in enumerate(trace.steps):
-        values: list[Any] = []
-        origin = None
+        line, values = origins.get(step), [None] if step in origins else []
         if isinstance(step.callee, Source):
-            calls[step.callee.name] += 1
-            origin = re.sub(r"\d+", "", step.callee.name), min(calls[step.callee.name], 4)
-            origins[step] = origin
-            is_layer = type(runner.modules[step.callee.name]).__module__.startswith(
-                "torch.nn.modules."
-            )
-            values = [] if is_layer else [None]
-        elif (
-            step.callee in _LOOKUPS and not step.is_method and type(step.args[0]) in (Step, Source)
-        ):
-            holder, key = step.args[0], [x for x in step.args[1:] if type(x) in (int, str)]
-            origin = (
-                holder if type(holder) is Source and holder.kind == "input" else origins.get(holder)
-            )
-            is_tensors = step.callee is getattr and hasattr(torch.Tensor, step.args[1])
-            if origin is not None and not is_tensors:
-                origins[step], values = (origin, *key), [None]
-            if step.callee is getattr and step not in used:  # as in `x.dtype is torch.half`
-                values = [None, True, False, *_DTYPES, torch.device("cpu"), torch.device("cuda")]
-            origin = origin, *key, len(values)
+            is_layer = package_of(type(runner.modules[step.callee.name])) == "torch"
+            values = [] if is_layer else values
+        elif step.callee is getattr and step not in used and not step.is_method:
+            line, values = (line, step.args[1]), _UNUSED_ATTRIBUTES  # as in `x.dtype is torch.half`
         module = runner.modules[step.scope]
         if values and is_users(type(module).forward):
             flags = [x for x in vars(module).values() if x is None or type(x) in (bool, str)]
-            lines.setdefault((type(module), *flags, origin), []).append((position, values))
+            lines.setdefault((type(module), *flags, line), []).append((position, values))
     for found in lines.values():
         yield from found[:1] + found[1:][-1:]
+
+
+def _origins(trace: Trace) -> dict[Any, Any]:
+    """For each result of a module, and each item of one or of an input: how the code got it."""
+    origins: dict[Any, Any] = {}
+    calls = Counter[str]()
+    for step in trace.steps:
+        if isinstance(step.callee, Source):
+            calls[step.callee.name] += 1
+            origins[step] = re.sub(r"\d+", "", step.callee.name), min(calls[step.callee.name], 4)
+        elif (
+            step.callee in _LOOKUPS and not step.is_method and type(step.args[0]) in (Step, Source)
+        ):
+            holder, *key = (x for x in step.args if type(x) in (Step, Source, int, str))
+            is_input = type(holder) is Source and holder.kind == "input"
+            is_tensors = step.callee is getattr and hasattr(torch.Tensor, key[0])
+            if (is_input or holder in origins) and not is_tensors:
+                origins[step] = (
+                    origins.get(holder, holder),
+                    *(x for x in key if type(x) is not Step),
+                )
+    return origins

@@ -15,6 +15,7 @@ from ..._callables import Function
 from ..._torch import has_hooks, unwrap
 from ..._traced import leaves_of
 from ...errors import FlowError, first_line, kind_of, suggest
+from ...routing.streams import map_tensors
 from .. import nesting
 from ..comparing import Outputs, as_example
 from ..flow import Flow
@@ -89,10 +90,11 @@ def from_module(
 
 
 def _twice(model: nn.Module) -> nn.Module:
-    """It gives the outputs of two calls, since the first may leave state for the second."""
+    """It calls the model on the example and on another, since a call may leave state behind."""
 
     def call(own: nn.Module, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {which: own(*args, **kwargs) for which in ("first call", "second call")}
+        other = map_tensors(lambda x: x / 2 if x.is_floating_point() else x.clone(), (args, kwargs))
+        return {"first call": own(*args, **kwargs), "second call": own(*other[0], **other[1])}
 
     holder = Function(functools.partial(call, model))
     holder.model, holder.training = model, model.training

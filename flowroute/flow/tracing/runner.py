@@ -1,16 +1,16 @@
 """One trace of a model, with a refusal for all that the model does besides computing."""
 
 import inspect
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
 
+from ..._interrupts import deliver_interrupt
 from ..._paths import below
 from ..members import prefixes_of
 from .model import ModelToTrace
-from .steps import CannotFollowError, Source, Trace
+from .steps import CannotFollowError, Case, Trace
 from .tracer import Tracer
 
 
@@ -25,19 +25,6 @@ class UntraceableError(Exception):
     def is_about_proxies(self) -> bool:
         """If not, the model itself may refuse what it was given."""
         return isinstance(self.__cause__, fx.proxy.TraceError)
-
-
-@dataclass(frozen=True)
-class Case:
-    """One way to call a model."""
-
-    training: Container[str]  # the paths of the modules that are in training mode
-    # What the model gets in the place of an input, or of the result of the step at a position
-    replaced: Mapping[Source | int, Any] = field(default_factory=dict)
-    one_proxy: bool = False  # all inputs and results are one object
-
-    def with_value(self, place: Source | int, value: Any) -> "Case":
-        return Case(self.training, {**self.replaced, place: value})
 
 
 class Runner:
@@ -69,12 +56,11 @@ class Runner:
         self._model.tree.watch()
 
     def trace(self, case: Case, *, watch_randomness: bool = False) -> Trace:
+        deliver_interrupt()
         model = self._model
         for path, module in model.tree.modules.items():
             vars(module)["training"] = path in case.training
-        tracer = Tracer(
-            model, case.replaced, case.one_proxy, self._fixes_placement, watch_randomness
-        )
+        tracer = Tracer(model, case, self._fixes_placement, watch_randomness)
 
         def forward() -> Any:
             args = [tracer.input(name) for name in self._inputs if name not in self._by_keyword]

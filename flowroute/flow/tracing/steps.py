@@ -1,6 +1,6 @@
 """A trace as a list of steps, and whether two traces are equal."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -59,6 +59,20 @@ class Trace:
                 steps.append(step)
                 needed.update(steps_in((step.args, step.kwargs)))
         return replace(self, steps=steps[::-1])
+
+
+@dataclass(frozen=True)
+class Case:
+    """One way to call a model."""
+
+    training: Container[str]  # the paths of the modules that are in training mode
+    # What the model gets in the place of an input, or of the result of the step at a position
+    replaced: Mapping[Source | int, Any] = field(default_factory=dict)
+    one_proxy: bool = False  # all inputs and results are one object
+    empties_containers: bool = False  # each list or dict, once a whole module has been given it
+
+    def with_value(self, place: Source | int, value: Any) -> "Case":
+        return Case(self.training, {**self.replaced, place: value})
 
 
 def steps_in(value: Any) -> list[Step]:

@@ -10,7 +10,7 @@ import operator
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, NoReturn
 
@@ -34,7 +34,7 @@ from ..in_place import may_overwrite_input
 from . import runtime
 from .model import ModelToTrace
 from .proxies import TAKE_SIZES, Proxy, accept_proxy_sizes, is_inplace
-from .steps import ANY, CannotFollowError, Source, Step, Trace
+from .steps import ANY, CannotFollowError, Case, Source, Step, Trace
 
 # What a weight tells that no checkpoint changes; what `.to` changes; and what needs its data
 _STRUCTURE = ("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "__hash__")
@@ -51,16 +51,12 @@ _CONSTANTS = (
 
 class Tracer(fx.proxy.TracerBase):
     def __init__(
-        self,
-        model: ModelToTrace,
-        replaced: Mapping[Source | int, Any],
-        one_proxy: bool,
-        fixes_placement: bool,
-        watch_randomness: bool,
+        self, model: ModelToTrace, case: Case, fixes_placement: bool, watch_randomness: bool
     ) -> None:
-        """With `fixes_placement`, the root sees its weights' real dtype and device. See `Case`."""
-        self._model, self._fixes_placement, self._replaced = model, fixes_placement, replaced
-        self._only_proxy = Proxy(ANY, self) if one_proxy else None
+        """With `fixes_placement`, the root sees its weights' real dtype and device."""
+        self._model, self._case, self._fixes_placement = model, case, fixes_placement
+        self._replaced = case.replaced
+        self._only_proxy = Proxy(ANY, self) if case.one_proxy else None
         self._inputs: dict[Source, Proxy] = {}
         self.steps: list[Step] = []
         self.stack = [""]  # the modules that are being called
@@ -70,7 +66,6 @@ class Tracer(fx.proxy.TracerBase):
         self._settled_questions = 0  # so many were asked before the latest step
         self.doubts: list[str] = []  # about the root, which only an example can settle
         self._seed = torch.initial_seed()
-        self._handed: dict[int, Any] = {}  # the lists and dicts that whole modules got
         self._returns: list[tuple[int, str]] = []
         self._contexts = [_context()]  # as each module of the stack began
         self._attributes = {path: dict(vars(model.tree.modules[path])) for path in model.whole}
@@ -105,9 +100,10 @@ class Tracer(fx.proxy.TracerBase):
             now, before = vars(module), self._attributes[path]
             if now.keys() != before.keys() or any(x is not before[k] for k, x in now.items()):
                 self.refuse(f"it changes the mode or an attribute of {path!r} before it calls that")
+            result = self.record(Source("member", path), args, kwargs)
             if path in self._model.opaque:
                 self._doubt_containers(path, [*args, *kwargs.values()])
-            return self.record(Source("member", path), args, kwargs)
+            return result
         self.stack.append(path)
         self._contexts.append(_context())
         with self._watching_randomness():
@@ -175,9 +171,10 @@ class Tracer(fx.proxy.TracerBase):
     def _doubt_containers(self, path: str, arguments: list[Any]) -> None:
         """The flow builds a list or dict anew for each call, so nobody sees what a module adds."""
         for x in (x for x in arguments if type(x) in (list, dict)):
-            if not x or id(x) in self._handed:
+            if not x:
                 self.doubt(f"it hands {path!r} a {type(x).__name__}, which that module may fill")
-            self._handed[id(x)] = x
+            if self._case.empties_containers and not self._model.tree.holds(x):
+                x.clear()
 
     def _add(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Step:
         if torch.initial_seed() != self._seed:

@@ -38,7 +38,8 @@ class TreeCopy(ModelCopy):
         self.packages: set[str] = set()  # of the globals that the user's functions have read
         self.links: set[tuple[str, str]] = set()  # from a module to one whose state it can reach
         self._namespaces: dict[int, Namespace] | None = {} if own_globals else None
-        self._holders: list[tuple[str, str, Any]] = []  # a path, an attribute, and what it leads to
+        # By id, what a forward may change in place, with the path and the attribute that lead to it
+        self._holders: dict[int, tuple[str, str, Any]] = {}
         self._homes = {id(module): path for path, module in self.originals.items()}
         for path, module in self.originals.items():
             self._remember(module, self.modules[path])
@@ -86,10 +87,14 @@ class TreeCopy(ModelCopy):
             return MethodType(self.value(value.__func__), self.value(value.__self__, *depth))
         new = super().value(value, *depth)
         if new is not value and not isinstance(new, _NOT_WATCHED):
-            self._holders.append((*self._place, self._remember(value, new)))
+            self._holders[id(new)] = *self._place, self._remember(value, new)
             if type(value) in (list, dict, set):
                 self._homes[id(value)] = self._place[0]
         return new
+
+    def holds(self, container: Any) -> bool:
+        """Whether it is the copy of an attribute, or of a global."""
+        return id(container) in self._holders
 
     def _read_global(self, name: str, value: Any) -> Any:
         home = (
@@ -106,7 +111,7 @@ class TreeCopy(ModelCopy):
 
     def watch(self) -> None:
         """Note what the attributes hold now, for `changes`."""
-        self._watched = [(*place, _contents(place[2])) for place in self._holders]
+        self._watched = [(*place, _contents(place[2])) for place in self._holders.values()]
         self._attributes = {path: dict(vars(x)) for path, x in self.modules.items()}
 
     def changes(self) -> Iterator[tuple[str, str]]:
@@ -138,7 +143,7 @@ class TreeCopy(ModelCopy):
         for own, cell in zip(own_cells, cells, strict=True):
             if cell != CellType():  # else the variable has no value yet
                 own.cell_contents = self.value(cell.cell_contents)
-                self._holders.append((*self._place, own))
+                self._holders[id(own)] = *self._place, own
         return new
 
 

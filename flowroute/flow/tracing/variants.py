@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._interrupts import deferring_interrupts
 from ..._torch import children_of
 from ..._traced import map_nested
 from ...errors import FlowError
 from ..in_place import returns_new_tensor
 from . import checks, runtime
 from .merging import merge
-from .runner import Case, Runner, UntraceableError
-from .steps import CannotFollowError, Source, Step, Trace, suspects
+from .runner import Runner, UntraceableError
+from .steps import CannotFollowError, Case, Source, Step, Trace, suspects
 from .tree_copy import is_users
 
 MAX_OPTIONAL = 5  # inputs that may be None. Each doubles the traces.
@@ -35,7 +36,12 @@ def trace_all_variants(
     fixes_placement: bool,
 ) -> Trace:
     """`defaults` has the default of each input, or Ellipsis."""
-    with torch.inference_mode(False), torch.enable_grad(), checks.autocast_flags(False):
+    with (
+        deferring_interrupts(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        checks.autocast_flags(False),
+    ):
         runner = functools.partial(
             Runner, root, stays_whole, list(defaults), fixes_placement=fixes_placement
         )
