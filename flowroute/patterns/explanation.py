@@ -12,7 +12,7 @@ from .language import require_pattern
 from .matches import by_site
 from .owners import REACHED
 from .search import Found, fault_of
-from .sites import Model, Site
+from .sites import ModelGraphs, Site
 
 _MOST_ENDS = 200  # how many nodes downstream are tried as the end of a match
 _NEEDS = ", where the pattern needs "
@@ -30,7 +30,7 @@ def explain(
     No match at '0'. After '0': '1' is Tanh, where the pattern needs ReLU.
     """
     require_pattern(pattern)
-    model = Model(flow, example, nested=True, trace=trace)
+    model = ModelGraphs(flow, example, nested=True, trace=trace)
     nodes = {site.label(name): (site, name) for site in model.sites for name in site.wiring.nodes}
     if not isinstance(node, str) or node not in nodes:
         raise FlowError(f"There is no node {node!r}. {suggest(node, nodes)}")

@@ -18,7 +18,7 @@ from .language import any_of, op, seq
 from .matches import Match
 from .owners import REACHED
 from .rewriting import Rewrite, rewrite
-from .sharing import Left, is_plain, is_shared
+from .sharing import Skipped, is_plain, is_shared
 
 _FOLDS_INTO = {
     nn.BatchNorm1d: (nn.Linear, nn.Conv1d, nn.ConvTranspose1d),
@@ -42,7 +42,7 @@ def fold_batch_norm(flow: nn.Module, *, example: Any = None, trace: bool = False
     >>> fold_batch_norm(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).eval())
     1
     """
-    left = Left()
+    left = Skipped()
 
     def fold(match: Match) -> nn.Module | None:
         if obstacle := _obstacle(match):

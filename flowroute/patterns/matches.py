@@ -13,7 +13,7 @@ from .goals import NOTHING
 from .kinds import Pattern
 from .language import require_pattern
 from .search import Found, Search
-from .sites import Model, Site
+from .sites import ModelGraphs, Site
 
 
 class Match:
@@ -121,12 +121,12 @@ def find(
     [<match '0', '1'>, <match '2', '3'>]
     """
     require_pattern(pattern)
-    model = Model(flow, example, nested=nested, trace=trace)
+    model = ModelGraphs(flow, example, nested=nested, trace=trace)
     return [match for _, matches in by_site(model, pattern, lambda x: x) for match in matches]
 
 
 def by_site(
-    model: Model, pattern: Pattern, choose: Callable[[list[Match]], list[Match]]
+    model: ModelGraphs, pattern: Pattern, choose: Callable[[list[Match]], list[Match]]
 ) -> Iterator[tuple[Site, list[Match]]]:
     """Each graph's chosen matches, in order. Nothing inside a chosen one is searched."""
     covered: set[int] = set()

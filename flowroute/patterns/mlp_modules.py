@@ -17,7 +17,7 @@ from .._torch import children_of
 from ..experts import activations
 from ..flow.members import member_at
 from .dense import as_linear, dense_mlp, is_activation, is_linear
-from .probing import SETTINGS, Call, Probe, Run, are_close, gradient_of, widths_of
+from .probing import SETTINGS, LayerCall, Probe, Run, are_close, gradient_of, widths_of
 
 
 def linear_layers(module: nn.Module, depth: int = 1) -> dict[str, nn.Module]:
@@ -209,7 +209,7 @@ def split_mlps(module: nn.Module, linears: list[nn.Module]) -> Iterator[list[str
                 yield paths
 
 
-def _chains(module: nn.Module, calls: list[Call]) -> Iterator[list[str]]:
+def _chains(module: nn.Module, calls: list[LayerCall]) -> Iterator[list[str]]:
     layers: list[Any] = [member_at(module, call.path) for call in calls]
     linears = [n for n, x in enumerate(layers) if widths_of(x)]
     counts = Counter(call.path for call in calls)

@@ -27,14 +27,14 @@ SETTINGS = (True, True), (True, False), (False, True), (False, False)  # trainin
 _RANK = 8  # of the made-up linear maps, which therefore cost little at any width
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     path: str  # of a module without children, or of an attribute that holds a function
     input: Tensor
     output: Tensor
 
 
 class Run(NamedTuple):
-    calls: list[Call]
+    calls: list[LayerCall]
     outputs: list[Tensor]
     draws: int  # of random numbers, outside of the calls
     drawn_shapes: list[torch.Size]  # of all random numbers
@@ -53,7 +53,7 @@ class Probe:
     def __init__(self, module: nn.Module, width: int) -> None:
         self._generator = torch.Generator().manual_seed(0)
         self._tree = TreeCopy(module, self._made_up)
-        self._calls: list[Call] = []
+        self._calls: list[LayerCall] = []
         self.module = self._tree.modules[""]
         # From tiny to huge, so that a clamp or a threshold shows
         scales = torch.logspace(-2, 5, 12, dtype=torch.float32, device="cpu").view(3, 4, 1)
@@ -109,7 +109,7 @@ class Probe:
         del self._calls[start:]  # what it called in turn
         self._draws.draws = draws
         if given is not None and isinstance(output, Tensor):
-            self._calls.append(Call(path, given, output.clone()))
+            self._calls.append(LayerCall(path, given, output.clone()))
         return output
 
     def _linear(self, n_in: int, n_out: int) -> Callable[[Tensor], Tensor]:

@@ -22,7 +22,7 @@ from ..flow.transaction import check_shapes, edit_lock
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import Match, by_site
-from .sites import Model, Site
+from .sites import ModelGraphs, Site
 from .splicing import Contraction, replacement_of, splice
 
 
@@ -115,8 +115,8 @@ class Rewrite:
         dropout: bool = True,
         **search: Any,
     ) -> None:
-        """For `training` and `dropout`, see `Outputs`. `search` has the options of `Model`."""
-        self.model, self._search = Model(root, example, **search), search
+        """`training` and `dropout` are for `Outputs`, and `search` is for `ModelGraphs`."""
+        self.model, self._search = ModelGraphs(root, example, **search), search
         self.count = 0
         self.remedy = "Leave out the part of the model that uses these layers in another way."
         self.changed: list[nn.Module] = []  # the modules whose own forward now takes other steps
@@ -167,10 +167,10 @@ class Rewrite:
             self._write_back(site)
             self.count += len(matches)
 
-    def look_again(self) -> Model:
+    def look_again(self) -> ModelGraphs:
         """The model as it is now, without the traces."""
         self._search["trace"] = False
-        self.model = Model(self.model.root, self._example, **self._search)
+        self.model = ModelGraphs(self.model.root, self._example, **self._search)
         self._models.append(self.model)
         return self.model
 

@@ -5,7 +5,7 @@ import warnings
 from torch import nn
 
 from .._torch import has_hooks
-from .sites import Model
+from .sites import ModelGraphs
 
 
 def is_plain(module: nn.Module, *classes: type) -> bool:
@@ -16,7 +16,7 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
     return (not classes or type(module) in classes) and is_ordinary and not is_hooked
 
 
-def is_shared(model: Model, *modules: nn.Module) -> bool:
+def is_shared(model: ModelGraphs, *modules: nn.Module) -> bool:
     """Whether the model uses the weights of these anywhere else."""
     holders = [
         x for one in modules for x in one.modules() if next(x.parameters(), None) is not None
@@ -25,7 +25,7 @@ def is_shared(model: Model, *modules: nn.Module) -> bool:
     return any(model.uses[id(x)] > 1 for x in (*holders, *weights))
 
 
-class Left:
+class Skipped:
     """What a rewrite has left as it was, for one warning per reason."""
 
     def __init__(self) -> None:

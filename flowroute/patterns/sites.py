@@ -37,7 +37,7 @@ Form = Literal["flow", "chain", "lone", "trace"]
 
 class Site:
     def __init__(
-        self, model: "Model", module: nn.Module, flow: Flow, form: Form, path: str
+        self, model: "ModelGraphs", module: nn.Module, flow: Flow, form: Form, path: str
     ) -> None:
         self.model, self.module, self.flow, self.form, self.path = model, module, flow, form, path
         self.wiring = wiring_of(flow)
@@ -138,7 +138,7 @@ def _modifiers(module: nn.Module) -> Iterator[str]:
             yield name
 
 
-class Model:
+class ModelGraphs:
     """A module, with the example and the options of one search."""
 
     def __init__(

@@ -27,7 +27,7 @@ from .mlp_modules import as_dense, linear_layers, mlp_widths, only_input, row_wi
 from .owners import REACHED, Owners
 from .probing import turn_off_fused_path, widths_of
 from .rewriting import Rewrite
-from .sharing import Left, is_plain, is_shared
+from .sharing import Skipped, is_plain, is_shared
 
 Change = Callable[[], None]
 
@@ -117,7 +117,7 @@ class _Upcycler:
         self, rewrite: Rewrite, mixture: Callable[..., Switch], where: Callable[[str], bool]
     ) -> None:
         self._rewrite, self._mixture, self._where = rewrite, mixture, where
-        self.left = Left()
+        self.left = Skipped()
         self.settled = {  # the layers that need no second look, to begin with those of experts
             id(part)
             for module in rewrite.model.owners.modules
