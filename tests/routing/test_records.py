@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from flowroute import FlowBuilder, FlowError, Routing, Switch, record
+from flowroute import FlowBuilder, FlowError, Loop, Routing, Switch, record
 from flowroute.routers import InputRouter, TopKRouter
 
 from ..helpers import gradients, linears, routed
@@ -194,3 +194,30 @@ def test_neither_padding_nor_a_refilled_mask_nor_a_teacher_changes_the_loss():
             teacher(x)
     valid.fill_(True)
     assert_close(rec.aux_loss, balance(student, x[:2]))
+
+
+def test_a_read_of_the_losses_goes_by_the_routers_settings_of_the_moment():
+    class Hinge(nn.Module):
+        margin = 100.0
+
+        def forward(self, x):
+            return Routing(x.argmax(-1), logits=x)
+
+        def losses(self, routing):
+            return {"hinge": ((routing.logits - self.margin).relu().mean(), 1.0)}
+
+    switch = Switch(Hinge(), [abs, abs])
+    with record(switch) as rec:
+        switch(torch.full((3, 2), 9.0))
+        switch(torch.zeros(3, 2))  # this call's loss is zero with either margin
+    assert rec.aux_loss == 0
+    switch.router.margin = 1.0
+    assert rec.aux_loss == 4
+
+
+def test_a_change_to_the_states_that_were_read_does_not_show_in_the_next_read():
+    loop = Loop(lambda x: x / 2, until=lambda x: x < 1, max_steps=9)
+    with record(loop, states=True) as rec:
+        loop(torch.tensor([1.0, 3.0]))
+    rec[""].states[0][-1].zero_()
+    assert rec[""].states[0][-1].tolist() == [0.5, 0.75]

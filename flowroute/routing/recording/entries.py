@@ -98,7 +98,7 @@ class LoopRecord(SwitchRecord):
                 f"The record has no states for {stats.path!r}. A Loop gives them to "
                 "record(model, states=True), and a Cascade has all_exits=True."
             )
-        return [list(states) for states in stats.per_call(_states_of)]
+        return [_states_of(call) for call in stats.calls()]
 
 
 def stats_of(entry: SwitchRecord) -> Stats:

@@ -40,13 +40,6 @@ class Term(NamedTuple):
     size: Tensor  # how many rows, or sequences, it is the mean of
 
 
-class _LossCache(NamedTuple):
-    n_calls: int
-    sums: LossSums
-    sample: RecordedCall  # one of those calls, to notice a change in the router
-    terms: list[Term]  # of the sample
-
-
 class Stats:
     """The figures of one routed module in one record."""
 
@@ -60,7 +53,6 @@ class Stats:
         self._has_gradients = self._had_rows = False
         self._totals: dict[Figure, tuple[int, Tensor]] = {}  # with the number of calls in each
         self._mapped: dict[Any, list[Any]] = {}
-        self._losses: dict[Any, _LossCache] = {}
 
     def calls(self) -> list[RecordedCall]:
         calls = self.log.calls_of(self.module)
@@ -68,7 +60,7 @@ class Stats:
             trains = call.has_gradients or call.in_reentrant_checkpoint
             rank = 1 + trains if call.training else 0
             if rank > self._main_rank:
-                self._main, self._main_rank, self._losses = [], rank, {}
+                self._main, self._main_rank = [], rank
             self._main += [call] if rank == self._main_rank else []
             self._has_gradients |= trains
             self._had_rows |= math.prod(call.row_shape) > 0
@@ -96,9 +88,8 @@ class Stats:
         return sum(int(real_rows(call.routing, call.row_shape).sum()) for call in self.calls())
 
     def per_call(self, function: Callable[[RecordedCall], Any]) -> list[Any]:
-        """`function` of each call, computed once for each mode of autograd."""
-        mode = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        done = self._mapped.setdefault((function, mode), [])
+        """`function` of each call, computed once. It must depend on nothing but the call."""
+        done = self._mapped.setdefault(function, [])
         done += [function(call) for call in self.calls()[len(done) :]]
         return list(done)
 
@@ -153,24 +144,14 @@ class Stats:
         return [term._replace(value=term.value * term.coefficient) for term in terms]
 
     def loss_sums(self, *, weighted: bool) -> LossSums:
-        calls, key = self.main_calls(), (weighted, torch.is_grad_enabled())
-        cache = self._losses.get(key)
-        if cache is not None and not _are_equal(cache.terms, self.terms(cache.sample, weighted)):
-            cache = None  # the router has changed, as when a coefficient is annealed
-        n_added, sums, sample, sample_terms = cache or (0, {}, None, [])
-        columns = {name: ([total], [n]) for name, (total, n) in sums.items()}
-        for call in calls[n_added:]:
-            terms = self.terms(call, weighted)
-            if sample is None or 0 not in call.row_shape:
-                sample, sample_terms = call, terms
-            for term in terms:
+        """Computed anew for each read, since any setting of the router may have changed."""
+        columns: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
+        for call in self.main_calls():
+            for term in self.terms(call, weighted):
                 values, had_rows = columns.setdefault(term.name, ([], []))
                 values.append(term.value)
                 had_rows.append(term.size > 0)
-        sums = {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
-        if sample is not None and len(calls) > 1 and not torch.compiler.is_compiling():
-            self._losses[key] = _LossCache(len(calls), sums, sample, sample_terms)
-        return sums
+        return {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
 
     def mean_losses(self, *, weighted: bool) -> dict[str, Tensor]:
         sums = self.loss_sums(weighted=weighted)
@@ -234,10 +215,3 @@ def _is_loss(term: object) -> bool:
     if not isinstance(term, tuple) or len(term) != 2:
         return False
     return isinstance(term[0], Tensor) and term[0].ndim == 0 and term[0].is_floating_point()
-
-
-def _are_equal(old: list[Term], new: list[Term]) -> bool:
-    return [term.name for term in old] == [term.name for term in new] and all(
-        a.coefficient == b.coefficient and torch.equal(a.value, b.value)
-        for a, b in zip(old, new, strict=True)
-    )
