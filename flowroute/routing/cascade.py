@@ -71,9 +71,7 @@ class Cascade(Stepwise):
     @compiled_by_structure
     def forward(self, stream: Any, *, all_exits: bool | None = None, **kwargs: Any) -> Any:
         """Return each row's output from the head at which it left."""
-        keywords = self.sort_keywords(kwargs)
-        if keywords.unlisted:
-            self._refuse_withheld(keywords.unlisted)
+        keywords = self.sort_keywords(kwargs, check_parts=True)
         return self.run_parts(stream, keywords, self.all_exits if all_exits is None else all_exits)
 
     @whole_or_eager

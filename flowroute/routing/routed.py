@@ -6,6 +6,7 @@ The members here are for the rest of the package, and are not public.
 """
 
 import functools
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, get_args
@@ -23,7 +24,8 @@ from .streams import tensors_in
 Idle = Literal["auto", "skip", "zero", "run"]
 ControlFlow = Literal["switch", "gate", "loop", "cascade"]
 
-MAX_NESTING = 128  # routed modules, one inside the other
+# Routed modules, one inside the other. A deep copy has room for two levels of modules in each.
+MAX_NESTING = 64
 _LEVELS_TO_BLAME = 32  # a RecursionError that has come up through this many is due to the nesting
 
 # What messages call the deciding part, and any one of the called parts
@@ -33,6 +35,12 @@ _NOUNS = {
     "loop": ("the condition", "the body"),
     "cascade": ("the condition", "a stage or a head"),
 }
+
+# The members that look public and are not. A user's subclass may have meant something else by them.
+_INTERNAL = (
+    *("control_flow", "called_parts", "deciding_name", "deciding_part", "branch_keys"),
+    *("run_parts", "run_branches", "sort_keywords", "set_row_options", "check_nesting"),
+)
 
 # By module and keyword: the ids of the parts that were found not to name that keyword
 _not_named: weakref.WeakKeyDictionary[nn.Module, dict[str, list[int]]] = weakref.WeakKeyDictionary()
@@ -57,7 +65,27 @@ class Routed(nn.Module):
     per_row: tuple[str, ...] = ()
     whole: tuple[str, ...] = ()
     idle: Idle = "auto"
-    _nesting = 1  # levels of routed modules, its own included
+    _nesting = 2  # levels of modules down to the innermost routed one. Each routed one counts two.
+    _reserved: frozenset[str] = frozenset()  # the names that a user's subclass must leave alone
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A direct subclass is a new kind of routed module, and overrides members on purpose."""
+        super().__init_subclass__(**kwargs)
+        ours = [base for base in cls.__mro__ if base.__module__.startswith("flowroute.")]
+        if ours == [Routed]:
+            return
+        names = {name for base in ours for name in vars(base) if not hasattr(nn.Module, name)}
+        reserved = frozenset(x for x in names if x in _INTERNAL or re.match("_[a-z]", x))
+        for base in cls.__mro__:
+            if base not in ours and (taken := reserved.intersection(vars(base))):
+                raise _name_is_taken(base, min(taken))
+        if cls in ours:
+            cls._reserved = reserved
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._reserved:
+            raise _name_is_taken(type(self), name)
+        super().__setattr__(name, value)
 
     def called_parts(self) -> dict[str, nn.Module]:
         """The parts that compute, by path: not the router or the condition.
@@ -87,13 +115,15 @@ class Routed(nn.Module):
 
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
-        given = self.sort_keywords(kwargs)
-        if given.unlisted:
-            self._refuse_withheld(given.unlisted)
-        return self.run_parts(stream, given)
+        return self.run_parts(stream, self.sort_keywords(kwargs, check_parts=True))
 
-    def sort_keywords(self, kwargs: dict[str, Any], *, check: bool = True) -> Keywords:
-        """Say who gets each keyword. With `check`, refuse one that nobody gets."""
+    def sort_keywords(
+        self, kwargs: dict[str, Any], *, check: bool = True, check_parts: bool = False
+    ) -> Keywords:
+        """Say who gets each keyword. With `check`, refuse a keyword that nobody gets.
+
+        With `check_parts`, also refuse a keyword that a called part names and would not get.
+        """
         given = Keywords({}, {}, {}, {})
         for name, value in kwargs.items():
             try:
@@ -109,6 +139,8 @@ class Routed(nn.Module):
                 given.whole[name] = value
             else:
                 given.unlisted[name] = value
+        if check_parts and given.unlisted:
+            self._refuse_withheld(given.unlisted)
         return given
 
     def set_row_options(
@@ -128,15 +160,15 @@ class Routed(nn.Module):
 
     def check_nesting(self) -> None:
         """Call it last in `__init__`. It looks no further than the next routed modules down."""
-        seen, stack = {id(self)}, list(children_of(self).values())
+        seen, stack = {id(self)}, [(child, 1) for child in children_of(self).values()]
         while stack:
-            module = stack.pop()
+            module, levels = stack.pop()
             if isinstance(module, Routed):
-                self._nesting = max(self._nesting, module._nesting + 1)
+                vars(self)["_nesting"] = max(self._nesting, module._nesting + max(levels, 2))
             elif id(module) not in seen:
                 seen.add(id(module))
-                stack += children_of(module).values()
-        if self._nesting > MAX_NESTING:
+                stack += [(child, levels + 1) for child in children_of(module).values()]
+        if self._nesting > 2 * MAX_NESTING:
             raise NestingError
 
     def _accepts(self, keyword: str) -> bool:
@@ -186,6 +218,13 @@ class Routed(nn.Module):
         return ", ".join(f"{k}={x!r}" for k, x in options.items() if x != getattr(Routed, k))
 
 
+def _name_is_taken(cls: type, name: str) -> FlowError:
+    return FlowError(
+        f"{cls.__name__} has its own {name!r}, but switches, loops and cascades use that name "
+        "internally. Rename yours."
+    )
+
+
 def _names(names: Iterable[str], option: str) -> tuple[str, ...]:
     listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
     for name in listed:
@@ -232,6 +271,7 @@ class NestingError(FlowError):
     def __str__(self) -> str:
         return (
             f"Switches, gates, loops or cascades are nested too deeply: over {MAX_NESTING} levels, "
-            "or more than Python's recursion limit lets a call pass. Use one switch with many "
-            "branches, or a Loop, and check that none of them contains itself."
+            f"over {2 * MAX_NESTING} with all the modules between them, or more than Python's "
+            "recursion limit lets a call pass. Use one switch with many branches, or a Loop, and "
+            "check that none of them contains itself."
         )

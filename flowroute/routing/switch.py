@@ -196,7 +196,7 @@ class Switch(HasBranches):
             cls.run = custom_run.recorded(cls.run)  # type: ignore[method-assign]
 
     def _overrides(self, method: str) -> bool:
-        return method in self.__dict__ or getattr(type(self), method) is not getattr(Switch, method)
+        return method in self.__dict__ or getattr(type(self), method) is not _AS_WRITTEN[method]
 
     def _takes_any_keyword(self, method: str) -> bool:
         """Whether a subclass overrides `method`, with `**kwargs` that it may read anything from."""
@@ -221,6 +221,9 @@ class Switch(HasBranches):
         router = "" if isinstance(self.router, nn.Module) else f"router={name}"
         combine = "" if self.combine else "combine=False"
         return ", ".join(filter(None, [router, super().extra_repr(), combine]))
+
+
+_AS_WRITTEN = {"route": Switch.route, "run": Switch.run}  # a test may patch the class itself
 
 
 def has_standard_run(switch: Switch) -> bool:

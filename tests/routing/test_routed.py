@@ -1,5 +1,9 @@
 """What `Routed` does for every routed module: keywords, nesting, and a place in the tools."""
 
+import copy
+import pickle
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -140,6 +144,44 @@ def test_a_route_that_is_assigned_to_one_switch_is_used():
     assert_close(switch(X), X.abs())
 
 
+def test_a_patch_of_route_or_run_on_the_class_is_used():
+    switch = Switch(FixedRouter(0), [torch.neg, abs])
+    with mock.patch.object(Switch, "route", return_value=1):
+        assert_close(switch(X), X.abs())
+    with mock.patch.object(Switch, "run", return_value="patched"):
+        assert switch(X) == "patched"
+
+
+@pytest.mark.parametrize("base", [Switch, MoE, Loop, Cascade])
+def test_a_subclass_that_takes_the_name_of_an_internal_member_is_told_to_rename_it(base):
+    public = {"row_dims", "per_row", "whole", "idle", *dir(nn.Module)}
+    names = {name for name in vars(Routed) if name[:2] != "__"} - public
+    for name in names | ({"run_branches", "_overrides"} if base in (Switch, MoE) else set()):
+        message = f"Mine has its own '{name}'.*Rename"
+        with pytest.raises(FlowError, match=message):
+            type("Mine", (base,), {name: abs})
+        with pytest.raises(FlowError, match=message):
+            type("Mixed", (base, type("Mine", (), {name: abs})), {})
+        with pytest.raises(FlowError, match=message):
+            setattr(object.__new__(type("Mine", (base,), {})), name, [])
+
+
+def test_a_subclass_keeps_its_own_members_also_when_it_is_compiled():
+    class Mine(Switch):
+        _calls = 0
+
+        def route(self, stream):
+            self._calls += 1
+            return 1
+
+    class Further(Mine):
+        _calls = 10
+
+    switch = Further(FixedRouter(0), [torch.neg, abs])
+    assert_close(torch.compile(switch, fullgraph=True, backend="eager")(X), X.abs())
+    assert switch._calls == 11
+
+
 def test_a_mixture_reads_its_slots_once_and_its_experts_hooks_get_tensors():
     moe, seen = MoE(4, 5, 3), []
     moe.branches.register_forward_pre_hook(lambda _, args: seen.append([x.shape for x in args]))
@@ -183,6 +225,25 @@ def test_nesting_past_the_limit_is_refused_when_it_is_built(kind):
     with pytest.raises(FlowError, match="nested too deeply"):
         nested(kind, 1000)
     assert nested(kind, 40)(X).shape == X.shape
+
+
+@pytest.mark.parametrize("kind", ["switch", "loop", "cascade", "between layers"])
+def test_the_deepest_nesting_can_be_called_copied_pickled_and_inspected(kind):
+    model = nested(kind, MAX_NESTING)
+    for same in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert same(X).shape == X.shape
+    with pytest.raises(FlowError, match="nested too deeply: over 64 levels"):
+        NESTED[kind](model)
+    inner = nested(kind, MAX_NESTING - 1)  # summaries also count the innermost layer as a level
+    assert summary(inner, X).flops == 0
+
+
+def test_the_modules_between_switches_count_towards_the_limit():
+    model = nn.Identity()
+    with pytest.raises(FlowError, match="nested too deeply"):  # noqa: PT012
+        for _ in range(MAX_NESTING):
+            model = NESTED["switch"](nn.Sequential(nn.Sequential(model)))
+    assert copy.deepcopy(model)(X).shape == X.shape
 
 
 @pytest.mark.parametrize("kind", NESTED)

@@ -36,7 +36,8 @@ class FakeRun(Protocol):
     slots: dict[str, int]
 
     def separate_cost(self, fewest: int = 1, most: int = 1) -> AbstractContextManager[Cost]: ...
-    def attempt(self, path: str | None, function: Callable[[], Any]) -> Any: ...
+    def noting_failure(self, path: str | None) -> AbstractContextManager[None]: ...
+    def if_settled(self, result: Any) -> Any: ...
     def is_by_row(self, choice: Tensor) -> bool: ...
 
 
@@ -71,7 +72,9 @@ class _Probe:
 
     def route(self, route: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A choice that we can't follow counts as one for the whole batch, which asks the least."""
-        routing = self._run.attempt(self._below("router"), lambda: route(*args, **kwargs))
+        routing = UNKNOWN
+        with self._run.noting_failure(self._below("router")):
+            routing = self._run.if_settled(route(*args, **kwargs))
         is_one_value = isinstance(routing, Tensor) and not self._run.is_by_row(routing)
         if is_one_value or (not isinstance(routing, Routing) and has_unknown(routing)):
             return 0
@@ -225,7 +228,11 @@ class _Probe:
             self._run.cost.is_whole = False
             return UNKNOWN
         stream = streams.cloned(stream)
-        return self._run.attempt(self._below(name), lambda: keywords.call(part, stream, kwargs))
+        with self._run.noting_failure(self._below(name)):
+            # Each frame here is paid at every level of nested switches.
+            result = keywords.call_with(part, stream, kwargs) if kwargs else part.__call__(stream)
+            return self._run.if_settled(result)
+        return UNKNOWN
 
     def _below(self, name: str) -> str | None:
         return None if self._path is None else below(self._path, name)

@@ -107,7 +107,7 @@ class FakePass(Pass):
             deferring_interrupts(),
             torch.inference_mode(False),
             torch.set_grad_enabled(bool(self._measured)),
-            self._noting_failure(""),
+            self.noting_failure(""),
         ):
             copier = ModelCopy(self._weight, lambda x: _runnable(views.get(id(x), x)))
             copy: Any = copier.module(model)
@@ -120,13 +120,9 @@ class FakePass(Pass):
                     self.ports["input"] = spec_of([*args, *kwargs.values()][0])
                     self.ports["output"] = spec_of(output)
 
-    def attempt(self, path: str | None, function: Callable[[], Any]) -> Any:
-        """The function's result, or UNKNOWN if it raises."""
-        with self._noting_failure(path):
-            result = function()
-            # A router's plain number or name may come from a setting that is yet to be made.
-            return UNKNOWN if self._is_lenient and not tensors_in(result) else result
-        return UNKNOWN
+    def if_settled(self, result: Any) -> Any:
+        """A router's plain number or name may come from a setting that is yet to be made."""
+        return UNKNOWN if self._is_lenient and not tensors_in(result) else result
 
     def is_by_row(self, choice: Tensor) -> bool:
         """Whether a router or a condition chose for each row, which a batch of one can't tell."""
@@ -142,7 +138,8 @@ class FakePass(Pass):
                 yield
 
     @contextlib.contextmanager
-    def _noting_failure(self, path: str | None) -> Iterator[None]:
+    def noting_failure(self, path: str | None) -> Iterator[None]:
+        """An error ends this block, and the pass goes on after it."""
         self.reached.add(path or "")
         try:
             yield
@@ -250,7 +247,7 @@ class _FakeObserver(PortNoter):
         if not any(map(has_unknown, needed)):
             outer, run._feeds = run._feeds, feeds
             try:
-                with run._noting_failure(None if self._path is None else below(scope, node.name)):
+                with run.noting_failure(None if self._path is None else below(scope, node.name)):
                     result = self._second_calls.get(node.name, module).__call__(*args, **kwargs)
                     return (
                         [result] * len(node.writes)
