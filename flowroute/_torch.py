@@ -38,6 +38,11 @@ _METHODS_WITH_NEEDS = (
 M = TypeVar("M", bound=nn.Module)
 
 _FAKE_MODE_OPEN = contextvars.ContextVar("fake_mode_open", default=False)  # in this thread
+_FAKE_MODE_LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.recording",
+    "torch.fx.experimental.symbolic_shapes",
+)
 
 # Where a module keeps its members
 TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -166,6 +171,16 @@ def is_lazy(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
 
+def handles_operators(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass with its own `__torch_dispatch__`."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def as_parameter_like(parameter: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A parameter of the same class that holds `data`. A subclass's constructor is not called."""
+    return torch.Tensor._make_subclass(type(parameter), data, parameter.requires_grad)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return any(vars(module).get(name) for name in HOOKS)
 
@@ -235,10 +250,22 @@ class FakeMode(torch._subclasses.FakeTensorMode, TorchDispatchMode):  # type: ig
     # process. In torch 2.11 the new guard dies with its thread, and the next use is a segfault.
     avoid_device_init = False
 
-    def __init__(self) -> None:
-        # With fallback kernels, an operator that has no fake kernel would really run, on zeros.
-        super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    def __init__(self, *, has_unknown_sizes: bool = False) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # slow to import
+
+        super().__init__(
+            allow_non_fake_inputs=True,
+            allow_fallback_kernels=False,  # or an operator with no fake kernel would run, on zeros
+            shape_env=ShapeEnv() if has_unknown_sizes else None,
+        )
         self._is_open = False
+
+    def unknown_size(self) -> Any:
+        """A positive size with no value. Torch takes it to pass each check that it could pass."""
+        assert self.shape_env is not None
+        size = self.shape_env.create_unbacked_symint()
+        check(size >= 1)
+        return size
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -247,16 +274,18 @@ class FakeMode(torch._subclasses.FakeTensorMode, TorchDispatchMode):  # type: ig
         def is_not_ours(_: logging.LogRecord) -> bool:
             return not _FAKE_MODE_OPEN.get()
 
-        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        loggers = list(map(logging.getLogger, _FAKE_MODE_LOGGERS))
         token = _FAKE_MODE_OPEN.set(True)
         try:
-            logger.addFilter(is_not_ours)
+            for logger in loggers:
+                logger.addFilter(is_not_ours)
             self._is_open = True
             with real_tensors(), self:
                 yield
         finally:
             self._is_open = False
-            logger.removeFilter(is_not_ours)
+            for logger in loggers:
+                logger.removeFilter(is_not_ours)
             _FAKE_MODE_OPEN.reset(token)
 
     def dispatch(self, *args: Any, **kwargs: Any) -> Any:

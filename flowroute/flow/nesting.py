@@ -19,7 +19,9 @@ class Extent(NamedTuple):
     places: int  # modules, with a shared one counted wherever it is used
 
 
-def check(module: nn.Module, *, place: str = "", inside: nn.Module | None = None) -> Extent:
+def check(
+    module: nn.Module, *, place: str = "", inside: nn.Module | None = None, limit: int = MAX_DEPTH
+) -> Extent:
     """Refuse a module that contains itself, or the flow that it is to go `inside`, at `place`."""
     known: dict[int, Extent] = {}
     above = len(place.split(".")) if place else 0
@@ -35,7 +37,7 @@ def check(module: nn.Module, *, place: str = "", inside: nn.Module | None = None
                 "Use a copy.deepcopy of it, or a Loop to repeat it."
             )
         open_ids.add(id(child))
-        _check_depth(above + len(stack))
+        _check_depth(above + len(stack), limit)
 
     enter(place, module)
     while stack:
@@ -49,12 +51,12 @@ def check(module: nn.Module, *, place: str = "", inside: nn.Module | None = None
             depth = 1 + max((extent.depth for extent in below), default=0)
             known[id(parent)] = Extent(depth, 1 + sum(extent.places for extent in below))
             open_ids.remove(id(stack.pop()[1]))
-    _check_depth(above + known[id(module)].depth)
+    _check_depth(above + known[id(module)].depth, limit)
     return known[id(module)]
 
 
-def _check_depth(depth: int) -> None:
-    if depth > MAX_DEPTH:
+def _check_depth(depth: int, limit: int) -> None:
+    if depth > limit:
         raise FlowError(
             f"Modules are nested more than {MAX_DEPTH} levels deep, which is the limit for a "
             "flow. Chain them in one builder, in place of wrapping each in the next."
@@ -62,7 +64,7 @@ def _check_depth(depth: int) -> None:
 
 
 def require_inspectable(module: nn.Module) -> Extent:
-    extent = check(module)
+    extent = check(module, limit=MAX_DEPTH + 1)  # the deepest switches, and a layer inside them
     if extent.places > MAX_PLACES:
         raise FlowError(
             f"The flow uses modules in {extent.places:,} places, and the limit for inspecting it "

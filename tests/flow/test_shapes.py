@@ -305,22 +305,53 @@ def test_a_failure_that_a_real_call_may_not_share_is_no_reason_to_refuse(layers,
     assert chain(*layers, shape=declared)(x).isfinite().all()
 
 
-def test_a_node_that_fails_at_two_batch_sizes_is_wrong_unless_the_batch_is_declared():
-    def with_five_states(x):
-        return torch.cat([x, torch.ones(5, 1)], 1)
+@pytest.mark.parametrize(
+    ("layers", "rows"),
+    [
+        ([lambda x: x.view(-1, 128, 4)], 256),
+        ([lambda x: x.view(-1, 11, 4)], 11),
+        ([lambda x: x.split([3, 8])[0]], 11),
+        ([lambda x: x.topk(8000, 0).values], 8000),
+        ([lambda x: torch.cat([x, torch.ones(5, 1)], 1)], 5),
+        ([lambda x: torch.cdist(x.T, torch.ones(3, 7))], 7),
+        ([Rearrange("(a b) c -> a b c", b=9)], 9),
+        ([chain(abs, shape=(5, 4))], 5),
+    ],
+)
+def test_a_flow_that_needs_a_certain_batch_size_is_not_refused(layers, rows, capfd, caplog):
+    assert chain(*layers, shape=(None, 4))(torch.ones(rows, 4)).isfinite().all()
+    assert capfd.readouterr().err == ""
+    assert [x for x in caplog.records if x.levelname != "DEBUG"] == []
 
-    with pytest.raises(FlowError, match="don't fit.*declare the size that it needs"):
-        chain(with_five_states, shape=(None, 3))
-    assert result(chain(with_five_states, shape=(5, 3))) == (5, 4)
+
+@pytest.mark.parametrize(
+    ("layers", "declared"),
+    [
+        ([nn.Linear(9, 2)], (None, None, 8)),
+        ([nn.Linear(9, 2, bias=False)], (None, None, 8)),
+        ([nn.LayerNorm(9)], (None, None, 8)),
+        ([nn.LSTM(9, 2)], (None, None, 8)),
+        ([Rearrange("b t (h d) -> b h t d", h=3)], (None, None, 8)),
+        ([lambda x: x.mean(1), nn.Linear(9, 2)], (None, None, 8)),
+        ([nn.Conv2d(3, 4, 3), nn.Conv2d(5, 2, 3)], (None, 3, None, None)),
+        ([nn.Conv2d(3, 64, 1), nn.Conv2d(5, 2, 1)], (None, 3, 1024, 1024)),
+    ],
+)
+def test_a_mismatch_that_no_free_size_can_cure_is_refused(layers, declared):
+    with pytest.raises(FlowError, match=r"don't fit.*float32\[\*, "):
+        chain(*layers, shape=declared)
 
 
-def test_another_free_size_hides_a_mismatch_only_from_the_nodes_that_it_reaches():
-    hidden = chain(nn.Linear(9, 2), shape=(None, None, 8))
-    assert result(hidden) is None
+def test_a_mismatch_shows_each_free_size_as_free():
+    with pytest.raises(FlowError, match=r"'x' gives 'linear:0' float32\[\*, \*, 8\]"):
+        chain(nn.Linear(9, 2), shape=(None, None, 8))
+
+
+def test_an_example_shows_a_mismatch_that_a_free_size_could_cure():
+    flow = chain(nn.Linear(9, 2, bias=False), shape=(None, None, None))
+    assert result(flow) is None
     with pytest.raises(FlowError, match="don't fit"):
-        shapes(hidden, torch.ones(2, 3, 8))
-    with pytest.raises(FlowError, match=r"'lambda' gives 'linear:0' float32\[\*, 8\]"):
-        chain(lambda x: x.mean(1), nn.Linear(9, 2), shape=(None, None, 8))
+        shapes(flow, torch.ones(2, 3, 8))
 
 
 def test_what_a_later_conversion_cures_is_no_reason_to_refuse():

@@ -1,5 +1,6 @@
 """Shapes, summaries and profiles change neither the model nor anything else in the process."""
 
+import collections
 import copy
 import functools
 import logging
@@ -9,13 +10,15 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _python_dispatch
 
-from flowroute import Flow, FlowBuilder, FlowError, profile, shapes, summary
+from flowroute import Flow, FlowBuilder, FlowError, MoE, profile, record, shapes, summary
 from flowroute.flow.shapes.real import run_copy
 
 from ..helpers import Operators, chain, model_of
@@ -221,6 +224,99 @@ def test_a_closure_over_the_model_changes_none_of_its_tensors(inspect):
     before = copy.deepcopy(net.state_dict())
     inspect(net, X)
     assert_close(net.state_dict(), before)
+
+
+class Tracker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+        self.is_ready = False
+
+    def forward(self, x):
+        self.mean, self.is_ready = 0.9 * self.mean + 0.1 * x.mean(0), True
+        return x - self.mean
+
+
+def through_a_global(module):
+    return eval("lambda x: module(x)", {"module": module})
+
+
+WAYS_TO_A_MODULE = {
+    "closure": lambda module: lambda x: module(x),
+    "default": lambda module: lambda x, inner=module: inner(x),
+    "list": lambda module: (lambda modules: lambda x: modules[0](x))([module]),
+    "method": lambda module: (lambda method: lambda x: method(x))(module.forward),
+    "global": through_a_global,
+}
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile])
+@pytest.mark.parametrize("way", WAYS_TO_A_MODULE)
+def test_a_module_that_a_function_refers_to_stays_as_it_was(inspect, way):
+    tracker = Tracker()
+    inspect(chain(WAYS_TO_A_MODULE[way](tracker)), X)
+    assert (tracker.mean.tolist(), tracker.is_ready) == ([0] * 4, False)
+
+
+def test_a_lazy_module_in_a_closure_stays_lazy_and_an_open_record_counts_nothing():
+    lazy, moe = nn.LazyLinear(3), MoE(4, 2, 2)
+    with record(moe) as rec:
+        profile(build(lambda x: moe(x), X), X)
+    flow = build(lambda x: lazy(x), X)
+    run_copy(flow, ((X,), {}))
+    assert (rec[""].counts.sum(), lazy.has_uninitialized_params()) == (0, True)
+    assert flow(X).shape == (3, 3)
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, Tagged])
+@pytest.mark.parametrize("period", [1, 3])
+@pytest.mark.parametrize("most_cloned", [0, 1 << 30])
+def test_a_profile_changes_no_weight_whenever_it_is_written(kind, period, most_cloned, monkeypatch):
+    def forward(self, x):
+        assert (type(self.weight), self.weight.tag) == (kind, "kept")
+        self.calls += 1
+        if self.calls % period == 0:
+            self.weight.data.zero_()
+        return x * self.weight
+
+    monkeypatch.setattr("flowroute.flow.shapes.real._MOST_BYTES_CLONED", most_cloned)
+    layer = model_of(forward, weight=kind(torch.ones(4)), calls=0)
+    layer.weight.tag = "kept"
+    profile(chain(layer), X)
+    assert layer.weight.tolist() == [1] * 4
+
+
+def test_a_weight_that_wraps_other_tensors_is_copied():
+    weight = nn.Parameter(TwoTensor(torch.ones(4), torch.ones(4)))
+    run_copy(model_of(lambda own, x: own.weight.mul_(0), weight=weight), ((X,), {}))
+    assert weight.a.tolist() == [1] * 4
+
+
+State = collections.namedtuple("State", "total seen")
+
+
+@pytest.mark.parametrize("inspect", [build, shapes, summary, profile])
+def test_named_tuples_deques_arrays_and_slots_stay_as_they_were(inspect):
+    class Remembers(nn.Module):
+        __slots__ = ("log",)
+
+        def forward(self, x):
+            self.state.seen.append(x)
+            self.log.append(x)
+            for total in (self.state.total, self.queue[0], self.array):
+                total += 1
+            return x
+
+    layer = Remembers()
+    layer.state, layer.log = State(torch.zeros(1), []), []
+    layer.queue, layer.array = collections.deque([torch.zeros(1)], 2), np.zeros(1)
+    inspect(chain(layer), X)
+    assert [x.item() for x in (layer.state.total, layer.queue[0], layer.array)] == [0] * 3
+    assert layer.state.seen == layer.log == []
 
 
 def test_a_write_that_cannot_be_kept_from_the_model_is_refused():

@@ -16,6 +16,7 @@ from flowroute import (
     MoE,
     Switch,
     draw,
+    profile,
     record,
     replay,
     shapes,
@@ -234,8 +235,7 @@ def test_the_deepest_nesting_can_be_called_copied_pickled_and_inspected(kind):
         assert same(X).shape == X.shape
     with pytest.raises(FlowError, match="nested too deeply: over 64 levels"):
         NESTED[kind](model)
-    inner = nested(kind, MAX_NESTING - 1)  # summaries also count the innermost layer as a level
-    assert summary(inner, X).flops == 0
+    assert summary(model, X).flops == profile(model, X).flops == 0
 
 
 def test_the_modules_between_switches_count_towards_the_limit():

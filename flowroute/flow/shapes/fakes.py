@@ -67,7 +67,7 @@ class FakePass(Pass):
         evaluates_norms: Norms are in evaluation mode, in which they also take a single row.
         is_lenient: Leave out whatever could make a sound model fail. Norms evaluate, all floats
             are float32 on the CPU as after a `.to`, and what a hook could change is unknown.
-        takes_one_for_many: A batch of one row stands for any batch.
+        has_free_batch: This pass's batch stands for any batch, even if it has one row.
     """
 
     def __init__(
@@ -76,14 +76,14 @@ class FakePass(Pass):
         *,
         evaluates_norms: bool = False,
         is_lenient: bool = False,
-        takes_one_for_many: bool = False,
+        has_free_batch: bool = False,
     ) -> None:
         super().__init__(measured)
         self.failures: dict[str, Failure] = {}  # the first at each path
         self.reached: set[str] = set()
         self.tensors_made = 0  # by calls of torch's functions, as a measure of progress
         self.slots: dict[str, int] = {}  # the most branches that a row takes, by switch
-        self.takes_one_for_many = takes_one_for_many
+        self.has_free_batch = has_free_batch
         self._evaluates_norms, self._is_lenient = evaluates_norms or is_lenient, is_lenient
         self._mode = FakeMode()
         self._raised: tuple[Exception, TorchCall] | None = None
@@ -126,7 +126,7 @@ class FakePass(Pass):
 
     def is_by_row(self, choice: Tensor) -> bool:
         """Whether a router or a condition chose for each row, which a batch of one can't tell."""
-        return choice.numel() != 1 or (choice.ndim > 0 and self.takes_one_for_many)
+        return choice.numel() != 1 or (choice.ndim > 0 and self.has_free_batch)
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
@@ -230,6 +230,8 @@ class _FakeObserver(PortNoter):
     def check(self, value: Any, declared: Input) -> None:
         if self._run._is_lenient and declared.dtype and declared.dtype.is_floating_point:
             declared = dataclasses.replace(declared, dtype=None)
+        if self._run.has_free_batch and declared.shape and self._path != "":
+            declared = dataclasses.replace(declared, shape=(None, *declared.shape[1:]))
         if value is not UNKNOWN:
             super().check(value, declared)
 

@@ -149,25 +149,21 @@ class ShapeInference:
         return best
 
     def require_fit(self, first: FakePass) -> None:
-        """Refuse a node that fails whatever the batch size, and that no other free size reaches."""
+        """Refuse a node that fails whatever the free sizes are."""
         suspects = {path: x for path, x in first.failures.items() if mismatch.is_suspect(x)}
         if not suspects:
             return
 
         def again(batch: int, others: int) -> FakePass:
-            run = FakePass(is_lenient=True, takes_one_for_many=self.has_free_batch)
+            run = FakePass(is_lenient=True, has_free_batch=self.has_free_batch)
             return self.run(run, batch, others)
 
         by_batch = [again(size, _FIRST) for size in (_LARGE_BATCH, 1)[: 1 + self.has_free_batch]]
         by_others = [again(_FIRST, size) for size in (_LARGE_SIZE, 1) if self.has_other_free_sizes]
         for path, failure in suspects.items():
-            if (
-                mismatch.fails_again(path, failure, by_batch, from_dim=1)
-                and mismatch.fails_again(path, failure, by_others, from_dim=0)
-                and (failure.call is None or mismatch.fails_for_real(failure.call))
-            ):
-                other = by_batch[0].failures[path]
-                raise mismatch.mismatch_error(path, failure, other) from failure.error
+            if mismatch.fails_at_any_size(path, failure, by_batch, by_others):
+                others = [x.failures[path] for x in (by_batch[0], *by_others[:1])]
+                raise mismatch.mismatch_error(path, failure, others) from failure.error
 
     def with_free_dimensions(self, first: FakePass) -> dict[str, Any]:
         """The specs of the first pass by port, with None for each size that is free."""

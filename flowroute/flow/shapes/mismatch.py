@@ -1,9 +1,10 @@
 """Whether a failure in a fake pass shows that the flow can't run, or only that we can't tell.
 
-No error's text is read. A failure counts if it comes again in lenient passes at other sizes, and,
-where torch raised it, if the same call also fails on real tensors.
+A failure counts if it comes again in lenient passes at other sizes. Where torch raised it, the same
+call must also fail on real tensors, and with an unknown in the place of each free size.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._interrupts import deferring_interrupts
 from ..._random import OwnGenerator
-from ..._torch import is_fake_limitation, only_computes, pytree, real_tensors
+from ..._torch import FakeMode, is_fake_limitation, only_computes, pytree, real_tensors
 from ...errors import FlowError, first_line
 from ...routing.streams import flatten, tensors_in
 from .fakes import Failure, FakePass, TorchCall
@@ -33,36 +34,111 @@ def is_suspect(failure: Failure) -> bool:
     return is_a_check and all(isinstance(x, TensorSpec) for x in _specs_fed(failure))
 
 
-def fails_again(path: str, failure: Failure, passes: list[FakePass], *, from_dim: int) -> bool:
-    """Whether the first of these passes fails alike at `path`, as do the others that get there.
+def fails_at_any_size(
+    path: str, failure: Failure, by_batch: list[FakePass], by_others: list[FakePass]
+) -> bool:
+    """Whether the failure at `path` is independent of the free sizes, which these passes vary."""
+    batch, others = _repeats(path, failure, by_batch), _repeats(path, failure, by_others)
+    if batch is None or others is None:
+        return False
+    if failure.call is not None:
+        calls = [x.call for x in (failure, *others, *batch) if x.call is not None]
+        small = [call for call in calls if _n_elements(call) <= _MOST_ELEMENTS_TRIED]
+        return any(map(_fails_for_real, small[:1])) and _fails_with_unknowns(calls, 1 + len(others))
+    if isinstance(failure.error, FlowError):  # our own checks take any number of rows
+        return _have_same_sizes([failure, *batch], 1) and _have_same_sizes([failure, *others], 0)
+    # einops names the sizes that it objects to. So a free one would change its first objection.
+    return len({str(x.error.__context__ or x.error) for x in (failure, *batch, *others)}) == 1
 
-    The node's inputs must have the sizes that they had, from dimension `from_dim` on.
-    """
 
-    def outline(failure: Failure) -> Any:
-        sizes = [x.shape[from_dim:] for x in _specs_fed(failure) if isinstance(x, TensorSpec)]
-        return sizes, failure.call and failure.call.function
+def _repeats(path: str, failure: Failure, passes: list[FakePass]) -> list[Failure] | None:
+    """The same failure in the first of these passes, and in all others that get there. Or None."""
+    found = [x.failures.get(path) for x in passes if x is passes[0] or path in x.reached]
+    function = failure.call and failure.call.function
+    alike = [x for x in found if x and is_suspect(x) and (x.call and x.call.function) == function]
+    return alike if len(alike) == len(found) else None
 
-    others = [x.failures.get(path) for x in passes if x is passes[0] or path in x.reached]
-    return all(x is not None and is_suspect(x) and outline(x) == outline(failure) for x in others)
+
+def _have_same_sizes(failures: list[Failure], from_dim: int) -> bool:
+    """Of the inputs of the node that failed."""
+    fed = [[x for x in _specs_fed(failure) if isinstance(x, TensorSpec)] for failure in failures]
+    return len({tuple(x.shape[from_dim:] for x in specs) for specs in fed}) == 1
 
 
 def _specs_fed(failure: Failure) -> list[Any]:
     return flatten([feed.spec for feed in failure.feeds])[0]
 
 
-def fails_for_real(call: TorchCall) -> bool:
+def _fails_for_real(call: TorchCall) -> bool:
     """Whether the call fails on the CPU too, with real and with complex numbers of these shapes."""
-    function, is_layer = call.function, isinstance(call.function, nn.Module)
-    tensors = [*tensors_in(call[1:]), *(function.parameters() if is_layer else ())]
-    if not (is_layer or only_computes(function)) or not all(map(_is_told_by_shape, tensors)):
+    if not (isinstance(call.function, nn.Module) or only_computes(call.function)):
         return False
-    if not 0 < sum(x.numel() for x in tensors) <= _MOST_ELEMENTS_TRIED:
+    if not _n_elements(call) or not all(map(_is_told_by_shape, _tensors_of(call))):
         return False
-    error = _error_of(call, torch.float32)
-    if error is None or isinstance(error, NotImplementedError):
-        return False
-    return _error_of(call, torch.complex64) is not None
+    with deferring_interrupts(), real_tensors(), OwnGenerator():
+        error = _error_of(call, torch.float32)
+        if error is None or isinstance(error, NotImplementedError):
+            return False
+        return _error_of(call, torch.complex64) is not None
+
+
+def _fails_with_unknowns(calls: list[TorchCall], n_of_one_batch: int) -> bool:
+    """Whether a call fails whatever stands in for the sizes in which these repeats of it differ.
+
+    The first `n_of_one_batch` of them were made at the same batch size.
+    """
+    mode, arguments = FakeMode(has_unknown_sizes=True), tuple(call[1:] for call in calls)
+    unknowns: dict[object, Any] = {}
+
+    def unknown(sizes: tuple[int, ...]) -> Any:
+        # The batch is the same wherever it shows. Other free sizes may be equal by chance.
+        key = sizes if len(set(sizes[:n_of_one_batch])) == 1 else object()
+        return unknowns.setdefault(key, mode.unknown_size())
+
+    def fails(merged: Any) -> bool:
+        error = _error_of(TorchCall(calls[0].function, *merged), torch.float32)
+        return error is not None and not is_fake_limitation(error)
+
+    def fails_at(size: int) -> bool:
+        return fails(_merged(arguments, lambda _: size))
+
+    # An operator that can't take an unknown raises a plain error, so likely sizes are tried too.
+    likely = {size for x in tensors_in(arguments[0]) for size in x.shape if size}
+    with deferring_interrupts(), torch.no_grad(), mode.opened():
+        try:
+            merged = _merged(arguments, unknown)
+        except UnknowableError:
+            return False
+        return not unknowns or (fails(merged) and all(map(fails_at, likely)))
+
+
+def _merged(values: tuple[Any, ...], stand_in: Callable[[tuple[int, ...]], Any]) -> Any:
+    """The first of these arguments, with a stand-in for each size in which they differ."""
+    first = values[0]
+    if any(type(x) is not type(first) for x in values if not isinstance(x, Tensor)):
+        raise UnknowableError("its arguments depend on a free size")
+    if isinstance(first, Tensor):
+        shape = _merged(tuple(x.shape for x in values), stand_in)
+        return torch.empty(shape, dtype=first.dtype, device="cpu")
+    if isinstance(first, dict):
+        return dict(_merged(tuple(list(x.items()) for x in values), stand_in))
+    if isinstance(first, (tuple, list)) and len(set(map(len, values))) == 1:
+        items = [_merged(x, stand_in) for x in zip(*values, strict=True)]
+        return items if isinstance(first, list) else tuple(items)
+    if type(first) is int and len(set(values)) > 1:
+        return stand_in(values)
+    if isinstance(first, (tuple, list, slice)) and len(set(map(repr, values))) > 1:
+        raise UnknowableError("its arguments depend on a free size")
+    return first
+
+
+def _tensors_of(call: TorchCall) -> list[Tensor]:
+    weights = call.function.parameters() if isinstance(call.function, nn.Module) else ()
+    return [*tensors_in(call[1:]), *weights]
+
+
+def _n_elements(call: TorchCall) -> int:
+    return sum(x.numel() for x in _tensors_of(call))
 
 
 def _is_told_by_shape(x: Tensor) -> bool:
@@ -77,22 +153,22 @@ def _error_of(call: TorchCall, dtype: torch.dtype) -> Exception | None:
             return torch.empty(like.shape, dtype=dtype, device="cpu")
         return torch.zeros(like.shape, dtype=like.dtype, device="cpu")
 
-    with deferring_interrupts(), real_tensors(), OwnGenerator():
-        function, (args, kwargs) = call.function, pytree.tree_map_only(Tensor, blank, call[1:])
-        if isinstance(function, nn.Module):
-            function = ModelCopy(blank).module(function).forward
-        try:
-            function(*args, **{name: x for name, x in kwargs.items() if name != "device"})
-        except Exception as error:
-            return error
+    function, (args, kwargs) = call.function, pytree.tree_map_only(Tensor, blank, call[1:])
+    if isinstance(function, nn.Module):
+        function = ModelCopy(blank).module(function).forward
+    try:
+        function(*args, **{name: x for name, x in kwargs.items() if name != "device"})
+    except Exception as error:
+        return error
     return None
 
 
-def mismatch_error(path: str, failure: Failure, at_other_size: Failure) -> FlowError:
-    feeds = [
-        f"{port!r} gives {target!r} {describe(with_free_dimensions(spec, other.spec) or spec)}"
-        for (target, port, spec), other in zip(failure.feeds, at_other_size.feeds, strict=True)
-    ]
+def mismatch_error(path: str, failure: Failure, at_other_sizes: list[Failure]) -> FlowError:
+    feeds = []
+    for number, (target, port, spec) in enumerate(failure.feeds):
+        for other in at_other_sizes:
+            spec = with_free_dimensions(spec, other.feeds[number].spec) or spec
+        feeds.append(f"{port!r} gives {target!r} {describe(spec)}")
     cause = first_line(failure.error)
     if (call := failure.call) is not None:
         name = getattr(call.function, "__name__", type(call.function).__name__)
@@ -100,6 +176,6 @@ def mismatch_error(path: str, failure: Failure, at_other_size: Failure) -> FlowE
         cause = f"{name} failed on {', '.join(sizes)}: {cause}" if sizes else cause
     return FlowError(
         f"The shapes don't fit at {path!r}{', where ' if feeds else ''}{' and '.join(feeds)}. "
-        f"{cause}. Change one of them to match. If the flow does run, declare the size that it "
-        "needs, or pass check=False to build or edit."
+        f"{cause}. Change one of them to match. If the flow does run, pass check=False to "
+        "build or edit."
     )

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
+from copy import deepcopy
 from statistics import median
 from typing import Any, TypeVar
 
@@ -13,7 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..._interrupts import deferring_interrupts, deliver_interrupt
 from ..._random import OwnGenerator
-from ..._torch import TorchDispatchMode, is_dtensor, is_fake, is_lazy, tensors_written_by
+from ..._torch import (
+    TorchDispatchMode,
+    as_parameter_like,
+    handles_operators,
+    is_dtensor,
+    is_fake,
+    is_lazy,
+    tensors_written_by,
+)
 from ...errors import FlowError
 from ...experts.grouped import GroupedMLP
 from ...routing.choice import Routing
@@ -26,6 +35,7 @@ from .passes import Cost, Example, FlopCounter, Pass, flops_per_slot
 T = TypeVar("T")
 
 _TIMED_CALLS = 5
+_MOST_BYTES_CLONED = 1 << 30  # for the timed calls, which then need no guard
 
 
 def why_not_real(model: nn.Module, example: Example | None) -> str | None:
@@ -67,21 +77,29 @@ def measure(
     model: nn.Module, example: Example, paths: Container[str], *, timed: bool
 ) -> "MeasuringPass":
     """Run a copy of the model without gradients, or with them if that fails."""
+
+    def run(gradients: bool) -> MeasuringPass:
+        return _on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients), timed)
+
     try:
-        return _on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients=False))
+        return run(gradients=False)
     except RecursionError as error:
         raise too_deep_to_inspect() from error
     except RuntimeError:  # as from a model that calls `autograd.grad`
-        return _on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients=True))
+        return run(gradients=True)
 
 
-def _on_copy(model: nn.Module, job: Callable[["_GuardedCopy"], T]) -> T:
+def _on_copy(model: nn.Module, job: Callable[["_GuardedCopy"], T], timed: bool = False) -> T:
     """Do a job on a copy of a model. If it writes to borrowed memory, start again with clones."""
     cloned = {"buffer"}  # a norm's operator overwrites these without saying so
     while True:
         try:
             with deferring_interrupts(), torch.inference_mode(False):
-                return job(_GuardedCopy(model, cloned))
+                copy = _GuardedCopy(model, cloned)
+                if timed and 0 < copy.borrowed_bytes() <= _MOST_BYTES_CLONED:
+                    cloned |= {"parameter", "in an object"}
+                    copy = _GuardedCopy(model, cloned)
+                return job(copy)
         except _WriteError as error:
             if error.args[0] in cloned:
                 raise FlowError(
@@ -114,18 +132,27 @@ class _GuardedCopy(TorchDispatchMode):
         self.copier = ModelCopy(self._copy_of)
         self.model = self.copier.module(model)
 
+    def borrowed_bytes(self) -> int:
+        return sum(x.nbytes() for x, kind in self._kinds.items() if kind not in self._cloned)
+
     def _copy_of(self, tensor: Tensor, is_in_object: bool) -> Tensor:
+        if is_lazy(tensor):
+            return deepcopy(tensor)
         is_parameter = isinstance(tensor, nn.Parameter)
-        if is_parameter and type(tensor) is not nn.Parameter:
-            return tensor  # a subclass, such as a quantized weight, has state of its own
         kind = "parameter" if is_parameter else "in an object" if is_in_object else "buffer"
-        is_dense = tensor.layout == torch.strided and not is_dtensor(tensor)
+        # A subclass that handles operators itself, as a quantized weight does, wraps its memory.
+        is_dense = tensor.layout == torch.strided and not handles_operators(tensor)
         if is_dense:
             self._kinds[tensor.untyped_storage()] = kind
         copy = tensor.data
         if kind in self._cloned or not is_dense:
             copy = self._clones[id(tensor)] = copy.clone()
-        return nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+        if is_parameter and handles_operators(tensor):
+            copy = nn.Parameter(copy, tensor.requires_grad)
+        elif is_parameter:
+            copy = as_parameter_like(tensor, copy)
+        vars(copy).update(vars(tensor) | vars(copy))
+        return copy
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         deliver_interrupt()
@@ -143,6 +170,7 @@ class MeasuringPass(Pass):
 
     A dispatch mode slows every operator. So the call that counts FLOPs also finds out which modules
     need the private generator or the guard, and the timed calls enter those modes only there.
+    A copy that borrows memory is guarded throughout, since a module may write in any call.
     """
 
     def __init__(
@@ -163,7 +191,8 @@ class MeasuringPass(Pass):
         # Any function mode turns off the fused attention layers, whose FLOPs torch lacks.
         with record(copy.model) as self.routes, FlopCounter(self), _Unfused():
             self._call()
-        self._need_no_modes = {path for path, uses in self._mode_uses.items() if not uses}
+        if not copy.borrowed_bytes():
+            self._need_no_modes = {path for path, uses in self._mode_uses.items() if not uses}
         counted, self.readings, self._is_counting = self.readings, {}, False
         calls = [self._call() for _ in range(1 + _TIMED_CALLS if timed else 0)][1:]  # one warms up
         self.readings = counted
