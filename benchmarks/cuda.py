@@ -72,10 +72,10 @@ def measure(
             "memory": saved[name] < TARGET_MEMORY_SHARE * saved["grouped_mm"],
         }
         missed = ", ".join(target for target, met in targets.items() if not met)
-        verdict = f"missed {missed}" if missed else "met its targets"
+        outcome = f"missed {missed}" if missed else "met its targets"
         yield table_row(
             f"{case}: {'transformers' if name in PEERS else 'flowroute'} {name}",
-            verdict if name == "triton" else "",
+            outcome if name == "triton" else "",
             *(f"{taken * 1e3:.2f}", f"{tflops:.0f}", f"{speed_up:.2f}"),
             *(f"{saved[name]:.0f}", f"{peak_mib(steps[name], device):.0f}"),
         )

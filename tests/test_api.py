@@ -8,7 +8,7 @@ from pathlib import Path
 import flowroute
 from flowroute.routing.branches import StackedBranches
 from flowroute.routing.routed import Routed
-from flowroute.routing.router_hooks import RouterHooks
+from flowroute.routing.router_traits import RouterTraits
 
 PINNED = Path(__file__).with_name("api.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -16,7 +16,7 @@ MODULES = ["", ".routers", ".patterns", ".distributed", ".lightning", ".hf"]
 # What the subpackages ask of each other's classes. The reference shows none of it.
 INTERNAL = {
     Routed: vars(Routed).keys() - {"forward"},
-    RouterHooks: vars(RouterHooks).keys(),
+    RouterTraits: vars(RouterTraits).keys(),
     StackedBranches: vars(StackedBranches).keys(),
     flowroute.Switch: {"run_branches"},
 }

@@ -7,7 +7,7 @@ from .._frames import compiled_by_structure
 from ..errors import FlowError, require_size
 from ..routers.scoring import LinearScorer, without_padding
 from ..routing.branches import Branches
-from ..routing.router_hooks import RouterHooks
+from ..routing.router_traits import RouterTraits
 from ..routing.switch import Switch
 
 
@@ -57,7 +57,7 @@ class SoftMoE(nn.Module):
         return spread.to(outputs.dtype) @ outputs
 
 
-class _Owners(nn.Module, RouterHooks):
+class _Owners(nn.Module, RouterTraits):
     """Routes each slot to the expert that owns it."""
 
     chooses_by_position = True

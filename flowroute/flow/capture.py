@@ -87,7 +87,7 @@ class _OpenCapture:
         self.thread = threading.get_ident()
 
 
-OPEN: list[_OpenCapture] = []  # not thread-local, so that asking costs a flow next to nothing
+OPEN_CAPTURES: list[_OpenCapture] = []  # not thread-local, so that asking costs a flow next to nothing
 
 
 @contextlib.contextmanager
@@ -117,14 +117,14 @@ def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
             locate(error, f"the path {address!r}")
             raise
         request.ports.setdefault(port, []).append(seen)
-    with opened(block, OPEN):
+    with opened(block, OPEN_CAPTURES):
         yield captured
 
 
 @never_a_start
 def is_captured(flow: FlowBase) -> bool:
     """Whether any capture has a request for this flow. Other flows run as ever, compiled or not."""
-    for block in OPEN:
+    for block in OPEN_CAPTURES:
         for other in block.flows:
             if id(other) == id(flow):  # Dynamo guards on `id`, and not on `is`
                 return True
@@ -133,7 +133,7 @@ def is_captured(flow: FlowBase) -> bool:
 
 def run_captured(flow: FlowBase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # In a backward pass, a checkpoint repeats a call that the captures have seen.
-    blocks = [] if in_backward() else [x for x in OPEN if x.thread == threading.get_ident()]
+    blocks = [] if in_backward() else [x for x in OPEN_CAPTURES if x.thread == threading.get_ident()]
     return interpreter(_Collector(flow, blocks))(flow, *args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from ..graph.queries import arguments_of
 from ..graph.wiring import Input, Wiring
 from . import in_place, names, nesting
 from .base import EditLock, FlowBase
-from .capture import OPEN, is_captured, run_captured, run_captured_uncompiled
+from .capture import OPEN_CAPTURES, is_captured, run_captured, run_captured_uncompiled
 from .codegen import generate
 from .constants import Container, reassigned
 from .draft import Draft
@@ -118,7 +118,7 @@ class Flow(FlowBase):
         """Run the graph on its inputs, which go by position or by name."""
         program = self._program
         try:
-            if OPEN and is_captured(self):
+            if OPEN_CAPTURES and is_captured(self):
                 if is_dynamo_compiling() or callback() is not None:
                     return run_captured_uncompiled(self, args, kwargs)
                 return run_captured(self, args, kwargs)

@@ -34,12 +34,12 @@ class Graph(Queries):
 
     def __init__(self, flow: "Flow", assemble: Assemble) -> None:
         super().__init__(flow._graph, functools.partial(module_at, children_of(flow)))
-        self._flow, self._graph, self._assemble = flow, flow._graph, assemble
+        self._flow, self._assemble = flow, assemble
 
     @property
     def name(self) -> str:
         """The name given to `build`, or else that of the flow's class."""
-        return self._graph.name or type(self._flow).__name__
+        return self._wiring.name or type(self._flow).__name__
 
     def cut(self, inputs: Ports, outputs: Ports) -> "Flow":
         """A new flow that computes the ports `outputs` from the ports `inputs`.
@@ -47,7 +47,7 @@ class Graph(Queries):
         It shares this flow's modules. Each argument is a port, a list of ports, or a dict from new
         names to ports. If `outputs` is a single port, the flow returns its value, and else a dict.
         """
-        wiring = self._graph
+        wiring = self._wiring
         if wiring is not self._flow._graph:
             raise FlowError("The flow has changed since this graph was read. Use flow.graph again.")
         if not isinstance(inputs, Mapping):
@@ -71,12 +71,12 @@ class Graph(Queries):
             if not base.isidentifier() or keyword.iskeyword(base) or base == "self":
                 base = f"x_{base}"
             # A node with several outputs may be inside the cut for the sake of another.
-            usable = port if len(getattr(self._graph.nodes.get(port), "writes", "")) < 2 else None
+            usable = port if len(getattr(self._wiring.nodes.get(port), "writes", "")) < 2 else None
 
             def is_taken(name: str, usable: str | None = usable) -> bool:
-                return name in named or (name != usable and self._graph.has(name))
+                return name in named or (name != usable and self._wiring.has(name))
 
-            named[port if port in self._graph.inputs else names.free(base, is_taken, {})] = port
+            named[port if port in self._wiring.inputs else names.free(base, is_taken, {})] = port
         return named
 
 
@@ -87,7 +87,7 @@ _in_use: weakref.WeakValueDictionary[tuple[int, int], Graph] = weakref.WeakValue
 def graph_of(flow: "Flow", assemble: Assemble) -> Graph:
     """The same object each time, until the flow changes."""
     graph = Graph(flow, assemble)
-    return _in_use.setdefault((id(flow), id(graph._graph)), graph)
+    return _in_use.setdefault((id(flow), id(graph._wiring)), graph)
 
 
 def _listed(ports: object, role: str) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._torch import assert_on_device, in_backward, is_fake, is_func_transformed, shallow_copy
 from ..errors import FlowError
-from ..routing.router_hooks import BranchChange
+from ..routing.router_traits import BranchChange
 from .scoring import Float32Buffers, LinearScorer, resized
 
 # The shares that have a quantile are evenly spaced in log-odds, so that the rare ones are exact

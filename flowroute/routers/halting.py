@@ -11,7 +11,7 @@ from .._callables import require_callable
 from ..errors import FlowError, require_number, shape_or_kind
 from ..routing.choice import Routing
 from ..routing.early_exit import SoftHalting
-from ..routing.router_hooks import Losses
+from ..routing.router_traits import Losses
 from .scoring import without_padding
 from .unapplied import WatchedScorer
 

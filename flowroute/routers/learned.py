@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._callables import only_reads
 from ..routing.choice import Routing
-from ..routing.router_hooks import Losses
+from ..routing.router_traits import Losses
 from .losses import balance_loss
 from .scoring import chosen_scores, without_padding
 from .unapplied import WatchedScorer

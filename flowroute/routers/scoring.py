@@ -17,7 +17,7 @@ from .._torch import (
 )
 from ..errors import FlowError, kind_of, require_size
 from ..routing.choice import Routing
-from ..routing.router_hooks import PASS_A_ROUTER, BranchChange, RouterHooks
+from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits
 
 _NOT_A_MASK = (
     "`valid` holds other numbers than 0 and 1. Pass a mask that is true for real rows: for an "
@@ -54,7 +54,7 @@ class Float32Buffers(nn.Module):
             setattr(self, name, buffer.float())
 
 
-class LinearScorer(nn.Module, RouterHooks):
+class LinearScorer(nn.Module, RouterTraits):
     """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
 
     _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `for_branches` resizes

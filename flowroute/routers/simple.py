@@ -11,10 +11,10 @@ from .._torch import shallow_copy
 from ..errors import FlowError, shape_or_kind
 from ..routing import keywords
 from ..routing.choice import Routing
-from ..routing.router_hooks import PASS_A_ROUTER, BranchChange, RouterHooks
+from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits
 
 
-class FixedRouter(nn.Module, RouterHooks):
+class FixedRouter(nn.Module, RouterTraits):
     """Sends every batch to one branch, given by its number or its name.
 
     >>> import torch
@@ -53,7 +53,7 @@ class FixedRouter(nn.Module, RouterHooks):
         return repr(self.index)
 
 
-class InputRouter(nn.Module, RouterHooks):
+class InputRouter(nn.Module, RouterTraits):
     """Lets the caller choose: the value of one keyword argument is the routing.
 
     >>> import torch

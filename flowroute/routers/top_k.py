@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..errors import FlowError, require_number, require_one_of, require_size
 from ..routing.choice import Routing, real_rows
-from ..routing.router_hooks import PASS_A_ROUTER, BranchChange, Losses
+from ..routing.router_traits import PASS_A_ROUTER, BranchChange, Losses
 from .capacity import capacity, require_ratio, within_capacity
 from .learned import LearnedRouter
 from .losses import balance_loss, z_loss

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 from .._torch import after_gradient, is_capturing
 from ..errors import FlowError, require_number
-from ..routing.router_hooks import BranchChange, Losses
+from ..routing.router_traits import BranchChange, Losses
 from .scoring import LinearScorer
 
 _PATIENCE = 3  # optimizer steps

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import require_number, require_size
 from ..routing.choice import Routing
-from ..routing.router_hooks import BranchChange, Losses
+from ..routing.router_traits import BranchChange, Losses
 from .capacity import capacity, require_ratio, within_capacity
 from .cutoffs import ComparesRows
 from .learned import LearnedRouter

@@ -15,7 +15,7 @@ from .._torch import children_of, note_in_metadata, unwrap
 from ..errors import FlowError, kind_of
 from .choice import Key
 from .routed import Routed
-from .router_hooks import hooks_of
+from .router_traits import traits_of
 
 _ORDER = "branch_order"
 
@@ -134,7 +134,7 @@ def require_order(module: HasBranches, path: str, saved: list[str], keys: list[s
         return
     # A router that has nothing to load, such as a function, is part of today's program.
     matters = any(key.startswith("router.") for key in keys)
-    matters |= hooks_of(module.router).chooses_by_position
+    matters |= traits_of(module.router).chooses_by_position
     if matters or not isinstance(module.branches, nn.ModuleDict):
         raise FlowError(
             f"The weights at {path!r} were saved with the branches in the order {saved}, but the "

@@ -9,7 +9,7 @@ from .._torch import children_of, shallow_copy
 from ..errors import FlowError, kind_of, suggest
 from .branches import HasBranches, branch_container
 from .choice import Key
-from .router_hooks import BranchChange, cannot_follow
+from .router_traits import BranchChange, cannot_follow
 
 
 def with_branch(switch: Any, branch: nn.Module, name: str | None, router: Any) -> nn.Module:

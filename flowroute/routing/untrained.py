@@ -27,7 +27,7 @@ from .._torch import (
     running_ddp,
 )
 from .routed import Routed
-from .router_hooks import hooks_of
+from .router_traits import traits_of
 
 # Every rank numbers them in the same order, since it calls the outermost routed module first.
 _numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -54,7 +54,7 @@ def _watch_all_in(root: nn.Module) -> None:
         if not isinstance(module, Routed) or module.control_flow == "gate":
             continue
         router = module.deciding_part()
-        if isinstance(router, nn.Module) and not hooks_of(router).learns_from_output:
+        if isinstance(router, nn.Module) and not traits_of(router).learns_from_output:
             if router not in _numbers:
                 _numbers[router] = next(_next_number)
             for parameter in parameters_in(modules_in(router)):

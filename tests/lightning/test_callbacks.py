@@ -234,9 +234,9 @@ def test_no_record_stays_open_and_the_callbacks_can_be_pickled():
     callbacks = RoutingMonitor(), UpdateRouters()
     with pytest.raises(ZeroDivisionError):
         trainer(*callbacks).fit(Failing(), loader())
-    assert not log.OPEN.logs
+    assert not log.OPEN_RECORDS.logs
     trainer(*callbacks, max_epochs=2).fit(CutShort(bias_rate=0.1), loader(), loader(8))
-    assert not log.OPEN.logs
+    assert not log.OPEN_RECORDS.logs
     assert pickle.loads(pickle.dumps(callbacks))[0].state_dict() == callbacks[0].state_dict()
 
 

@@ -66,7 +66,7 @@ class _Probe:
 
     def __init__(self, run: FakeRun, module: Any, path: str | None) -> None:
         self._run, self._module, self._path = run, module, path
-        self._said_no = False  # the condition, when it was last asked, and with no need of data
+        self._was_plainly_false = False  # the condition, when last asked, with no need of data
         self._steady: list[Any] = []  # the inputs whose shapes a loop's body is known to keep
         self._n_changing_steps = 0
 
@@ -139,7 +139,7 @@ class _Probe:
         results, by_row = {}, False
         if loop.while_ is not None:
             results[0], by_row = x, self._is_by_row(x, asked, n_rows)
-            if self._said_no:
+            if self._was_plainly_false:
                 raise UnknowableError("its condition is false at once, for these shapes")
         # Remembered between calls, or each loop would double the steps of the loops inside it.
         inputs = spec_of((x, asked))
@@ -216,7 +216,7 @@ class _Probe:
         """Ask the condition, and say whether it decides for each row."""
         condition = self._module.deciding_part()
         value = self._call(self._module.deciding_name(), condition, x, kwargs)
-        self._said_no = value is False
+        self._was_plainly_false = value is False
         if isinstance(condition, SoftHalting) or has_unknown(value):
             return isinstance(condition, SoftHalting)
         decision = read_decision(value, n_rows)

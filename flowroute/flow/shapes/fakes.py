@@ -34,7 +34,7 @@ from ..interpreter import Observer, outputs_of
 from . import control
 from .model_copy import ModelCopy, Place
 from .passes import Cost, Example, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
-from .real_tensors import RealTensors
+from .constant_folding import ConstantFolder
 from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -134,7 +134,7 @@ class FakePass(Pass):
             if self._measured:
                 stack.enter_context(FlopCounter(self))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _refuse))
-            with RealTensors(self._mode), _TorchFunctions(self):
+            with ConstantFolder(self._mode), _TorchFunctions(self):
                 yield
 
     @contextlib.contextmanager

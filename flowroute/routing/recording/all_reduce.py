@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import FlowError
 from ..ranks import sum_over_ranks
-from ..router_hooks import hooks_of
+from ..router_traits import traits_of
 from .stats import Figure, Stats
 
 _FIGURES: tuple[Figure, ...] = ("kept", "asked", "entropy")
@@ -32,7 +32,7 @@ class RankSums:
             own[path, "trains"] = torch.tensor([stats.has_gradients()], device="cpu")
             for number, call in enumerate(stats.main_calls()):
                 if hasattr(call.router, "losses"):
-                    counted = hooks_of(call.router).for_balance(call.routing)
+                    counted = traits_of(call.router).for_balance(call.routing)
                     own[path, "load", number] = stats.load([call._replace(routing=counted)])
         self._figures = sum_over_ranks(own, group)
 

@@ -21,7 +21,7 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
     def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         replay.refuse_late_recomputation(self)
         is_outermost = type(self).run is entry  # and not a `super().run` of a further subclass
-        if not is_outermost or not (replay.OPEN or log.logs_for(self)):
+        if not is_outermost or not (replay.OPEN_REPLAYS or log.logs_for(self)):
             return run(self, *args, **kwargs)
         for name in parameters[len(args) :]:
             args += (kwargs.pop(name),) if name in kwargs else ()
@@ -37,7 +37,7 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
                 log.report(self, routing, *read, is_fallback=True)
             return output
 
-        if not replay.OPEN:
+        if not replay.OPEN_REPLAYS:
             return run_and_report(routing)
         return replay.around_custom_run(self, stream, routing, run_and_report)
 

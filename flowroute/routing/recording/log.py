@@ -75,7 +75,7 @@ class _Open(threading.local):
         self.logs: list[CallLog] = []
 
 
-OPEN = _Open()
+OPEN_RECORDS = _Open()
 _last_forward: list[bool] = []  # `wants_states` of the records around the last one with gradients
 
 
@@ -121,10 +121,10 @@ def logs_for(module: Routed) -> list[CallLog]:
     """The logs of the open records that this call belongs in."""
     if torch.compiler.is_compiling():
         return [] if is_exporting() else _NOW.logs
-    if not OPEN.logs:
+    if not OPEN_RECORDS.logs:
         return []
     # In a backward pass, a checkpoint repeats a call. Only a record that it opens again lacks it.
-    logs = [log for log in OPEN.logs if log.opened_in == backward_number()]
+    logs = [log for log in OPEN_RECORDS.logs if log.opened_in == backward_number()]
     return _noting_ddp([log for log in logs if module in log.calls])
 
 
@@ -137,8 +137,8 @@ def _logs_of_a_graph() -> list[CallLog]:
     if in_backward():
         return [CallLog((), wants_states) for wants_states in _last_forward]
     if torch.is_grad_enabled():
-        _last_forward[:] = [log.wants_states for log in OPEN.logs]
-    return _noting_ddp(OPEN.logs)
+        _last_forward[:] = [log.wants_states for log in OPEN_RECORDS.logs]
+    return _noting_ddp(OPEN_RECORDS.logs)
 
 
 def _noting_ddp(logs: list[CallLog]) -> list[CallLog]:

@@ -12,11 +12,11 @@ from ..._paths import modules_by_path
 from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
 from ..ranks import Ranks, process_group
 from ..routed import Routed
-from ..router_hooks import hooks_of
+from ..router_traits import traits_of
 from ..streams import flatten, unflatten
 from .all_reduce import RankReducer
 from .entries import LoopRecord, SwitchRecord
-from .log import OPEN, CallLog
+from .log import OPEN_RECORDS, CallLog
 from .replay import Tape, playing
 from .stats import Stats
 
@@ -40,7 +40,7 @@ class Record(Mapping[str, Any]):
         if torch.is_grad_enabled() and any(stats.has_gradients() for stats in self._modules):
             for stats in self._modules:
                 if not stats.had_rows():  # as in an idle branch
-                    hooks_of(stats.module.deciding_part()).note_idle()
+                    traits_of(stats.module.deciding_part()).note_idle()
         total = torch.zeros((), device="cpu")  # a CPU scalar adds to a tensor on any device
         for stats in list(filter(source.has_gradients, self._modules)) or self._modules:
             for term in source.mean_losses(stats, weighted=True).values():
@@ -101,7 +101,7 @@ def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> It
     stats = [Stats(path, module, log) for path, module in modules.items()]
     ranks = process_group(group)
     reducer = None if ranks is None else RankReducer(stats, ranks)
-    with opened(log, OPEN.logs):
+    with opened(log, OPEN_RECORDS.logs):
         yield Record(stats, reducer)
     if reducer is not None:
         reducer.close()

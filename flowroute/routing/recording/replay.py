@@ -33,14 +33,14 @@ class Tape:
 
 
 # Not thread-local, since on an accelerator a checkpoint recomputes in autograd's own thread.
-OPEN: list[dict[nn.Module, Tape]] = []
+OPEN_REPLAYS: list[dict[nn.Module, Tape]] = []
 # The paths of the switches whose last pass with gradients was in a replay that has ended
 _ended: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
 def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
-    with opened(tapes, OPEN):
+    with opened(tapes, OPEN_REPLAYS):
         yield
     _ended.update({switch: tape.path for switch, tape in tapes.items() if tape.may_be_recomputed})
 
@@ -49,7 +49,7 @@ def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
 def replayed(switch: nn.Module, stream: Any, current: Any) -> Any:
     """The router's `current` choice, or in a replay the recorded choice with current weights."""
     refuse_late_recomputation(switch)
-    return _from_tape(switch, stream, current) if OPEN else current
+    return _from_tape(switch, stream, current) if OPEN_REPLAYS else current
 
 
 @never_a_start
@@ -99,7 +99,7 @@ def around_custom_run(switch: Any, stream: Any, current: Any, run: Callable[[Any
 
 def _tape_of(switch: Any) -> Tape | None:
     recomputing, thread = in_backward(), threading.get_ident()
-    tapes = [tapes[switch] for tapes in OPEN if switch in tapes]
+    tapes = [tapes[switch] for tapes in OPEN_REPLAYS if switch in tapes]
     tapes = [tape for tape in tapes if tape.thread == thread] or (tapes if recomputing else [])
     return None if not tapes or (recomputing and not tapes[-1].fingerprints) else tapes[-1]
 

@@ -18,7 +18,7 @@ from ...errors import FlowError
 from ..choice import Routing, read_slots, real_rows
 from ..dispatch import count_slots
 from ..routed import Routed
-from ..router_hooks import hooks_of
+from ..router_traits import traits_of
 from .log import CallLog, RecordedCall
 
 # "kept"     [n]: the slots that ran, by branch; or the rows, by their number of steps or their exit
@@ -195,7 +195,7 @@ def _entropy_of(routing: Routing) -> Tensor:
 def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[Term]:
     if not callable(getattr(call.router, "losses", None)) or not math.prod(call.row_shape):
         return
-    routing, hooks = call.routing, hooks_of(call.router)
+    routing, traits = call.routing, traits_of(call.router)
     if load is not None:
         routing = dataclasses.replace(routing, load=load.to(routing.index.device, torch.int64))
     losses = call.router.losses(routing)
@@ -204,9 +204,9 @@ def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[
             f"The router of switch {path!r} gave its losses in the wrong form. Return "
             "{name: (value, coefficient)} from `losses`, each value a float tensor of shape ()."
         )
-    real, by_sequence = real_rows(routing, call.row_shape), hooks.losses_by_sequence()
+    real, by_sequence = real_rows(routing, call.row_shape), traits.losses_by_sequence()
     # A subclass's own `losses` has not asked for them to be watched.
-    for name, (value, coefficient) in hooks.watch_losses(dict(losses)).items():
+    for name, (value, coefficient) in traits.watch_losses(dict(losses)).items():
         size = (real.any(-1) if real.ndim and name in by_sequence else real).sum().to(value.device)
         yield Term(name, torch.where(size > 0, value, 0), coefficient, size)
 

@@ -11,7 +11,7 @@ from ..._torch import unwrap
 from ...errors import FlowError
 from ..ranks import ProcessGroups, Ranks, holders_of, is_distributed, process_group, sum_over_ranks
 from ..routed import Routed
-from ..router_hooks import hooks_of
+from ..router_traits import traits_of
 from .record import Record, paired
 from .stats import Stats, add
 
@@ -44,14 +44,14 @@ class Loads:
             for group in groups or [None]:
                 loads = sum_over_ranks(loads, group)
             for path, router in routers.items():
-                hooks_of(router).note_applied("bias_rate")
+                traits_of(router).note_applied("bias_rate")
                 if path in loads:
                     router.update_from_load(loads[path].long())
 
 
 def _follows_load(router: Any) -> bool:
     """A router with parameters that are all frozen stays as it is, its bias too."""
-    if not hasattr(router, "update_from_load") or not hooks_of(router).follows_load():
+    if not hasattr(router, "update_from_load") or not traits_of(router).follows_load():
         return False
     parameters = list(router.parameters()) if isinstance(router, nn.Module) else []
     return not parameters or any(parameter.requires_grad for parameter in parameters)

@@ -1,6 +1,6 @@
 """What records, edits and checkpoints ask of the library's own routers, beyond their choice.
 
-A user's router needs none of this: `hooks_of` gives the defaults for it. The members here are for
+A user's router needs none of this: `traits_of` gives the defaults for it. The members here are for
 the rest of the package, and are not public.
 """
 
@@ -33,7 +33,7 @@ class BranchChange(NamedTuple):
             )
 
 
-class RouterHooks:
+class RouterTraits:
     chooses_by_position = False  # it picks branches by number, though it has no weights to load
     learns_from_output = False  # so its zero gradients are real ones, and must not be dropped
 
@@ -64,10 +64,10 @@ class RouterHooks:
         """The router had no rows, and so no loss to apply. Other ranks may have trained it."""
 
 
-_DEFAULTS = RouterHooks()
+_DEFAULTS = RouterTraits()
 
 
-def hooks_of(router: Any) -> RouterHooks:
+def traits_of(router: Any) -> RouterTraits:
     router = unwrap(router)
     # Not `isinstance`, since a user's wrapper may pass attributes on to one of our routers.
     return router if hasattr(router, "watch_losses") else _DEFAULTS

@@ -20,7 +20,7 @@ from .specs import UnknowableError
 _LARGEST_CONSTANT = 1 << 24  # elements
 
 
-class RealTensors(TorchDispatchMode):
+class ConstantFolder(TorchDispatchMode):
     """Computes constants for real, and never writes to a tensor from before the pass.
 
     Code often keeps a mask or a table of positions in a global cache. A fake one would stay there,
