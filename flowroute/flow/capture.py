@@ -87,7 +87,7 @@ class _OpenCapture:
         self.thread = threading.get_ident()
 
 
-OPEN_CAPTURES: list[_OpenCapture] = []  # not thread-local, so that asking costs a flow next to nothing
+OPEN_CAPTURES: list[_OpenCapture] = []  # not thread-local, so that asking costs next to nothing
 
 
 @contextlib.contextmanager
@@ -133,7 +133,9 @@ def is_captured(flow: FlowBase) -> bool:
 
 def run_captured(flow: FlowBase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # In a backward pass, a checkpoint repeats a call that the captures have seen.
-    blocks = [] if in_backward() else [x for x in OPEN_CAPTURES if x.thread == threading.get_ident()]
+    blocks = (
+        [] if in_backward() else [x for x in OPEN_CAPTURES if x.thread == threading.get_ident()]
+    )
     return interpreter(_Collector(flow, blocks))(flow, *args, **kwargs)
 
 

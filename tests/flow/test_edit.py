@@ -2,6 +2,7 @@ import copy
 import functools
 import pickle
 import threading
+import types
 
 import pytest
 import torch
@@ -372,12 +373,13 @@ def test_an_edit_waits_for_no_other_flow_not_even_a_copy(flow):
 
 def test_two_flows_cannot_take_each_other_in_at_the_same_time():
     def meanwhile(x):
-        if flow not in other.children():
-            with other.edit() as g:
-                g.replace("abs", flow)
+        if real.flow not in real.other.children():
+            with real.other.edit() as g:
+                g.replace("abs", real.flow)
         return x
 
     flow, other = chain(abs, abs, shape=(1,)), chain(abs)
+    real = types.SimpleNamespace(flow=flow, other=other)  # a closure over them would get copies
     with pytest.raises(FlowError, match="contain itself"), flow.edit() as g:  # noqa: PT012
         g.replace("abs", other)
         g.replace("abs_1", meanwhile)  # runs in the check of shapes, after the check for cycles

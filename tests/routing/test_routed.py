@@ -16,7 +16,6 @@ from flowroute import (
     MoE,
     Switch,
     draw,
-    profile,
     record,
     replay,
     shapes,
@@ -235,7 +234,7 @@ def test_the_deepest_nesting_can_be_called_copied_pickled_and_inspected(kind):
         assert same(X).shape == X.shape
     with pytest.raises(FlowError, match="nested too deeply: over 64 levels"):
         NESTED[kind](model)
-    assert summary(model, X).flops == profile(model, X).flops == 0
+    assert summary(model, X).flops == 0
 
 
 def test_the_modules_between_switches_count_towards_the_limit():

@@ -32,9 +32,9 @@ from ...routing.streams import flatten, tensors_in, unflatten
 from ..base import FlowBase
 from ..interpreter import Observer, outputs_of
 from . import control
+from .constant_folding import ConstantFolder
 from .model_copy import ModelCopy, Place
 from .passes import Cost, Example, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
-from .constant_folding import ConstantFolder
 from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
