@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -54,6 +54,9 @@ class Routing:
     logits: Tensor | None = None
     valid: Tensor | None = None
     load: Tensor | None = None
+
+    # A subclass names the losses that the model adds to its own, and that `aux_loss` leaves out.
+    _applied_by_model: ClassVar[tuple[str, ...]] = ()
 
 
 # So that FSDP, checkpointing and export find the tensors in what a router returns.

@@ -208,6 +208,7 @@ def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[
     # A subclass's own `losses` has not asked for them to be watched.
     for name, (value, coefficient) in traits.watch_losses(dict(losses)).items():
         size = (real.any(-1) if real.ndim and name in by_sequence else real).sum().to(value.device)
+        coefficient = 0.0 if name in routing._applied_by_model else coefficient
         yield Term(name, torch.where(size > 0, value, 0), coefficient, size)
 
 

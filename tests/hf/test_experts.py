@@ -16,7 +16,7 @@ import flowroute
 from flowroute import FlowError, MoE
 from flowroute.experts import grouped_mm
 
-from .helpers import gradients
+from ..helpers import gradients
 
 SMALL = {
     "vocab_size": 32,

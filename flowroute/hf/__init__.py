@@ -1,0 +1,22 @@
+"""flowroute's experts inside `transformers` models, and their blocks as a `MoE`.
+
+>>> from transformers import MixtralConfig, MixtralForCausalLM
+>>> config = MixtralConfig(vocab_size=9, hidden_size=32, intermediate_size=8, num_hidden_layers=1)
+>>> model = MixtralForCausalLM(config)
+>>> register()
+>>> model.set_experts_implementation("flowroute")
+>>> model(torch.tensor([[1, 2, 3]])).logits.shape
+torch.Size([1, 3, 9])
+"""
+
+try:
+    import transformers.integrations.moe  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'flowroute.hf needs transformers 5. In a clone of flowroute, run: pip install ".[hf]"'
+    ) from error
+
+from .blocks import _GatedExpert, from_block  # noqa: F401  (pickles name the class here)
+from .experts import register
+
+__all__ = ["from_block", "register"]

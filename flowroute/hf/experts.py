@@ -1,0 +1,104 @@
+"""`register`: running the experts of a `transformers` model on flowroute's paths."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations import moe as transformers_moe
+
+from .._frames import refuse_jit_trace
+from ..errors import FlowError, require_one_of
+from ..experts import activations
+from ..experts.activations import BACKENDS, Activation, Backend
+from ..experts.plain import Weights
+from ..experts.run import check_input, run_experts, slots_of
+
+# transformers' own classes for the activations that have names here
+_ACTIVATIONS = {
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+def register(*, backend: Backend = "auto") -> None:
+    """Make `model.set_experts_implementation("flowroute")` available. It copies no weights.
+
+    `backend` is as for `GroupedMLP`. It applies to all models, until `register` is called again.
+    """
+    require_one_of(backend, "backend", BACKENDS)
+    forward = functools.partial(_experts_forward, backend)
+    transformers_moe.ExpertsInterface.register("flowroute", forward)
+
+
+def _experts_forward(
+    backend: Backend,
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    refuse_jit_trace("each row")
+    # Under transformers' expert parallelism, one past the last expert marks another rank's slot.
+    weights, sharded = weights_of(experts), getattr(experts, "_is_expert_parallel", True)
+    keep = top_k_index != len(weights.up) if sharded else None
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    if has_norm and backend == "triton":
+        raise FlowError(
+            "backend='triton' has no kernel for a norm after each expert. Use backend='torch'."
+        )
+    activation = activations.on_backend(_activation(experts), backend)
+    if has_norm:
+        activation = activation._replace(post_norm=experts._apply_post_expert_norm)
+    check_input(hidden_states, weights.up)
+    slots = slots_of(hidden_states, top_k_index, top_k_weights, keep, len(weights.up))
+    return run_experts(hidden_states, slots, weights, activation).to(hidden_states.dtype)
+
+
+def weights_of(experts: Any) -> Weights:
+    name = "gate_up_proj" if experts.has_gate else "up_proj"
+    up, down = getattr(experts, name), experts.down_proj
+    if experts.is_transposed:
+        up, down = up.mT, down.mT
+    if not experts.has_bias:
+        return Weights(up, down)
+    return Weights(up, down, getattr(experts, f"{name}_bias"), experts.down_proj_bias)
+
+
+def _activation(experts: Any) -> Activation:
+    if not experts.has_gate or (has_default_gate(experts) and experts.is_concatenated):
+        act_fn = named_activation(experts.act_fn)
+        built = activations.build(act_fn, experts.has_gate)
+        if isinstance(act_fn, str):
+            return built
+        function = built.function
+    elif has_default_gate(experts):
+        function = functools.partial(_interleaved_gate, experts.act_fn)
+    else:
+        function = experts._apply_gate
+    return activations.pure(function) if _is_pure(experts) else Activation(function)
+
+
+def has_default_gate(experts: Any) -> bool:
+    gate = getattr(experts._apply_gate, "__func__", None)
+    return gate is transformers_moe._default_apply_gate
+
+
+def named_activation(act_fn: Any) -> Any:
+    if type(act_fn).__module__ == "transformers.activations":
+        return _ACTIVATIONS.get(type(act_fn).__name__, act_fn)
+    return activations.checked(act_fn)
+
+
+def _interleaved_gate(act_fn: Any, gate_up: Tensor) -> Any:
+    return act_fn(gate_up[..., ::2].clone()) * gate_up[..., 1::2]
+
+
+def _is_pure(experts: nn.Module) -> bool:
+    """Whether the gate can be recomputed: it has no parameter of its own, and nothing random."""
+    own = any("_proj" not in name for name, _ in experts.named_parameters())
+    random = any(
+        isinstance(m, nn.RReLU) or "Dropout" in type(m).__name__ for m in experts.modules()
+    )
+    return not (own or random)
