@@ -16,7 +16,9 @@ except ImportError as error:
         'flowroute.hf needs transformers 5. In a clone of flowroute, run: pip install ".[hf]"'
     ) from error
 
-from .blocks import _GatedExpert, from_block  # noqa: F401  (pickles name the class here)
+from .blocks import _GatedExpert, convert, from_block  # noqa: F401  (pickles name the class here)
 from .experts import register
+from .loading import from_pretrained
+from .native import to_native
 
-__all__ = ["from_block", "register"]
+__all__ = ["convert", "from_block", "from_pretrained", "register", "to_native"]

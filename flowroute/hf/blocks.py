@@ -1,15 +1,70 @@
-"""`from_block`: a `transformers` MoE block as a `MoE`."""
+"""`convert` and `from_block`: the MoE blocks of `transformers` as our `MoE`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import class_of, without_autocast
-from ..errors import FlowError
+from .._paths import modules_by_path
+from .._torch import HOOKS, children_of, class_of, unwrap, without_autocast
+from ..errors import FlowError, locate
 from ..experts.moe import MoE
 from ..routers.unapplied import set_default
+from ..routing.routed import Routed
+from ..saving.pretrained import prepare_models_around
 from .experts import has_default_gate, named_activation, weights_of
+from .router_logits import ConvertedMoE
+
+
+def convert(model: nn.Module) -> int:
+    """Replace each MoE block of `model` by `from_block(block)`, in place, and return how many.
+
+    If one block can't be converted, the model stays as it is.
+
+    >>> from transformers import MixtralConfig, MixtralForCausalLM
+    >>> sizes = {"vocab_size": 9, "hidden_size": 32, "intermediate_size": 8}
+    >>> convert(MixtralForCausalLM(MixtralConfig(**sizes, num_hidden_layers=2)))
+    2
+    """
+    modules = dict(modules_by_path(model))
+    layers = {}
+    for path, module in modules.items():
+        if is_block(module):
+            try:
+                _require_replaceable(module, is_root=not path)
+                layers[module] = converted(module)
+            except FlowError as error:
+                locate(error, repr(path) if path else "the model")
+                raise
+    if not layers and not any(isinstance(module, Routed) for module in modules.values()):
+        raise FlowError(
+            f"This {class_of(model).__name__} has no MoE block. To make mixtures of its dense "
+            "MLPs, call flowroute.patterns.upcycle."
+        )
+    for holder in model.modules():  # with the wrappers, which then hold the new layer
+        children = children_of(holder)
+        children.update({name: layers[x] for name, x in children.items() if x in layers})
+    prepare_models_around(unwrap(model))
+    return len(layers)
+
+
+def is_block(module: nn.Module) -> bool:
+    is_theirs = any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)
+    has_experts = "experts" in children_of(module)
+    return class_of(module).__name__ in _ROUTER_OPTIONS or (is_theirs and has_experts)
+
+
+def _require_replaceable(block: nn.Module, is_root: bool) -> None:
+    if is_root:
+        raise FlowError("A block can't be replaced in place. Use from_block(block) instead.")
+    parts = [block, *(x for name, x in block.named_children() if "shared" not in name)]
+    hooks = (x for part in parts for name in HOOKS for x in (vars(part).get(name) or {}).values())
+    # Those of `transformers` collect the router's logits, as the new layer does too.
+    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
+        raise FlowError(
+            "The block has hooks, which would no longer run. Convert the model first, and then "
+            "register them on the new layer."
+        )
 
 
 def from_block(block: nn.Module) -> MoE:
@@ -18,11 +73,22 @@ def from_block(block: nn.Module) -> MoE:
     It takes the blocks of Mixtral, Qwen2-MoE, Qwen3-MoE, OLMoE, Granite MoE, DeepSeek-V2 and -V3,
     and GLM-4 MoE, and refuses any block that it can't match.
     """
+    layer = converted(block)
+    prepare_models_around(block)
+    return layer
+
+
+def converted(block: nn.Module) -> MoE:
     family = class_of(block).__name__ if isinstance(block, nn.Module) else type(block).__name__
     if family not in _ROUTER_OPTIONS:
         raise _refusal(family, f"it knows only {', '.join(_ROUTER_OPTIONS)}")
     if getattr(block, "jitter_noise", 0):
         raise _refusal(family, "its jitter_noise reaches the experts, which ours never does")
+    if any(getattr(getattr(x, "_hf_hook", None), "offload", False) for x in block.modules()):
+        raise FlowError(
+            f"The weights of this {family} are offloaded, and a MoE would not find them. Convert "
+            "the model before you offload it."
+        )
     source: Any = block
     gate, experts = source.gate if hasattr(source, "gate") else source.router, source.experts
     weights = weights_of(experts)
@@ -34,7 +100,7 @@ def from_block(block: nn.Module) -> MoE:
     n_experts, dim, hidden = weights.down.shape
     options = _ROUTER_OPTIONS[family](gate)
     activation, shared = named_activation(experts.act_fn), _shared_experts(source)
-    moe: Any = MoE(
+    moe: Any = ConvertedMoE(
         dim,
         hidden,
         n_experts,
@@ -46,6 +112,9 @@ def from_block(block: nn.Module) -> MoE:
     )
     moe.router.weight = gate.weight
     moe.branches.gate_up_proj, moe.branches.down_proj = weights.up, weights.down
+    if hasattr(type(experts.config), "router_aux_loss_coef"):
+        moe.experts_in_model_loss = n_experts
+    set_default(moe.router, "balance_coef", _balance_coef(experts.config, gate.top_k))
     if "bias_rate" in options:
         set_default(moe.router, "bias_rate", options["bias_rate"])  # so a plain loop may train it
         moe.router.balance_bias = gate.e_score_correction_bias.detach().to(torch.float32, copy=True)
@@ -58,9 +127,18 @@ def from_block(block: nn.Module) -> MoE:
     return moe  # type: ignore[no-any-return]
 
 
+def _balance_coef(config: Any, k: int) -> float:
+    """Their one loss is k at an even load. Each of our layers has a loss that is 1 there."""
+    step = getattr(config, "decoder_sparse_step", 1)
+    dense = getattr(config, "mlp_only_layers", None) or ()
+    sparse = [n for n in range(step - 1, config.num_hidden_layers, step) if n not in dense]
+    coefficient = getattr(config, "router_aux_loss_coef", None) or 0.0
+    return float(coefficient * k / max(len(sparse), 1))
+
+
 def _refusal(family: str, why: str) -> FlowError:
     return FlowError(
-        f"from_block can't match this {family}: {why}. Keep the block, and speed it up with "
+        f"flowroute can't match this {family}: {why}. Keep the block, and speed it up with "
         "flowroute.hf.register()."
     )
 

@@ -20,6 +20,7 @@ from ..routers import TopKRouter
 from ..routers.learned import LearnedRouter
 from ..routing.routed import Routed
 from ..routing.switch import Switch
+from ..saving.pretrained import prepare_models_around
 from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
 from .grouping import stacked
 from .matches import Match
@@ -85,6 +86,8 @@ def upcycle(
         )
         upcycler.in_graphs()
         upcycler.in_modules()
+    if rewrite.count:
+        prepare_models_around(flow)
     upcycler.left.warn("The MLP at", "upcycled")
     if not upcycler.settled:
         warnings.warn(

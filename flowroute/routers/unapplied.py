@@ -139,6 +139,11 @@ def set_default(router: WatchedScorer, name: str, value: float) -> None:
     vars(router).update({name: value, "_unasked": (*router._unasked, name)})
 
 
+def defaults_of(router: WatchedScorer) -> tuple[str, ...]:
+    """The options that `set_default` has set."""
+    return router._unasked
+
+
 @dataclass(frozen=True)
 class _StepCounter:
     router: "weakref.ref[WatchedScorer]"

@@ -1,67 +1,21 @@
 """Against transformers itself, on tiny random configurations."""
 
-import copy
 import subprocess
 import sys
 import types
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.testing import assert_close
 from transformers.integrations.moe import use_experts_implementation
 
 import flowroute
-from flowroute import FlowError, MoE
+from flowroute import FlowError
 from flowroute.experts import grouped_mm
 
 from ..helpers import gradients
-
-SMALL = {
-    "vocab_size": 32,
-    "hidden_size": 16,
-    "intermediate_size": 12,
-    "moe_intermediate_size": 12,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "pad_token_id": 0,
-    "use_cache": False,
-    "initializer_range": 0.3,
-}
-GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
-LATENT = {"kv_lora_rank": 4, "q_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
-DEEPSEEK = {**GROUPS, **LATENT, "v_head_dim": 4, "routed_scaling_factor": 2.5}
-MATCHED = {
-    "mixtral": {"num_local_experts": 5},
-    "granitemoe": {"num_local_experts": 5, "hidden_act": "gelu_new"},
-    "qwen2_moe": {"num_experts": 5, "shared_expert_intermediate_size": 7},
-    "qwen3_moe": {"num_experts": 5, "norm_topk_prob": True, "hidden_act": "relu2"},
-    "olmoe": {"num_experts": 5},
-    "deepseek_v2": {**DEEPSEEK, "topk_method": "group_limited_greedy"},
-    "deepseek_v3": DEEPSEEK,
-    "glm4_moe": GROUPS,
-}
-FAMILIES = MATCHED | {
-    "gpt_oss": {"num_local_experts": 5, "swiglu_limit": 0.5},  # interleaved, transposed, biased
-    "aria_text": {"moe_num_experts": 5, "moe_topk": 2},  # transposed
-    "nemotron_h": {"layers_block_type": ["moe"], "n_routed_experts": 4},  # no gate
-}
-
-
-def tiny(family, **options):
-    config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES[family] | options)
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    for name, tensor in model.state_dict().items():
-        if "bias" in name:
-            nn.init.normal_(tensor, std=0.2)
-    return model
-
-
-def block_of(model):
-    return next(module for module in model.modules() if hasattr(module, "experts"))
+from .models import FAMILIES, block_of, tiny
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -155,57 +109,6 @@ def test_every_flag_is_honoured_with_any_activation(device, act_fn, flag):
     actual = experts(x, index, weight)
     assert_close(actual, expected)
     assert_close(gradients(actual, sources), gradients(expected, sources))
-
-
-@pytest.mark.parametrize("family", MATCHED)
-def test_a_block_becomes_an_equal_moe(device, family):
-    block = block_of(tiny(family)).to(device)
-    state, moe = torch.get_rng_state(), flowroute.hf.from_block(block)
-    assert torch.equal(torch.get_rng_state(), state)
-    x = torch.randn(3, 20, 16, device=device, requires_grad=True)
-    actual, expected, sources = moe(x), block(x), [x, *block.parameters()]
-    close = {"rtol": 1e-3, "atol": 1e-4}
-    assert isinstance(moe, MoE)
-    assert_close(actual, expected, **close)
-    assert_close(gradients(actual, sources), gradients(expected, sources), **close)
-    with torch.autocast(device.type, torch.bfloat16):
-        assert flowroute.hf.from_block(block)(x).isfinite().all()
-    half = flowroute.hf.from_block(copy.deepcopy(block).bfloat16())
-    assert half(x.bfloat16()).dtype == torch.bfloat16
-
-
-def test_the_balance_loss_of_transformers_is_k_times_ours():
-    model = tiny("mixtral", output_router_logits=True)
-    block, inputs = block_of(model), []
-    block.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
-    theirs = model(torch.randint(32, (2, 9))).aux_loss
-    router = flowroute.hf.from_block(block).router
-    assert_close(theirs, 2 * router.losses(router(inputs[0]))["balance"][0])
-
-
-def changed(change):
-    block = block_of(tiny("mixtral"))
-    change(block)
-    return block
-
-
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (lambda: block_of(tiny("gpt_oss")), "GptOssMLP: it knows only"),
-        (lambda: nn.Linear(2, 2), "Linear: it knows only"),
-        (lambda: block_of(tiny("mixtral", router_jitter_noise=0.1)), "jitter_noise"),
-        (lambda: changed(lambda b: setattr(b.experts, "_apply_gate", abs)), "gate function"),
-        (lambda: changed(lambda b: b.add_module("extra", nn.Linear(1, 1))), "no place for"),
-        (
-            lambda: changed(lambda b: b.experts.register_forward_hook(lambda *a: a[2] * 1.01)),
-            "computes something else",
-        ),
-    ],
-)
-def test_a_block_that_cannot_be_matched_is_refused(make, words):
-    with pytest.raises(FlowError, match=words):
-        flowroute.hf.from_block(make())
 
 
 def test_without_transformers_the_error_names_the_extra():

@@ -1,0 +1,216 @@
+"""`to_native`: an equal model of a stock family."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .._torch import class_of, is_dtensor, unwrap, without_autocast
+from ..errors import FlowError, kind_of
+from ..saving.pretrained import is_stock
+from . import feed_forward
+from .families import FAMILIES_FOR, Family, Layout, dense_weights
+from .feed_forward import Dense, Mixture, ObstacleError, Rule
+
+_KEEP = "Save the model as it is, and load it with flowroute.hf.from_pretrained."
+
+
+@torch.no_grad()
+def to_native(model: nn.Module) -> Any:
+    """A stock `transformers` model that computes what `model` does, with copies of its weights.
+
+    It is of the nearest family that can hold the model, and its folder loads without flowroute.
+    The two models' outputs are compared. If no family fits, the error names each one's obstacle.
+
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> from flowroute import patterns
+    >>> sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8}
+    >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1))
+    >>> patterns.upcycle(model, 4), type(to_native(model)).__name__
+    (1, 'MixtralForCausalLM')
+    """
+    source = _checked(unwrap(model))
+    try:
+        blocks = dict(_blocks_of(source))
+        layout = _layout_of(source.config, list(blocks.values()))
+    except ObstacleError as error:
+        raise FlowError(f"No stock family can hold this model: {error}. {_KEEP}") from None
+    obstacles = []
+    for family in FAMILIES_FOR[source.config.model_type]:
+        try:
+            native = _build(family, source, blocks, layout)
+        except ObstacleError as error:
+            obstacles.append(f"Not {family.prefix}, because {error}.")
+        else:
+            _require_same_outputs(source, native)
+            return native
+    raise FlowError(f"No stock family can hold this model. {' '.join(obstacles)} {_KEEP}")
+
+
+def _checked(model: Any) -> Any:
+    if not isinstance(model, PreTrainedModel):
+        raise FlowError(
+            f"The model is {kind_of(model)}. Pass a model of transformers. For a peft model, pass "
+            "model.merge_and_unload()."
+        )
+    if model.config.model_type not in FAMILIES_FOR:
+        raise FlowError(
+            f"No stock family of mixtures has the attention and norms of {model.config.model_type}"
+            f". to_native takes {', '.join(FAMILIES_FOR)}. {_KEEP}"
+        )
+    if any(x.is_meta or is_dtensor(x) for x in model.parameters()):
+        raise FlowError(
+            "Some weights are offloaded, sharded or on the meta device. Save the model, load it "
+            "whole with flowroute.hf.from_pretrained, and pass that."
+        )
+    return model
+
+
+def _blocks_of(model: Any) -> Iterator[tuple[str, Dense | Mixture]]:
+    """Each decoder layer's MLP or mixture, by its path."""
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    for number, layer in enumerate(model.base_model.layers):
+        name = "block_sparse_moe" if hasattr(layer, "block_sparse_moe") else "mlp"
+        path = f"{prefix}layers.{number}.{name}"
+        if not hasattr(layer, name):
+            raise ObstacleError(f"layer {number} is a {class_of(layer).__name__}")
+        try:
+            yield path, feed_forward.read(getattr(layer, name), model.config.hidden_act)
+        except ObstacleError as error:
+            raise ObstacleError(f"at {path!r}, {error}") from None
+
+
+def _layout_of(config: Any, blocks: list[Dense | Mixture]) -> Layout:
+    mixtures = {n: block for n, block in enumerate(blocks) if isinstance(block, Mixture)}
+    if not mixtures:
+        raise FlowError(
+            "The model has no mixture, so it is a stock model already. Use it as it is."
+        )
+    (first, rule), *others = ((n, mixture.rule) for n, mixture in mixtures.items())
+    for number, other in others:
+        for name, a, b in zip(Rule._fields, rule, other, strict=True):
+            if a != b:
+                raise ObstacleError(
+                    f"{name} is {a} in layer {first} and {b} in layer {number}, but a "
+                    "configuration has one for all layers"
+                )
+    return Layout(
+        rule,
+        dense_layers=[n for n in range(len(blocks)) if n not in mixtures],
+        windows=_windows_of(config),
+        has_bias=any(x.bias is not None and bool(x.bias.any()) for x in mixtures.values()),
+        has_shared_gate=any(x.shared_gate is not None for x in mixtures.values()),
+        source=config,
+    )
+
+
+def _windows_of(config: Any) -> list[int | None]:
+    """A configuration may have entries that its family does not read."""
+    own = _fields_of(type(config))
+    window = (config.sliding_window or None) if "sliding_window" in own else None
+    if "layer_types" in own:
+        return [window if kind == "sliding_attention" else None for kind in config.layer_types]
+    return [window] * int(config.num_hidden_layers)
+
+
+def _fields_of(cls: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(cls)}
+
+
+def _build(family: Family, source: Any, blocks: dict[str, Dense | Mixture], layout: Layout) -> Any:
+    stock = next(cls.__name__ for cls in type(source).__mro__ if is_stock(cls))
+    head = stock[stock.index("For") :] if "For" in stock else "Model"
+    if (cls := getattr(transformers, family.prefix + head, None)) is None:
+        raise ObstacleError(f"it has no class {family.prefix}{head}")
+    config = _config(cls.config_class, family.options(layout), layout, list(blocks.values()))
+    with torch.device("meta"):
+        native = cls(config)
+
+    inside = tuple(f"{path}." for path in blocks)
+    tensors = dict(_tensors_of(source))
+    weights = {key: x for key, x in tensors.items() if not key.startswith(inside)}
+    for path, block in blocks.items():
+        own = family.weights(block) if isinstance(block, Mixture) else dense_weights(block)
+        weights |= {f"{path.rpartition('.')[0]}.{family.block}.{k}": x for k, x in own.items()}
+    _assign(native, weights)
+    if source.can_generate() and native.can_generate():
+        native.generation_config = copy.deepcopy(source.generation_config)
+    return native.train(source.training)
+
+
+def _config(cls: Any, options: dict[str, Any], layout: Layout, blocks: list[Any]) -> Any:
+    source, k = layout.source, layout.rule.k
+    # Another family's attention reads `head_dim`, whether or not its configuration declares it.
+    shared = (_fields_of(cls) & _fields_of(type(source))) | {"head_dim"}
+    names = vars(source) if cls is type(source) else shared
+    stored = source.to_dict()
+    kept = {name: stored[name] for name in names if stored.get(name, ...) is not ...}
+    for name in ("architectures", "flowroute", "transformers_version", "_name_or_path"):
+        kept.pop(name, None)
+    options = options | {"num_experts_per_tok": k}
+    if "router_aux_loss_coef" in _fields_of(cls):
+        total = sum(block.balance_coef for block in blocks if isinstance(block, Mixture))
+        options["router_aux_loss_coef"] = float(f"{total / k:.12g}")
+    for alias, name in cls.attribute_map.items():  # the option may be stored under either name
+        if alias in options or name in options:
+            kept = {key: value for key, value in kept.items() if key not in (alias, name)}
+    return cls(**copy.deepcopy(kept) | options)
+
+
+def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def _assign(native: Any, weights: dict[str, Tensor]) -> None:
+    """Copies of the weights, with those tied that were."""
+    places = dict(_tensors_of(native))
+    if extra := weights.keys() - places.keys():
+        raise ObstacleError(f"it has no place for {min(extra)!r}")
+    for key, place in places.items():
+        if key not in weights or weights[key].shape != place.shape:
+            raise ObstacleError(f"it needs a tensor {key!r} of shape {tuple(place.shape)}")
+    tied = {key for pair in native.all_tied_weights_keys.items() for key in pair}
+    if len({id(weights[key]) for key in tied}) > 1:
+        raise ObstacleError("the configuration ties the embeddings, which in the model are apart")
+    copies: dict[object, Tensor] = {}
+    for key, place in places.items():
+        identity = "tied" if key in tied else key
+        if identity not in copies:
+            own = weights[key].detach().clone(memory_format=torch.contiguous_format)
+            copies[identity] = nn.Parameter(own) if isinstance(place, nn.Parameter) else own
+        holder, _, name = key.rpartition(".")
+        setattr(native.get_submodule(holder), name, copies[identity])
+    native.config.dtype = native.dtype
+
+
+def _require_same_outputs(source: Any, native: Any) -> None:
+    is_narrow = any(x.dtype.itemsize < 4 for x in native.parameters())
+    generator, error = torch.Generator().manual_seed(0), torch.inf
+    for _ in range(3):  # where two scores all but tie, rounding may pick another expert
+        ids = torch.randint(source.config.vocab_size, (1, 32), generator=generator, device="cpu")
+        expected, actual = (_output_of(model, ids) for model in (source, native))
+        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+        # In 16 bits, their scores tie on many rows where ours don't.
+        error = min(error, float(errors.median() if is_narrow else errors.max()))
+        if error <= (0.05 if is_narrow else 1e-3):
+            return
+    raise FlowError(
+        f"A {type(native).__name__} with these weights gives other outputs than the model, by "
+        f"{error:.2%}. Remove any hook or changed layer that its configuration does not tell of. "
+        f"Or else: {_KEEP}"
+    )
+
+
+def _output_of(model: Any, ids: Tensor) -> Tensor:
+    with contextlib.ExitStack() as stack, without_autocast(model.device.type):
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        options = {"use_cache": False, "output_router_logits": False}
+        return model.eval()(ids.to(model.device), **options)[0].float()  # type: ignore[no-any-return]

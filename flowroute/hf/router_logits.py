@@ -1,0 +1,56 @@
+"""A `MoE` that hands its router's logits to a model's `output_router_logits`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers.utils.output_capturing import _active_collector
+
+from .._frames import untraced
+from .._torch import pytree
+from ..errors import FlowError
+from ..experts.moe import MoE
+from ..routing.choice import Routing
+from ..routing.routed import Keywords
+
+
+@dataclass(frozen=True, eq=False)
+class _BalancedByModel(Routing):
+    _applied_by_model = ("balance",)
+
+
+pytree.register_dataclass(_BalancedByModel, serialized_type_name="flowroute.hf.BalancedByModel")
+
+
+def _collected() -> Any:
+    """The list that the running model will return as `router_logits`, if it was asked for one."""
+    return (_active_collector.get() or {}).get("router_logits")
+
+
+_NOW = untraced(collected=_collected)
+
+
+class ConvertedMoE(MoE):
+    """What `from_block` returns. In all but `output_router_logits` it is an ordinary `MoE`."""
+
+    # How many experts the model's own balance loss expects. None if the model has no such loss.
+    experts_in_model_loss: int | None = None
+
+    def run_branches(self, stream: Any, routing: Any, given: Keywords) -> Any:
+        # Dynamo can't read a context variable. In a compiled model, theirs is a plain attribute.
+        is_traceable = _active_collector.compiling or not torch.compiler.is_compiling()
+        collected = _collected() if is_traceable else _NOW.collected
+        if collected is not None:
+            if not isinstance(routing, Routing) or routing.logits is None:
+                raise FlowError(
+                    "The model was asked for its router_logits, but this layer's router gives no "
+                    "logits. Set output_router_logits=False, and take the losses from a record."
+                )
+            logits = routing.logits.flatten(0, -2)
+            if self.experts_in_model_loss is not None:
+                n_pruned = max(self.experts_in_model_loss - logits.shape[1], 0)
+                logits = functional.pad(logits, (0, n_pruned), value=-torch.inf)
+                routing = _BalancedByModel(**vars(routing))
+            collected.append(logits)
+        return super().run_branches(stream, routing, given)

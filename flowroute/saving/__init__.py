@@ -1,0 +1,1 @@
+"""Saving a `transformers` model with flowroute layers. `flowroute.hf` loads what this writes."""

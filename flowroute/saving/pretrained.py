@@ -1,0 +1,146 @@
+"""A `save_pretrained` whose folder says which layers are flowroute's.
+
+`transformers` draws random weights for any layer that a folder lacks. So the folder's
+`config.json` gets an entry that makes the stock loaders fail, beside the description of the layers.
+"""
+
+import copy
+import functools
+import gc
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._paths import modules_by_path
+from .._torch import children_of, class_of
+from ..errors import FlowError
+from ..flow.flow import Flow
+from ..routing.routed import Routed
+from .descriptions import Description, describe
+
+FORMAT = 1
+KEY = "flowroute"
+# `transformers` takes this entry for the name of the weights' file, and quotes it in its error.
+GUARD_KEY = "transformers_weights"
+GUARD = "this model has flowroute layers, so load it with flowroute.hf.from_pretrained"
+
+
+def prepare_models_around(part: nn.Module) -> None:
+    """Prepare each `transformers` model that holds `part`, or that `part` holds.
+
+    A module has no link to its owner, and `save_pretrained` has no hook. But the garbage collector
+    can list the models that exist.
+    """
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None:
+        return
+    classes = [base]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    inside = set(map(id, part.modules()))
+    for model in (x for x in gc.get_referrers(*classes) if issubclass(type(x), base)):
+        if id(model) in inside or _holds(model, part):
+            prepare(model)
+
+
+def _holds(model: nn.Module, part: nn.Module) -> bool:
+    """A slice of a model's layers is a new container, so its children stand for it."""
+    wanted = {id(part), *map(id, children_of(part).values())} - {id(None)}
+    seen, stack = set[int](), [model]
+    while stack:  # over copies of the tables, which another thread may be filling
+        module = stack.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            stack += list(children_of(module).values())
+    return not seen.isdisjoint(wanted)
+
+
+def prepare(model: nn.Module) -> None:
+    """Give this one model our `save_pretrained`. Its copies and pickles have it too."""
+    vars(model).setdefault("save_pretrained", functools.partial(save_pretrained, model))
+
+
+def save_pretrained(
+    model: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    """Pickled models name this function."""
+    save = functools.partial(type(model).save_pretrained, model, save_directory, is_main_process)
+    layout = layout_of(model)
+    if layout is None or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter
+        return save(*args, **kwargs)
+    kwargs |= dict(zip(("state_dict", "push_to_hub", "max_shard_size"), args, strict=False))
+    # `Trainer` resumes by the model's own keys, and skips any that the family has renamed.
+    if kwargs.setdefault("save_original_format", False):
+        raise FlowError(
+            "A model with flowroute layers has no original format. Leave out save_original_format, "
+            "or save flowroute.hf.to_native(model)."
+        )
+    will_push = kwargs.pop("push_to_hub", False)
+    writes, file = model.should_save_on_this_rank(is_main_process), Path(save_directory) / _CONFIG
+    try:
+        result = save(**kwargs)
+    finally:
+        if writes and file.is_file():
+            _mark(file, model, layout)
+    if will_push and writes:
+        options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
+        model.push_to_hub(kwargs.get("repo_id", file.parent.name), **options)
+    return result
+
+
+_CONFIG = "config.json"
+_HUB_OPTIONS = ("commit_message", "create_pr", "max_shard_size", "private", "token")
+
+
+def _mark(file: Path, model: Any, layout: Description) -> None:
+    config = json.loads(file.read_bytes())
+    config.pop(KEY, None)
+    if not _builds_its_layers(model, layout):
+        config |= {KEY: layout, GUARD_KEY: GUARD}
+    elif is_stock(type(model.config)) and "model" not in config:
+        # The model's class finds its configuration one level down, and the `Auto` classes don't.
+        config = {"model_type": KEY, "model": config}
+    file.write_text(json.dumps(config, indent=2, default=repr) + "\n", encoding="utf-8")
+
+
+def is_stock(cls: type) -> bool:
+    return cls.__module__.startswith("transformers.")
+
+
+def _builds_its_layers(model: Any, layout: Description) -> bool:
+    """Whether it is of a class whose own `from_pretrained` would give the same model."""
+    if is_stock(class_of(model)):
+        return False
+    try:
+        with torch.device("meta"):
+            fresh = class_of(model)(copy.deepcopy(model.config))
+    except TypeError:  # it takes further arguments, which its `from_pretrained` passes on
+        return True
+    return layout_of(fresh.to(model.dtype)) == layout
+
+
+def layout_of(model: Any) -> Description | None:
+    """What flowroute has put into the model, with equal layers listed together. None if nothing."""
+    dtype, layers, flows, last = model.dtype, dict[str, Description](), {}, None
+    for path, module in modules_by_path(model):
+        if last is not None and path.startswith(f"{last}."):
+            continue
+        if isinstance(module, Flow):
+            flows[path] = {name: class_of(x).__name__ for name, x in members_of(module)}
+        elif isinstance(module, Routed):
+            last, layer = path, describe(module, dtype)
+            layers.setdefault(repr(layer), {"paths": [], "layer": layer})["paths"].append(path)
+    if not layers and not flows:
+        return None
+    return {"format": FORMAT, "layers": list(layers.values()), "flows": flows}
+
+
+def members_of(flow: Flow) -> list[tuple[str, nn.Module]]:
+    """The modules in a flow, but not the routed ones, which have descriptions of their own."""
+    modules = list(modules_by_path(flow))[1:]
+    routed = tuple(f"{path}." for path, module in modules if isinstance(module, Routed))
+    return [(path, module) for path, module in modules if not f"{path}.".startswith(routed)]

@@ -1,0 +1,164 @@
+"""`to_native`."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from flowroute import FlowError, MoE, hf, patterns, routers
+
+from .models import IDS, MATCHED, mixtures_in, shaken, tiny, two_layers, upcycled
+
+
+def second(path):
+    return "layers.1" in path
+
+
+def assert_exported(model, family, folder):
+    before = copy.deepcopy(model.state_dict())
+    native = hf.to_native(model)
+    assert native.config.model_type == family
+    assert not any("flowroute" in type(module).__module__ for module in native.modules())
+    native.save_pretrained(folder)
+    assert "flowroute" not in (folder / "config.json").read_text()
+    options = {"output_loading_info": True, "experts_implementation": "eager"}
+    loaded, info = AutoModelForCausalLM.from_pretrained(folder, **options)
+    assert not any(info.values())
+    assert_close(loaded(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
+    for parameter in native.parameters():
+        nn.init.zeros_(parameter)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    return loaded
+
+
+@pytest.mark.parametrize("family", MATCHED)
+def test_a_converted_model_goes_back_to_its_family_as_it_was(family, tmp_path):
+    stock = two_layers(family)
+    model = copy.deepcopy(stock)
+    hf.convert(model)
+    loaded = assert_exported(model, family, tmp_path / "ours")
+    assert_close(dict(loaded.state_dict()), dict(stock.state_dict()), rtol=0, atol=0)
+    stock.save_pretrained(tmp_path / "stock")
+    ours, theirs = (load_file(tmp_path / x / "model.safetensors") for x in ("ours", "stock"))
+    assert ours.keys() == theirs.keys()  # the layout that servers read
+    if hasattr(stock.config, "router_aux_loss_coef"):
+        assert loaded.config.router_aux_loss_coef == stock.config.router_aux_loss_coef
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "family"),
+    [
+        ("llama", {}, "mixtral"),
+        ("llama", {"k": 1}, "mixtral"),
+        ("llama", {"scale": 1.7, "noise": 0.5, "capacity_factor": 0.5}, "mixtral"),
+        ("llama", {"bias_rate": 0.1}, "mixtral"),  # that has not moved
+        ("llama", {"config": {"head_dim": 6, "num_key_value_heads": 1}}, "mixtral"),
+        ("llama", {"config": {"sliding_window": 3}}, "mixtral"),  # which Llama does not read
+        ("llama", {"where": second}, "qwen2_moe"),
+        ("llama", {"where": second, "config": {"head_dim": 6}}, "qwen2_moe"),
+        ("llama", {"normalize": False}, "qwen2_moe"),
+        ("llama", {"config": {"attention_bias": True}}, "granitemoe"),
+        ("mistral", {}, "mixtral"),
+        ("mistral", {"where": second}, "qwen2_moe"),
+        ("qwen2", {}, "qwen2_moe"),
+        ("qwen3", {"where": second}, "qwen3_moe"),
+        ("granite", {}, "granitemoe"),
+    ],
+)
+def test_an_upcycled_model_goes_to_the_nearest_family(source, options, family, tmp_path):
+    model = upcycled(source, **options)
+    loaded = assert_exported(model, family, tmp_path)
+    is_tied = loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert is_tied == model.config.tie_word_embeddings
+
+
+def test_what_a_short_probe_would_miss_is_carried_over(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 50.0}
+    config = {"rope_parameters": rope, "max_position_embeddings": 40, "sliding_window": 48}
+    model, ids = upcycled("mistral", config=config, where=second), torch.randint(1, 32, (1, 90))
+    model.generation_config.repetition_penalty = 1.5
+    loaded = assert_exported(model, "qwen2_moe", tmp_path)
+    assert_close(loaded(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
+    assert loaded.generation_config.repetition_penalty == 1.5
+
+
+@pytest.mark.parametrize(
+    ("make", "family"),
+    [
+        (lambda: MoE(16, 5, 3, shared=2), "qwen2_moe"),
+        (lambda: MoE(16, 5, 3, router=routers.SinkhornRouter(16, 3, 2)), "mixtral"),
+        (lambda: MoE(16, 5, 3, router=routers.SinkhornRouter(16, 3, 1)), "qwen2_moe"),
+        (lambda: MoE(16, 5, 3, router=routers.GumbelRouter(16, 3)), "mixtral"),
+    ],
+)
+def test_mixtures_that_were_built_by_hand_are_exported(make, family, tmp_path):
+    model = two_layers("llama")
+    for layer in model.model.layers:
+        layer.mlp = make().eval()
+    assert_exported(model, family, tmp_path)
+
+
+def test_a_partly_converted_model_and_a_dense_first_layer_are_exported(tmp_path):
+    model = tiny("deepseek_v3", num_hidden_layers=3, first_k_dense_replace=1).eval()
+    model.model.layers[2].mlp = hf.from_block(model.model.layers[2].mlp)
+    assert_exported(shaken(model), "deepseek_v3", tmp_path)
+
+
+@pytest.mark.parametrize("head", ["Model", "ForSequenceClassification"])
+def test_other_heads_keep_their_labels_and_the_mode(head):
+    model = getattr(transformers, f"Llama{head}")(tiny("llama", num_labels=3).config)
+    patterns.upcycle(model, 3)
+    native = hf.to_native(shaken(model))
+    assert (type(native).__name__, native.config.num_labels) == (f"Mixtral{head}", 3)
+    assert all(module.training for module in (*model.modules(), *native.modules()))
+    assert_close(native(IDS)[0], model(IDS)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_bfloat16_stays_bfloat16(tmp_path):
+    model = upcycled("llama", config={"initializer_range": 0.02}).bfloat16()
+    hf.to_native(model).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
+    weights = load_file(tmp_path / "model.safetensors")
+    assert {x.dtype for x in weights.values()} == {torch.bfloat16}
+
+
+def changed(change, family="llama", **options):
+    model = upcycled(family, **options)
+    change(mixtures_in(model)[1])
+    return model
+
+
+def with_router(router):
+    return changed(lambda layer: setattr(layer, "router", router))
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: upcycled("gpt2"), "attention and norms of gpt2"),
+        (lambda: two_layers("llama"), "has no mixture"),
+        (lambda: nn.Linear(2, 2), "The model is a Linear"),
+        (lambda: upcycled("llama").to("meta"), "meta device"),
+        (lambda: upcycled("llama", score="sigmoid"), "Not Mixtral, because it has no sigmoid"),
+        (lambda: upcycled("llama", n_groups=2, k_groups=1), "no groups"),
+        (lambda: upcycled("llama", config={"mlp_bias": True}), "layers.0.mlp'.*have biases"),
+        (lambda: upcycled("granite", where=second), "no dense layers"),
+        (lambda: changed(lambda x: x.router.balance_bias[0].add_(1), bias_rate=1), "balance bias"),
+        (
+            lambda: changed(lambda x: setattr(x.router, "k", 3)),
+            "k is 2 in layer 0 and 3 in layer 1",
+        ),
+        (lambda: changed(lambda x: setattr(x.branches, "activation", "relu")), "activation"),
+        (lambda: with_router(routers.ThresholdRouter(16, 4)), "layers.1.mlp'.*ThresholdRouter"),
+        (lambda: changed(lambda x: x.register_forward_hook(lambda *a: 2 * a[2])), "other outputs"),
+    ],
+)
+def test_what_no_family_can_express_is_refused_by_its_obstacle(make, words):
+    with pytest.raises(FlowError, match=words):
+        hf.to_native(make())
