@@ -185,7 +185,8 @@ class Scene:
         again = [f"{step_limit(loop)} {'at most' if loop.times is None else 'times'}"]
         entry = self._routes.get(part.path)
         if entry is not None and loop.times is None and entry.steps.numel():
-            again.append(f"{entry.steps.double().mean():.3g} steps per row")
+            steps, n_rows = stats_of(entry).total("steps").tolist()
+            again.append(f"{steps / max(n_rows, 1):.3g} steps per row")
         test = parts.get(loop.deciding_name())
         if test is None:
             self.arrows.append(Arrow(body.exit, body.entry, again, goes_back=True))

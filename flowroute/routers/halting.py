@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._callables import require_callable
 from ..errors import FlowError, require_number, shape_or_kind
-from ..routing.choice import Routing
+from ..routing.choice import Routing, real_rows
 from ..routing.early_exit import SoftHalting
 from ..routing.router_traits import Losses
 from .scoring import without_padding
@@ -107,7 +107,9 @@ class LearnedHalting(WatchedScorer, SoftHalting):
         """`routing.index` has each row's steps, and `routing.scores` the weights from step 0."""
         assert routing.scores is not None
         remainder = routing.scores.gather(-1, routing.index[..., None])[..., 0]
-        return self.watch_losses({"ponder": ((routing.index + remainder).mean(), self.ponder_coef)})
+        real = real_rows(routing, tuple(routing.index.shape))
+        ponder = (routing.index + remainder).masked_fill(~real, 0).sum() / real.sum().clamp(min=1)
+        return self.watch_losses({"ponder": (ponder, self.ponder_coef)})
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, ponder_coef={self.ponder_coef}"

@@ -34,6 +34,7 @@ class RecordedCall(NamedTuple):
     in_reentrant_checkpoint: bool  # which has turned gradients off
     states: Any  # of a loop, from step 0: the rows that were still in, and their stream
     is_fallback: bool  # what a subclass's `run` was given, which counts if it never called ours
+    real: Tensor | None = None  # [*rows]: false for padding, by the record's own mask
 
 
 class CallLog:
@@ -49,6 +50,7 @@ class CallLog:
         # (module, call, the chain before). Compiled code would guard on a list's length.
         # In place of a call, None marks the start of a subclass's `run`.
         self.chain: tuple[nn.Module, RecordedCall | None, Any] | None = None
+        self.chose_by_row: set[nn.Module] = set()  # in any call that has been sorted out
         self.opened_in = backward_number()
         self.ddp_group: Any = None  # of a DDP wrapper around the calls
         self._unreported: set[nn.Module] = set()  # the modules with no call since such a start
@@ -65,6 +67,8 @@ class CallLog:
             elif caller in self._unreported or not call.is_fallback:
                 self._unreported.discard(caller)
                 self.calls.get(caller, []).append(call)
+                if call.choice is None:
+                    self.chose_by_row.add(caller)
         return self.calls[module]
 
 

@@ -17,6 +17,8 @@ from ..streams import flatten, unflatten
 from .all_reduce import RankReducer
 from .entries import LoopRecord, SwitchRecord
 from .log import OPEN_RECORDS, CallLog
+from .nesting import Nesting
+from .padding import Padding, Valid, masks_by_module
 from .replay import Tape, playing
 from .stats import Stats
 
@@ -79,11 +81,17 @@ class Record(Mapping[str, Any]):
 
 
 @contextlib.contextmanager
-def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> Iterator[Record]:
+def record(
+    model: nn.Module, *, valid: Valid = None, states: bool = False, group: Ranks = None
+) -> Iterator[Record]:
     """Record what the switches, loops and cascades in `model` do in this block and this thread.
 
     Read the record inside the block or after it. Open a new record for each backward pass. With
     `states=True`, the record also keeps the stream after each step of a loop.
+
+    `valid` is a mask that is false or 0 for padding, such as an attention mask. It keeps the
+    padding out of the record's figures and losses, and does not change what the model computes. For
+    a model with several sequences, pass `{module path: mask or None}`. The longest path applies.
 
     With a process `group`, such as `torch.distributed.group.WORLD`, the figures and losses cover
     the batches of all its ranks together. Every rank of the group must then open the record.
@@ -98,7 +106,12 @@ def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> It
     """
     modules = _recorded_modules(model)
     log = CallLog(modules.values(), states)
-    stats = [Stats(path, module, log) for path, module in modules.items()]
+    masks, nesting = masks_by_module(model, valid), Nesting(modules, log)
+    stats = []
+    for path, module in modules.items():
+        mask = masks.get(module)
+        padding = None if mask is None else Padding(mask, path, module, nesting)
+        stats.append(Stats(path, module, log, padding))
     ranks = process_group(group)
     reducer = None if ranks is None else RankReducer(stats, ranks)
     with opened(log, OPEN_RECORDS.logs):

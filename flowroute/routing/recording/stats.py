@@ -20,6 +20,7 @@ from ..dispatch import count_slots
 from ..routed import Routed
 from ..router_traits import traits_of
 from .log import CallLog, RecordedCall
+from .padding import Padding, real_rows_of, without_padding
 
 # "kept"     [n]: the slots that ran, by branch; or the rows, by their number of steps or their exit
 # "asked"    [n + 1]: the same with the dropped slots. The last are those that name no branch.
@@ -43,11 +44,11 @@ class Term(NamedTuple):
 class Stats:
     """The figures of one routed module in one record."""
 
-    def __init__(self, path: str, module: Routed, log: CallLog) -> None:
-        self.path, self.module, self.log = path, module, log
+    def __init__(self, path: str, module: Routed, log: CallLog, padding: Padding | None) -> None:
+        self.path, self.module, self.log, self.padding = path, module, log, padding
         self.keys = module.branch_keys()
         self.is_stepwise = module.control_flow in ("loop", "cascade")
-        self._n_sorted = 0  # of the calls, into the next four
+        self._calls: list[RecordedCall] = []  # those that have been sorted into the next four
         self._main: list[RecordedCall] = []
         self._main_rank = 0
         self._has_gradients = self._had_rows = False
@@ -55,8 +56,9 @@ class Stats:
         self._mapped: dict[Any, list[Any]] = {}
 
     def calls(self) -> list[RecordedCall]:
-        calls = self.log.calls_of(self.module)
-        for call in calls[self._n_sorted :]:
+        for logged in self.log.calls_of(self.module)[len(self._calls) :]:
+            call = logged if self.padding is None else self.padding.mark(logged)
+            self._calls.append(call)
             trains = call.has_gradients or call.in_reentrant_checkpoint
             rank = 1 + trains if call.training else 0
             if rank > self._main_rank:
@@ -64,8 +66,7 @@ class Stats:
             self._main += [call] if rank == self._main_rank else []
             self._has_gradients |= trains
             self._had_rows |= math.prod(call.row_shape) > 0
-        self._n_sorted = len(calls)
-        return calls
+        return self._calls
 
     def main_calls(self) -> list[RecordedCall]:
         """The calls that train, or else those in training mode, or else all.
@@ -85,7 +86,7 @@ class Stats:
         return bool(self.calls()) and self._had_rows
 
     def n_rows(self) -> int:
-        return sum(int(real_rows(call.routing, call.row_shape).sum()) for call in self.calls())
+        return sum(int(real_rows_of(call).sum()) for call in self.calls())
 
     def per_call(self, function: Callable[[RecordedCall], Any]) -> list[Any]:
         """`function` of each call, computed once. It must depend on nothing but the call."""
@@ -109,15 +110,16 @@ class Stats:
         """The figure over these calls."""
         n = len(self.keys)
         if figure == "entropy":
-            sums = [_entropy_of(call.routing) for call in calls if call.routing.scores is not None]
+            scored = [call for call in calls if call.routing.scores is not None]
+            sums = [_entropy_of(without_padding(call)) for call in scored]
             return functools.reduce(add, sums or [torch.zeros(2, device="cpu")])
         if figure == "steps":
-            steps = [call.routing.index.expand(call.row_shape) for call in calls]
-            pairs = [torch.stack([x.sum(), x.new_full((), x.numel())]) for x in steps]
+            masked = [(call.routing.index, real_rows_of(call)) for call in calls]
+            pairs = [torch.stack([(index * real).sum(), real.sum()]) for index, real in masked]
             return functools.reduce(add, pairs)
         if self.is_stepwise:
             steps = [torch.zeros(0, dtype=torch.int64, device="cpu")]
-            steps += [steps_of(call).flatten() for call in calls]
+            steps += [_real_steps_of(call) for call in calls]
             return torch.cat(steps).bincount(minlength=min(n, _MOST_EMPTY_BINS))
         counts = [_slots_of(call, n, with_dropped=figure == "asked") for call in calls]
         total = functools.reduce(
@@ -171,12 +173,21 @@ def steps_of(call: RecordedCall) -> Tensor:
     return call.routing.index.cpu().expand(call.row_shape)
 
 
+def _real_steps_of(call: RecordedCall) -> Tensor:
+    steps = steps_of(call)
+    return (steps if call.real is None else steps[call.real.cpu()]).flatten()
+
+
 def _slots_of(call: RecordedCall, n: int, with_dropped: bool) -> Tensor:
     routing = call.routing
     if with_dropped:
         routing = Routing(routing.index, valid=routing.valid)
     slots = read_slots(routing, call.row_shape, n)
-    return count_slots(slots.index.long().clamp(-1, n) % (n + 1), n + 1, slots.keep)
+    keep = slots.keep
+    if call.real is not None:
+        real = call.real.reshape(-1, 1).expand(-1, slots.k).reshape(-1)
+        keep = real if keep is None else keep & real
+    return count_slots(slots.index.long().clamp(-1, n) % (n + 1), n + 1, keep)
 
 
 def _entropy_of(routing: Routing) -> Tensor:
@@ -195,7 +206,7 @@ def _entropy_of(routing: Routing) -> Tensor:
 def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[Term]:
     if not callable(getattr(call.router, "losses", None)) or not math.prod(call.row_shape):
         return
-    routing, traits = call.routing, traits_of(call.router)
+    routing, traits = without_padding(call), traits_of(call.router)
     if load is not None:
         routing = dataclasses.replace(routing, load=load.to(routing.index.device, torch.int64))
     losses = call.router.losses(routing)
@@ -204,7 +215,7 @@ def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[
             f"The router of switch {path!r} gave its losses in the wrong form. Return "
             "{name: (value, coefficient)} from `losses`, each value a float tensor of shape ()."
         )
-    real, by_sequence = real_rows(routing, call.row_shape), traits.losses_by_sequence()
+    real, by_sequence = real_rows_of(call), traits.losses_by_sequence()
     # A subclass's own `losses` has not asked for them to be watched.
     for name, (value, coefficient) in traits.watch_losses(dict(losses)).items():
         size = (real.any(-1) if real.ndim and name in by_sequence else real).sum().to(value.device)

@@ -1,0 +1,38 @@
+"""Which recorded modules got only some of the batch's rows, since another one holds them."""
+
+import functools
+
+from torch import nn
+
+from ..._torch import modules_in
+from ..routed import Routed
+from .log import CallLog
+
+
+class Nesting:
+    """The shape of such a module's rows says nothing about which of the batch's rows they are."""
+
+    def __init__(self, modules: dict[str, Routed], log: CallLog) -> None:
+        self._modules, self._log = modules, log
+
+    def split_by(self, module: Routed) -> str | None:
+        """The path of a switch, loop or cascade around `module` that may have split the rows."""
+        for path in self._holders.get(module, ()):
+            holder = self._modules[path]
+            # A cascade that runs all exits reports nothing. Of such a switch, nothing is known.
+            is_unknown = not self._log.calls_of(holder) and holder.control_flow == "switch"
+            if is_unknown or holder in self._log.chose_by_row:
+                return path
+        return None
+
+    @functools.cached_property
+    def _holders(self) -> dict[nn.Module, list[str]]:
+        holders: dict[nn.Module, list[str]] = {}
+        for path, holder in self._modules.items():
+            # A switch's router sees all rows, but a loop's condition only those that are still in.
+            is_switch = holder.control_flow == "switch"
+            for part in holder.called_parts().values() if is_switch else holder.children():
+                for module in modules_in(part):
+                    if isinstance(module, Routed):
+                        holders.setdefault(module, []).append(path)
+        return holders

@@ -1,0 +1,129 @@
+"""`record(valid=...)`: which rows of a recorded call are padding, where no router was told.
+
+A mask is laid over the calls when they are read, so it can't change what the model computes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..._paths import modules_by_path
+from ..._torch import require_on_device
+from ...errors import FlowError, kind_of, suggest
+from ..choice import Routing, real_rows
+from ..routed import Routed
+from ..streams import Shape, describe_rows
+from .log import RecordedCall
+from .nesting import Nesting
+
+Valid = Tensor | Mapping[str, Tensor | None] | None
+
+
+class Padding:
+    """The mask of one routed module, for each of its calls in turn."""
+
+    def __init__(self, mask: Tensor, path: str, module: Routed, nesting: Nesting) -> None:
+        self.mask = mask
+        self._path, self._module, self._nesting = path, module, nesting
+        self._has_had_prompt = False  # a call with a row for each entry of the mask
+
+    def mark(self, call: RecordedCall) -> RecordedCall:
+        if (holder := self._nesting.split_by(self._module)) is not None:
+            raise FlowError(
+                f"Switch {self._path!r} gets only the rows that {holder!r} sends it, so `valid` "
+                f"can't say which of them are padding. Pass valid={{'': mask, {self._path!r}: "
+                f"None}}, and give the mask to the router of {holder!r}, or to this one as a "
+                "`per_row` keyword."
+            )
+        if not math.prod(call.row_shape):
+            return call
+        return call._replace(real=self._over(call.row_shape).to(call.routing.index.device))
+
+    def _over(self, rows: Shape) -> Tensor:
+        mask, shape = self.mask, tuple(self.mask.shape)
+        if rows in (shape, (mask.numel(),)):
+            self._has_had_prompt = True
+            return mask.reshape(rows)
+        if rows[: len(shape)] == shape:  # each entry stands for several rows
+            return mask.reshape(*shape, *[1] * (len(rows) - len(shape))).expand(rows)
+        is_new_token = self._has_had_prompt and len(shape) > 1 and rows == (*shape[:-1], 1)
+        if is_new_token or rows == shape[: len(rows)]:  # real unless its whole sequence is padding
+            return mask.reshape(*rows, -1).any(-1)
+        raise FlowError(
+            f"`valid` has shape {shape}, but switch {self._path!r} got {describe_rows(rows)}. Pass "
+            "a mask with one entry for each of these rows, and open a record for each batch. For "
+            "`generate`, keep the cache on, and repeat the mask for each returned sequence. If "
+            "the model has several sequences, pass a dict such as {'encoder': mask, 'decoder': "
+            "None}."
+        )
+
+
+def masks_by_module(model: nn.Module, valid: Valid) -> dict[nn.Module, Tensor | None]:
+    """A copy of the mask with the longest prefix, for each routed module."""
+    if valid is None:
+        return {}
+    if not isinstance(valid, Mapping):
+        mask = _checked(valid, "`valid`")
+        return {module: mask for _, module in modules_by_path(model)}
+    places = dict(modules_by_path(model, with_repeats=True))
+    for prefix in valid:
+        if prefix not in places:
+            raise FlowError(
+                f"`valid` has the key {prefix!r}, but the model has no module at that path. "
+                f"{suggest(prefix, places)}"
+            )
+    copies = {id(x): _checked(x, f"valid[{key!r}]") for key, x in valid.items() if x is not None}
+    masks: dict[nn.Module, Tensor | None] = {}
+    for path, module in places.items():
+        if isinstance(module, Routed) and module.control_flow != "gate":
+            prefix = path
+            while prefix and prefix not in valid:
+                prefix = prefix.rpartition(".")[0]
+            own = copies.get(id(valid.get(prefix)))
+            if masks.setdefault(module, own) is not own:
+                raise FlowError(
+                    f"Switch {path!r} is also at another path, for which `valid` has another mask, "
+                    "and a record can't tell their calls apart. Give both paths None, and pass "
+                    "each mask to the switch itself."
+                )
+    return masks
+
+
+def _checked(mask: object, name: str) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.is_floating_point() or mask.is_complex():
+        found = f"a tensor of {mask.dtype}" if isinstance(mask, Tensor) else kind_of(mask)
+        raise FlowError(f"{name} is {found}. Pass a bool or integer mask, true for real rows.")
+    if not mask.ndim:
+        raise FlowError(f"{name} is a scalar. Pass a mask with one entry for each row.")
+    if mask.dtype != torch.bool:
+        require_on_device(
+            ((mask == 0) | (mask == 1)).all(),
+            f"{name} holds other numbers than 0 and 1. Pass a mask that is true for real rows, "
+            "such as `mask != 0`.",
+        )
+    return mask.to(torch.bool, copy=True)  # the caller may fill it again
+
+
+def real_rows_of(call: RecordedCall) -> Tensor:
+    """[*rows]: which rows neither the router nor the record knows as padding."""
+    real = real_rows(call.routing, call.row_shape)
+    return real if call.real is None else real & call.real
+
+
+def without_padding(call: RecordedCall) -> Routing:
+    """The call's routing, with the record's padding marked as a router would have marked it."""
+    routing, real = call.routing, call.real
+    if real is None:
+        return routing
+    if routing.index.numel() == 1:  # one choice for all rows
+        real = real.any()
+    real = real.reshape(-1, 1).expand(-1, routing.index.numel() // real.numel())
+    keep, valid = (
+        None if mask is None else mask & real.reshape(mask.shape)
+        for mask in (routing.keep, routing.valid)
+    )
+    valid = real.reshape(routing.index.shape) if valid is None else valid
+    return dataclasses.replace(routing, keep=valid if keep is None else keep, valid=valid)
