@@ -11,7 +11,7 @@ from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, count_of, kind_of
 from . import streams
-from .early_exit import SoftHalting, Stepwise, call_idly
+from .early_exit import SoftHalting, Stepwise, asks_condition, call_idly
 from .recording import replay
 from .routed import Idle, Keywords, call_part
 from .streams import cloned
@@ -95,7 +95,8 @@ class Cascade(Stepwise):
             if number == len(self.stages) - 1:
                 done: Any = True
             elif recorded is not None:
-                done = exits.replayed(recorded, number)
+                ask = functools.partial(self._ask, out, per_row, keywords, exits.count)
+                done = exits.replayed(recorded, number, ask)
             else:
                 done = self._ask(out, per_row, keywords, exits.count)
             _, x, per_row = exits.leave(done, number, (out, x, per_row))
@@ -103,7 +104,7 @@ class Cascade(Stepwise):
                 break
         self._report(exits)
         if runs_on:
-            idle_outputs += self._run_idly(number, x, per_row, keywords, asks=recorded is None)
+            idle_outputs += self._run_idly(number, x, per_row, keywords, asks_condition(recorded))
         return self._with_zero_grads(exits.output(), idle_outputs, keywords)
 
     def _step(self, number: int, x: Any, kwargs: dict[str, Any], n_rows: int | None) -> Any:

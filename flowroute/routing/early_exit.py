@@ -5,6 +5,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -95,6 +96,11 @@ class Stepwise(Routed):
 def _updated(kwargs: dict[str, Any], per_row: dict[str, Any]) -> dict[str, Any]:
     """`kwargs`, with just the rows that are still in."""
     return {name: per_row.get(name, value) for name, value in kwargs.items()}
+
+
+def asks_condition(recorded: int | Routing | None) -> bool:
+    """A replayed record leaves the condition out. Plain choices may leave any row to it."""
+    return recorded is None or (isinstance(recorded, Routing) and recorded.valid is not None)
 
 
 def call_idly(part: Any, role: str, stream: Any, kwargs: dict[str, Any]) -> Any:
@@ -212,9 +218,17 @@ class Exits:
             steps[rows] = step
         return steps.reshape(self.row_shape)
 
-    def replayed(self, recorded: int | Routing, step: int) -> bool | Tensor:
-        """Which of the rows that are still in left at this step in a record."""
+    def replayed(
+        self, recorded: int | Routing, step: int, ask: Callable[[], bool | Tensor]
+    ) -> bool | Tensor:
+        """Which of the rows that are still in leave at this step in a replay."""
         if isinstance(recorded, int):
             return recorded == step
         steps = recorded.index.reshape(-1)
-        return (steps if self.rows is None else steps[self.rows.to(steps.device)]) == step
+        steps = steps if self.rows is None else steps[self.rows.to(steps.device)]
+        if not asks_condition(recorded):
+            return steps == step
+        done = torch.where(steps < 0, torch.as_tensor(ask(), device=steps.device), steps == step)
+        return (
+            done if done.any() and not done.all() else bool(done.all())
+        )  # a whole batch is not split

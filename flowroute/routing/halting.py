@@ -29,20 +29,23 @@ class WeightedSteps:
         self._mean: Any = None
         self._weights: list[tuple[Tensor | None, Tensor]] = []  # by step, with the rows
 
-    def add(self, step: int, x: Any, per_row: Any, done: bool | Tensor | None) -> tuple[Any, Any]:
-        """Add this step to the mean and let rows leave. Only a replay passes `done`."""
+    def add(
+        self, step: int, x: Any, per_row: Any, recorded: int | Routing | None
+    ) -> tuple[Any, Any]:
+        """Add this step to the mean and let rows leave. Only a replay passes `recorded`."""
         if not step:
             return x, per_row
         exits = self._exits
         self._check_step(x, step)
         if step == self._limit:
-            device = streams.tensors_in(x)[0].device
-            chance, done = torch.zeros(exits.count, device=device), True
+            chance = torch.zeros(exits.count, device=streams.tensors_in(x)[0].device)
         else:
             chance = self._chance(x, per_row)
         spent = torch.zeros_like(chance) if self._spent is None else self._spent
-        if done is None:
-            done = spent + chance >= 1 - self._epsilon
+        done: bool | Tensor = True
+        if step < self._limit:
+            halts = spent + chance >= 1 - self._epsilon
+            done = halts if recorded is None else exits.replayed(recorded, step, lambda: halts)
         # The last step gets what is left, so that the weights sum to 1.
         weight = torch.where(
             torch.as_tensor(done, device=spent.device), 1 - spent, chance.minimum(1 - spent)

@@ -1,5 +1,6 @@
 """`Loop`: a body that repeats, and rows that stop costing compute once they are done."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from .._frames import refuse_jit_trace, whole_or_eager
 from .._torch import unwrap
 from ..errors import FlowError, require_size
 from . import streams
-from .early_exit import Exits, SoftHalting, Stepwise, call_idly
+from .early_exit import Exits, SoftHalting, Stepwise, asks_condition, call_idly
 from .halting import WeightedSteps
 from .recording import log, replay
 from .routed import Idle, Keywords, call_part
@@ -88,14 +89,16 @@ class Loop(Stepwise):
         while True:
             if states is not None:
                 states.append((exits.rows, cloned(x)))
-            done = None if recorded is None else exits.replayed(recorded, step)
             if weighted is not None:
-                x, per_row = weighted.add(step, x, per_row, done)
+                x, per_row = weighted.add(step, x, per_row, recorded)
             else:
                 if step == limit or not is_conditional:
-                    done = step == limit
-                elif done is None:
+                    done: bool | Tensor = step == limit
+                elif recorded is None:
                     done = self._is_done(step, x, per_row, keywords, exits.count)
+                else:
+                    ask = functools.partial(self._is_done, step, x, per_row, keywords, exits.count)
+                    done = exits.replayed(recorded, step, ask)
                 x, per_row = exits.leave(done, step, (x, per_row))
             if exits.is_over:
                 break
@@ -112,7 +115,7 @@ class Loop(Stepwise):
             return exits.output()
         idle_outputs = []
         if self._runs_when_idle():
-            asks = recorded is None or weighted is not None  # a replay leaves a condition out
+            asks = asks_condition(recorded) or weighted is not None
             idle_outputs = self._run_idly(step, x, per_row, keywords, asks)
         return self._with_zero_grads(exits.output(), idle_outputs, keywords)
 

@@ -39,7 +39,8 @@ def recorded(run: Callable[..., Any]) -> Callable[..., Any]:
 
         if not replay.OPEN_REPLAYS:
             return run_and_report(routing)
-        return replay.around_custom_run(self, stream, routing, run_and_report)
+        is_readable = _read(self, stream, routing) is not None
+        return replay.around_custom_run(self, stream, routing, run_and_report, is_readable)
 
     vars(entry)["is_recorded"] = True
     return entry

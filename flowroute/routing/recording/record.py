@@ -15,6 +15,8 @@ from ..routed import Routed
 from ..router_traits import traits_of
 from ..streams import flatten, unflatten
 from .all_reduce import RankReducer
+from .choices import choices_of
+from .choices_tape import tapes_of
 from .entries import LoopRecord, SwitchRecord
 from .log import OPEN_RECORDS, CallLog
 from .nesting import Nesting
@@ -28,8 +30,8 @@ class Record(Mapping[str, Any]):
     `LoopRecord`. The model itself has the path "".
     """
 
-    def __init__(self, modules: list[Stats], reducer: RankReducer | None) -> None:
-        self._modules, self._reducer = modules, reducer
+    def __init__(self, modules: list[Stats], reducer: RankReducer | None, nesting: Nesting) -> None:
+        self._modules, self._reducer, self._nesting = modules, reducer, nesting
         self._entries = {
             stats.path: (LoopRecord if stats.is_stepwise else SwitchRecord)(stats, reducer)
             for stats in modules
@@ -63,6 +65,22 @@ class Record(Mapping[str, Any]):
         >>> rec.attach_aux_loss(out, scale=1.0).square().mean().backward()
         """
         return _attach(self.aux_loss * require_number(scale, "scale"), output)
+
+    def choices(self) -> dict[str, Tensor]:
+        """`{path: integers [*rows, k]}` on the CPU, to slice, save and pass to `replay`.
+
+        The calls of a `generate` are joined along the sequence. Padding and unused slots hold -1,
+        and a dropped slot of branch i holds -2 - i. A switch that got no rows has no key.
+
+        >>> from flowroute import MoE
+        >>> layer = MoE(8, 16, n_experts=4, k=2)
+        >>> with record(layer) as rec:
+        ...     _ = layer(torch.randn(3, 5, 8)), layer(torch.randn(3, 1, 8))
+        >>> rec.choices()[""].shape, rec.choices()[""].dtype
+        (torch.Size([3, 6, 2]), torch.int8)
+        """
+        found = {stats.path: choices_of(stats, self._nesting) for stats in self._modules}
+        return {path: codes for path, codes in found.items() if codes is not None}
 
     def __getitem__(self, path: str) -> Any:
         if path not in self._entries:
@@ -115,14 +133,17 @@ def record(
     ranks = process_group(group)
     reducer = None if ranks is None else RankReducer(stats, ranks)
     with opened(log, OPEN_RECORDS.logs):
-        yield Record(stats, reducer)
+        yield Record(stats, reducer, nesting)
     if reducer is not None:
         reducer.close()
 
 
 @contextlib.contextmanager
-def replay(model: nn.Module, rec: Record) -> Iterator[None]:
+def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Iterator[None]:
     """Make each switch, loop and cascade in `model` repeat the choices in `rec`, call by call.
+
+    `rec` is a record, or a dict such as `Record.choices` gives. In a dict, a row of -1 is left to
+    its router, and so is a switch that has None in place of a tensor.
 
     The routers still run, and the chosen branches get their weights from the routers' new scores.
     `model` may be a copy of the model that was recorded. With activation checkpointing, keep the
@@ -138,10 +159,19 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
     >>> torch.equal(after[""].routings[0].index, before[""].routings[0].index)
     True
     """
-    tapes: dict[nn.Module, Tape] = {
-        module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
-        for module, stats in paired(model, rec)
-    }
+    tapes: dict[nn.Module, Tape]
+    if isinstance(rec, Record):
+        tapes = {
+            module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
+            for module, stats in paired(model, rec)
+        }
+    elif isinstance(rec, Mapping):
+        tapes = tapes_of(_recorded_modules(model), rec)
+    else:
+        raise FlowError(
+            f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave, or a dict "
+            "{path: integer tensor} such as its `choices()`."
+        )
     with playing(tapes):
         yield
 

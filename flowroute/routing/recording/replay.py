@@ -31,6 +31,30 @@ class Tape:
         self.thread = threading.get_ident()
         self.may_be_recomputed = False  # whether a checkpoint may yet repeat one of those
 
+    def covers_custom_run(self, is_readable: bool) -> bool:
+        """False for a subclass's `run` with routings of its own kind, which no record holds."""
+        return bool(self.calls)
+
+    def next_call(self, switch: Any, stream: Any, current: Any) -> RecordedCall:
+        """The call that is due. It stays so until `advance`."""
+        if len(self.fingerprints) == len(self.calls):
+            raise FlowError(
+                f"Switch {self.path!r} is called more often than the "
+                f"{count_of(len(self.calls), 'time')} in the record. Make the same passes as were "
+                "recorded, or open `replay` again for each."
+            )
+        return self.calls[len(self.fingerprints)]
+
+    def advance(self, call: RecordedCall, fingerprint: Tensor) -> None:
+        self.fingerprints.append(fingerprint)
+
+    def imposed(self, call: RecordedCall, switch: Any, stream: Any, current: Any) -> Any:
+        """The call's choice in place of the router's `current` one, with current weights."""
+        return _as_recorded(self, call, switch, stream, current)
+
+    def check_end(self) -> None:
+        """The block has ended. A record may have calls to spare."""
+
 
 # Not thread-local, since on an accelerator a checkpoint recomputes in autograd's own thread.
 OPEN_REPLAYS: list[dict[nn.Module, Tape]] = []
@@ -43,6 +67,8 @@ def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
     with opened(tapes, OPEN_REPLAYS):
         yield
     _ended.update({switch: tape.path for switch, tape in tapes.items() if tape.may_be_recomputed})
+    for tape in tapes.values():
+        tape.check_end()
 
 
 @never_a_start
@@ -75,25 +101,27 @@ def _from_tape(switch: Any, stream: Any, current: Any) -> Any:
     if (tape := _tape_of(switch)) is None:
         return current
     fingerprint = _fingerprint(stream, current)
-    call = _call_for(tape, fingerprint)
-    tape.fingerprints += [] if in_backward() else [fingerprint]
-    return _as_recorded(tape, call, switch, stream, current)
+    call = _call_for(tape, fingerprint, switch, stream, current)
+    if not in_backward():
+        tape.advance(call, fingerprint)
+    return tape.imposed(call, switch, stream, current)
 
 
 @never_compiled
-def around_custom_run(switch: Any, stream: Any, current: Any, run: Callable[[Any], Any]) -> Any:
+def around_custom_run(
+    switch: Any, stream: Any, current: Any, run: Callable[[Any], Any], is_readable: bool
+) -> Any:
     """`run(routing)` for a subclass's `run`, which takes the call off the tape if it calls ours."""
     tape = _tape_of(switch)
-    if tape is None or not tape.calls:  # it has routings of its own kind, which no record holds
+    if tape is None or not tape.covers_custom_run(is_readable):
         return run(current)
     fingerprint, n_replayed = _fingerprint(stream, current), len(tape.fingerprints)
-    call = _call_for(tape, fingerprint)
+    call = _call_for(tape, fingerprint, switch, stream, current)
     if not call.is_fallback and tape.run is type(switch).run:  # it called ours last time
         return run(current)
-    output = run(_as_recorded(tape, call, switch, stream, current))
-    tape.fingerprints += (
-        [fingerprint] if len(tape.fingerprints) == n_replayed and not in_backward() else []
-    )
+    output = run(tape.imposed(call, switch, stream, current))
+    if len(tape.fingerprints) == n_replayed and not in_backward():
+        tape.advance(call, fingerprint)
     return output
 
 
@@ -131,21 +159,17 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, curre
     if recorded.weight is None:
         return routing
     return dataclasses.replace(
-        routing, weight=_weights(tape, unwrap(switch.deciding_part()), current, routing)
+        routing, weight=weights_for(tape.path, unwrap(switch.deciding_part()), current, routing)
     )
 
 
-def _call_for(tape: Tape, fingerprint: Tensor) -> RecordedCall:
+def _call_for(
+    tape: Tape, fingerprint: Tensor, switch: Any, stream: Any, current: Any
+) -> RecordedCall:
     tape.may_be_recomputed = _may_be_checkpointed()
     if in_backward():
         return _recomputed_call(tape, fingerprint)
-    if len(tape.fingerprints) == len(tape.calls):
-        raise FlowError(
-            f"Switch {tape.path!r} is called more often than the "
-            f"{count_of(len(tape.calls), 'time')} in the record. Make the same passes as were "
-            "recorded, or open `replay` again for each."
-        )
-    return tape.calls[len(tape.fingerprints)]
+    return tape.next_call(switch, stream, current)
 
 
 def _fingerprint(stream: Any, current: Any) -> Tensor:
@@ -180,7 +204,8 @@ def _same_choice(a: Routing, b: Routing) -> bool:
     return torch.equal(a.keep, b.keep) and torch.equal(a.index, b.index)
 
 
-def _weights(tape: Tape, router: Any, current: Routing, routing: Routing) -> Tensor:
+def weights_for(path: str, router: Any, current: Routing, routing: Routing) -> Tensor:
+    """The weights that the router, which has just given `current`, would give `routing`."""
     if current.weight is not None:
         if _same_choice(current, routing):
             return current.weight
@@ -194,7 +219,7 @@ def _weights(tape: Tape, router: Any, current: Routing, routing: Routing) -> Ten
             if _close(rule(current), current.weight):
                 return rule(routing)
     raise FlowError(
-        f"The weights at switch {tape.path!r} follow neither from its router's `scores` nor from "
+        f"The weights at switch {path!r} follow neither from its router's `scores` nor from "
         "its `weigh`, so those of the recorded choices are unknown. Give the router a method "
         "`weigh(routing)` that returns them."
     )
