@@ -15,8 +15,12 @@ from ..routed import Routed
 from ..router_traits import traits_of
 from ..streams import flatten, unflatten
 from .all_reduce import RankReducer
+from .choices import choices_of
+from .choices_tape import tapes_of
 from .entries import LoopRecord, SwitchRecord
 from .log import OPEN_RECORDS, CallLog
+from .nesting import Nesting
+from .padding import Padding, Valid, masks_by_module
 from .replay import Tape, playing
 from .stats import Stats
 
@@ -26,8 +30,8 @@ class Record(Mapping[str, Any]):
     `LoopRecord`. The model itself has the path "".
     """
 
-    def __init__(self, modules: list[Stats], reducer: RankReducer | None) -> None:
-        self._modules, self._reducer = modules, reducer
+    def __init__(self, modules: list[Stats], reducer: RankReducer | None, nesting: Nesting) -> None:
+        self._modules, self._reducer, self._nesting = modules, reducer, nesting
         self._entries = {
             stats.path: (LoopRecord if stats.is_stepwise else SwitchRecord)(stats, reducer)
             for stats in modules
@@ -62,6 +66,22 @@ class Record(Mapping[str, Any]):
         """
         return _attach(self.aux_loss * require_number(scale, "scale"), output)
 
+    def choices(self) -> dict[str, Tensor]:
+        """`{path: integers [*rows, k]}` on the CPU, to slice, save and pass to `replay`.
+
+        The calls of a `generate` are joined along the sequence. Padding and unused slots hold -1,
+        and a dropped slot of branch i holds -2 - i. A switch that got no rows has no key.
+
+        >>> from flowroute import MoE
+        >>> layer = MoE(8, 16, n_experts=4, k=2)
+        >>> with record(layer) as rec:
+        ...     _ = layer(torch.randn(3, 5, 8)), layer(torch.randn(3, 1, 8))
+        >>> rec.choices()[""].shape, rec.choices()[""].dtype
+        (torch.Size([3, 6, 2]), torch.int8)
+        """
+        found = {stats.path: choices_of(stats, self._nesting) for stats in self._modules}
+        return {path: codes for path, codes in found.items() if codes is not None}
+
     def __getitem__(self, path: str) -> Any:
         if path not in self._entries:
             remedy = suggest(path, self._entries) if self._entries else "It holds no switch."
@@ -79,11 +99,17 @@ class Record(Mapping[str, Any]):
 
 
 @contextlib.contextmanager
-def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> Iterator[Record]:
+def record(
+    model: nn.Module, *, valid: Valid = None, states: bool = False, group: Ranks = None
+) -> Iterator[Record]:
     """Record what the switches, loops and cascades in `model` do in this block and this thread.
 
     Read the record inside the block or after it. Open a new record for each backward pass. With
     `states=True`, the record also keeps the stream after each step of a loop.
+
+    `valid` is a mask that is false or 0 for padding, such as an attention mask. It keeps the
+    padding out of the record's figures and losses, and does not change what the model computes. For
+    a model with several sequences, pass `{module path: mask or None}`. The longest path applies.
 
     With a process `group`, such as `torch.distributed.group.WORLD`, the figures and losses cover
     the batches of all its ranks together. Every rank of the group must then open the record.
@@ -98,18 +124,26 @@ def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> It
     """
     modules = _recorded_modules(model)
     log = CallLog(modules.values(), states)
-    stats = [Stats(path, module, log) for path, module in modules.items()]
+    masks, nesting = masks_by_module(model, valid), Nesting(modules, log)
+    stats = []
+    for path, module in modules.items():
+        mask = masks.get(module)
+        padding = None if mask is None else Padding(mask, path, module, nesting)
+        stats.append(Stats(path, module, log, padding))
     ranks = process_group(group)
     reducer = None if ranks is None else RankReducer(stats, ranks)
     with opened(log, OPEN_RECORDS.logs):
-        yield Record(stats, reducer)
+        yield Record(stats, reducer, nesting)
     if reducer is not None:
         reducer.close()
 
 
 @contextlib.contextmanager
-def replay(model: nn.Module, rec: Record) -> Iterator[None]:
+def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Iterator[None]:
     """Make each switch, loop and cascade in `model` repeat the choices in `rec`, call by call.
+
+    `rec` is a record, or a dict such as `Record.choices` gives. In a dict, a row of -1 is left to
+    its router, and so is a switch that has None in place of a tensor.
 
     The routers still run, and the chosen branches get their weights from the routers' new scores.
     `model` may be a copy of the model that was recorded. With activation checkpointing, keep the
@@ -125,10 +159,19 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
     >>> torch.equal(after[""].routings[0].index, before[""].routings[0].index)
     True
     """
-    tapes: dict[nn.Module, Tape] = {
-        module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
-        for module, stats in paired(model, rec)
-    }
+    tapes: dict[nn.Module, Tape]
+    if isinstance(rec, Record):
+        tapes = {
+            module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
+            for module, stats in paired(model, rec)
+        }
+    elif isinstance(rec, Mapping):
+        tapes = tapes_of(_recorded_modules(model), rec)
+    else:
+        raise FlowError(
+            f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave, or a dict "
+            "{path: integer tensor} such as its `choices()`."
+        )
     with playing(tapes):
         yield
 
