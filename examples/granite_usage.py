@@ -116,8 +116,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
     tokenizer, model = load(args.model, args.quick)
     model.to(args.device).eval()
-    for layer in model.layers:  # a MoE gives the same results, and `record` can see its routing
-        layer.block_sparse_moe = flowroute.hf.from_block(layer.block_sparse_moe)
+    flowroute.hf.convert(model)  # the results stay the same, and `record` can see the routing
 
     texts = read_prose(), read_code(5 if args.quick else 60)
     prose, code = (usage(model, tokenizer, kind, args.rows, args.length) for kind in texts)

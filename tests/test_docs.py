@@ -23,7 +23,8 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_on_a_page_runs_and_prints_what_it_shows(page):
+def test_the_code_on_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # for the folders that it saves
     names = {"__name__": "__main__"}
     for block in python_blocks(page):
         if block.startswith(">>>"):

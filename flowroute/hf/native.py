@@ -160,6 +160,9 @@ def _config(cls: Any, options: dict[str, Any], layout: Layout, blocks: list[Any]
     for alias, name in cls.attribute_map.items():  # the option may be stored under either name
         if alias in options or name in options:
             kept = {key: value for key, value in kept.items() if key not in (alias, name)}
+    options["attn_implementation"] = source._attn_implementation
+    if source.hidden_size % 8 or layout.rule.hidden % 8:  # their grouped_mm takes no other widths
+        options["experts_implementation"] = "eager"
     return cls(**copy.deepcopy(kept) | options)
 
 

@@ -46,7 +46,7 @@ def describe(module: Any, dtype: torch.dtype) -> Description:
     children = {name: x for name, x in children_of(module).items() if x is not None}
     description: Description
     if _CLASSES.get(cls.__name__) is cls:
-        options = {} if cls in _HOLDERS else _options_of(module, cls)
+        options, children = ({}, children) if cls in _HOLDERS else (_options_of(module, cls), {})
         children |= {name: options.pop(name) for name in list(options) if callable(options[name])}
         description = {"class": cls.__name__, "options": options}
     else:

@@ -1,5 +1,6 @@
 """The examples that use `transformers`. Those given an empty folder as --model can't download."""
 
+import json
 import math
 import re
 import runpy
@@ -88,10 +89,13 @@ def test_granite_usage_counts_the_choices_of_the_stock_routers():
     assert example["moved"](torch.tensor([[3.0, 1.0]]), torch.tensor([[1.0, 3.0]])) == 50
 
 
-def test_upcycling_keeps_the_logits_and_then_trains(tmp_path):
-    printed = run_here("upcycle.py", "--quick", f"--model={tmp_path}")
+def test_the_whole_job_ends_in_a_process_without_flowroute(tmp_path):
+    printed = run_here("upcycle.py", "--quick", f"--model={tmp_path}", f"--output={tmp_path}")
     assert "tiny random" in printed
-    assert "2 MLPs upcycled" in printed
-    assert float(re.search(r"differ by (\S+)\.\n", printed)[1]) < 1e-5
-    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
-    assert losses[-1] < losses[0]
+    assert "1 MLPs upcycled" in printed
+    upcycled, reloaded, shared = map(float, re.findall(r"differ by (\S+)\.\n", printed))
+    assert (upcycled < 1e-5, reloaded, shared < 1e-5) == (True, 0, True)
+    assert "without flowroute, Qwen2MoeForCausalLM" in printed
+    dense, trained, pruned = map(float, re.findall(r"held-out loss ([\d.]+)", printed))
+    assert max(trained, pruned) < dense
+    assert json.loads((tmp_path / "shared" / "config.json").read_text())["num_experts"] == 6

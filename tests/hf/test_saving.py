@@ -171,7 +171,8 @@ def test_a_loaded_router_insists_on_a_loss_only_if_the_user_asked_for_it(asked, 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_bfloat16_in_shards_keeps_its_types_and_its_tied_weights(family, tmp_path):
-    two_layers(family, tie_word_embeddings=True).save_pretrained(tmp_path / "stock")
+    options = {"tie_word_embeddings": True, "moe_intermediate_size": 8}
+    two_layers(family, **options).save_pretrained(tmp_path / "stock")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "stock", dtype=torch.bfloat16)
     patterns.upcycle(model, 4, bias_rate=0.001) if family == "llama" else hf.convert(model)
     for layer in mixtures_in(shaken(model)):
