@@ -29,6 +29,7 @@ _WRAPPERS = (
         "_checkpoint_wrapped_module",
     ),
 )
+WRAPPED_AS = tuple(attribute for _, _, attribute in _WRAPPERS)
 
 _METHODS_WITH_NEEDS = (
     *("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
@@ -58,7 +59,7 @@ without_function_modes = torch._C.DisableTorchFunction
 never_compiled = torch._compile._disable_dynamo
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """`isinstance` for a class that is slow to import, and has no instances until it is."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
@@ -69,14 +70,14 @@ def unwrap(target: Any) -> Any:
     if not children or not isinstance(target, nn.Module):
         return target
     for module, name, attribute in _WRAPPERS:
-        if attribute in children and _is_instance(target, module, name):
+        if attribute in children and is_instance(target, module, name):
             return unwrap(getattr(target, attribute))
     return target
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on this very module."""
-    return _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    return is_instance(module, "torch.distributed.fsdp", "FSDPModule")
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:
@@ -85,11 +86,11 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def is_device_mesh(value: object) -> bool:
-    return _is_instance(value, "torch.distributed.device_mesh", "DeviceMesh")
+    return is_instance(value, "torch.distributed.device_mesh", "DeviceMesh")
 
 
 def fsdp_shards(unit: Any) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
@@ -130,6 +131,22 @@ def modules_in(root: nn.Module) -> list[nn.Module]:
 def parameters_in(modules: list[nn.Module]) -> list[nn.Parameter]:
     """Their own. One that they share is there more than once."""
     return [x for module in modules for x in module._parameters.values() if x is not None]
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live mappings of a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def first_dtype(module: nn.Module) -> torch.dtype | None:
+    """The type of `next(module.parameters())`, in fewer calls."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            return parameter.dtype
+    for child in module._modules.values():
+        if child is not None and (dtype := first_dtype(child)) is not None:
+            return dtype
+    return None
 
 
 def shallow_copy(module: M) -> M:
@@ -454,7 +471,7 @@ def counts_flops() -> bool:
     if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
         return False
     modes = _python_dispatch._get_current_dispatch_mode_stack()
-    return any(_is_instance(mode, "torch.utils.flop_counter", "_FlopCounterMode") for mode in modes)
+    return any(is_instance(mode, "torch.utils.flop_counter", "_FlopCounterMode") for mode in modes)
 
 
 def is_surely(condition: bool) -> bool:

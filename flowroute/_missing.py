@@ -1,0 +1,125 @@
+"""First values for the tensors that `from_pretrained` of `transformers` finds in no checkpoint.
+
+It builds a model under `torch.device("meta")`, assigns what it has loaded with a mark, and assigns
+raw memory for the rest. Then, for each module, it reads the module's own mark, calls the model's
+`_init_weights`, and sets that mark. `_init_weights` knows only torch's layers. So our modules fill
+their unmarked tensors when their mark is read, and `_init_weights` still has the last word.
+
+A module that was built on a real device has its values already, which may be pretrained ones. It
+ignores all this, as does one that has been through `load_state_dict`.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._torch import tensor_tables, version_of
+from .errors import FlowError
+
+MARK = "_is_hf_initialized"
+
+
+class _Unmarked:
+    """A module's mark until `transformers` sets it: the instance's attribute then hides this."""
+
+    def __get__(self, module: "_BuiltOnMeta | None", owner: type | None = None) -> bool:
+        if module is not None and module._awaits_weights:
+            with torch.no_grad():
+                module._fill_missing(dict(_unmarked_tensors(module)))
+        return False
+
+
+class _BuiltOnMeta(nn.Module):
+    _is_hf_initialized = _Unmarked()
+    _awaits_weights = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        if _builds_on_meta():
+            vars(self)["_awaits_weights"] = True
+
+    def _fill_missing(self, missing: dict[str, Tensor]) -> None:
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        vars(self).pop("_awaits_weights", None)
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __dir__(self) -> list[str]:
+        """A debugger reads every attribute that is listed, and must not draw weights by that."""
+        return [name for name in super().__dir__() if name != MARK]
+
+
+class ResetsMissing(_BuiltOnMeta):
+    """A layer whose missing tensors get what `reset_parameters` gives them."""
+
+    def reset_parameters(self) -> None:
+        raise NotImplementedError
+
+    def _fill_missing(self, missing: dict[str, Tensor]) -> None:
+        if not missing:
+            return
+        with ExitStack() as undo:  # all other tensors step aside, those of children too
+            for module in self.modules():
+                for table in tensor_tables(module):
+                    for name, tensor in table.items():
+                        if tensor is not None and (module is not self or name not in missing):
+                            undo.callback(table.__setitem__, name, tensor)
+                            table[name] = torch.empty_like(tensor, device="meta")
+            self.reset_parameters()
+
+
+class RestoresMissing(_BuiltOnMeta):
+    """A holder of tensors whose values the user gave. A missing one gets that value back.
+
+    A value that was made on the meta device is lost. Unless `_init_weights` sets it, that is an
+    error, since no distribution of ours would be right for it.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._awaits_weights:
+            if name == MARK:
+                self._require_filled()
+            elif isinstance(value, Tensor) and not _builds_on_meta():
+                for table in tensor_tables(self):
+                    if table.get(name) is not None:  # the first one to be replaced is the user's
+                        vars(self)["_given"] = {name: table[name]} | vars(self).get("_given", {})
+        super().__setattr__(name, value)
+
+    def _fill_missing(self, missing: dict[str, Tensor]) -> None:
+        given, blank = vars(self).get("_given", {}), {}
+        for name in missing.keys() & given.keys():
+            if given[name].is_meta:
+                missing[name].fill_(torch.nan if missing[name].is_floating_point() else 0)
+                blank[name] = version_of(missing[name])
+            else:
+                missing[name].copy_(given[name])
+        vars(self)["_blank"] = blank
+
+    def _require_filled(self) -> None:
+        state = vars(self)
+        del state["_awaits_weights"]
+        state.pop("_given", None)
+        for name, version in sorted(state.pop("_blank", {}).items()):
+            x = getattr(self, name)
+            if x.isnan().any() if x.is_floating_point() else version_of(x) == version:
+                raise FlowError(
+                    f"The checkpoint lacks a flow's tensor {name!r}, and its first value is "
+                    "unknown, since from_pretrained builds the model on the meta device. Make that "
+                    "value with device='cpu', or set it in the model's `_init_weights`."
+                )
+
+
+def _builds_on_meta() -> bool:
+    return torch.get_default_device().type == "meta"
+
+
+def _unmarked_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A tensor that is still on the meta device is offloaded, or about to be tied."""
+    for table in tensor_tables(module):
+        for name, tensor in table.items():
+            if tensor is not None and not tensor.is_meta and not getattr(tensor, MARK, False):
+                yield name, tensor
