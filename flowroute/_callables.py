@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from ._torch import unwrap
+from ._peft import active_module
 from ._traced import name_of
 from .errors import FlowError, kind_of
 
@@ -56,7 +56,7 @@ def only_reads(forward: F) -> F:
 
 
 def may_work_in_place(target: Any) -> bool:
-    return not hasattr(getattr(type(unwrap(target)), "forward", None), "only_reads")
+    return not hasattr(getattr(type(active_module(target)), "forward", None), "only_reads")
 
 
 class KeywordSignature(NamedTuple):
@@ -107,7 +107,7 @@ def _read_signature(function: Callable[..., Any]) -> KeywordSignature | None:
 
 def callee_of(target: Any) -> Any:
     """The module or function that gets the arguments in the end."""
-    target = unwrap(target)
+    target = active_module(target)
     if isinstance(target, Function):
         target = target.function
     if type(target) is functools.partial and not target.args:

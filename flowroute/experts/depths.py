@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import unwrap
+from .._peft import active_module
 from ..errors import FlowError
 from ..routers.capacity import require_ratio
 from ..routers.depth import DepthRouter
@@ -65,21 +65,21 @@ class MixtureOfDepths(Switch):
     @property
     def share(self) -> float:
         """The share of the tokens that run. You may assign it at any time."""
-        numerator, denominator = self.router.share
+        numerator, denominator = active_module(self.router).share
         return float(numerator / denominator)
 
     @share.setter
     def share(self, share: float) -> None:
-        unwrap(self.router).share = require_ratio(share, "share", at_most=1)
+        active_module(self.router).share = require_ratio(share, "share", at_most=1)
 
     @property
     def causal(self) -> bool:
         """Whether evaluation decides for each token alone. You may assign it at any time."""
-        return bool(self.router.causal)
+        return bool(active_module(self.router).causal)
 
     @causal.setter
     def causal(self, causal: bool) -> None:
-        unwrap(self.router).causal = causal
+        active_module(self.router).causal = causal
 
     def run_branches(self, x: Any, routing: Any, keywords: Keywords) -> Any:
         rows = streams.row_shape(x, 2, keywords.per_row)
@@ -92,7 +92,7 @@ class MixtureOfDepths(Switch):
                 "MixtureOfDepths needs a Routing with an index (0 to run, 1 to skip) and a weight "
                 f"for each token of {rows}. Use its own router."
             )
-        slots, router = read_slots(routing, rows, 2), unwrap(self.router)
+        slots, router = read_slots(routing, rows, 2), active_module(self.router)
         log.report(self, routing, rows)
         is_ours = isinstance(router, DepthRouter) and routing.logits is not None
         tokens = Tokens(x, slots, router.most_tokens(rows[1]) if is_ours else None)

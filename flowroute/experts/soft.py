@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._frames import compiled_by_structure
+from .._peft import active_module
 from ..errors import FlowError, require_size
 from ..routers.scoring import LinearScorer, without_padding
 from ..routing.branches import Branches
@@ -45,7 +46,7 @@ class SoftMoE(nn.Module):
     @compiled_by_structure
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:
         """[..., tokens, dim] -> the same. `valid` [..., tokens] is false for padding."""
-        x, valid = without_padding(x, valid, self.scorer.dim)
+        x, valid = without_padding(x, valid, active_module(self.scorer).dim)
         if x.ndim < 2:
             raise FlowError(f"SoftMoE got shape {tuple(x.shape)}. Pass [..., tokens, dim].")
         logits: Tensor = self.scorer(x)  # [..., tokens, slots]

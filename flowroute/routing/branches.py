@@ -11,7 +11,8 @@ from typing import Any
 from torch import nn
 
 from .._callables import as_module
-from .._torch import children_of, note_in_metadata, unwrap
+from .._peft import active_module
+from .._torch import children_of, note_in_metadata
 from ..errors import FlowError, kind_of
 from .choice import Key
 from .routed import Routed
@@ -70,7 +71,7 @@ def keys_of(container: nn.Module) -> list[Key]:
         return list(container.keys())
     if isinstance(container, nn.ModuleList):
         return list(range(len(container)))
-    container = unwrap(container)
+    container = active_module(container)
     return list(getattr(container, "_branch_names", None) or range(len(container)))
 
 

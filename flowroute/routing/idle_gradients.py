@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import Function
+from .._peft import active_module
 from .._torch import (
     in_forward_ad,
     is_dtensor,
@@ -24,7 +25,6 @@ from .._torch import (
     is_transformed,
     modules_in,
     parameters_in,
-    unwrap,
 )
 from ..errors import FlowError, kind_of
 from .ranks import is_distributed
@@ -109,7 +109,9 @@ def owed_to_router(router: Any, routing: Any, weight: Tensor | None) -> list[Any
         return []
     # Its losses may train it all the same, and a rank with no rows must join that backward pass.
     through = (
-        [routing] if hasattr(unwrap(router), "losses") and runs_when_idle(router, "auto") else []
+        [routing]
+        if hasattr(active_module(router), "losses") and runs_when_idle(router, "auto")
+        else []
     )
     # A unit of FSDP has put its shards back by now, and no rank waits for a gradient of those.
     return [*(x for x in parameters_of(router) if not is_dtensor(x)), *through]

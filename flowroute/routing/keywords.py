@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from .._accelerate import as_forward, has_only_its_hook
 from .._callables import accepts, callee_of, keywords_of
+from .._peft import active_copy
 from .._torch import children_of, has_call_hooks
 from ..errors import FlowError
 
@@ -49,7 +51,12 @@ def gets_through(part: Any, keyword: str) -> bool:
 
 def _must_be_called_whole(sequential: Any) -> bool:
     """Whether calling its layers one by one would leave something out."""
-    return callee_of(sequential) is not sequential or has_call_hooks(sequential)
+    callee = callee_of(sequential)
+    if callee is not sequential and (
+        callee is not active_copy(sequential) or has_call_hooks(callee)
+    ):
+        return True
+    return has_call_hooks(sequential)
 
 
 def call(
@@ -72,9 +79,13 @@ def call_with(
             "Sequential has hooks or a wrapper, and can't pass it on. Use a flow, or a module "
             "whose `forward` takes that keyword."
         )
-    if "forward" in part.__dict__:  # the instance has a `forward` of its own
-        return part(stream, **taken)
-    return call_in_turn(layers, stream, taken, invoke)
+    sequential = part if isinstance(part, nn.Sequential) else active_copy(part)
+    if "forward" not in sequential.__dict__:
+        return call_in_turn(layers, stream, taken, invoke)
+    if has_only_its_hook(sequential):
+        in_turn = functools.partial(call_in_turn, layers, invoke=invoke)
+        return as_forward(sequential, in_turn, stream, taken)
+    return part(stream, **taken)  # the instance has a `forward` of its own
 
 
 def call_in_turn(

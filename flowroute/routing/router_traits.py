@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._torch import class_of, unwrap
+from .._peft import active_module
+from .._torch import class_of
 from ..errors import FlowError
 from .choice import Key, Routing
 
@@ -53,6 +54,10 @@ class RouterTraits:
         """Whether `update_from_load`, if the router has it, would change anything."""
         return True
 
+    def follows_load_under_adapter(self) -> bool:
+        """Whether it does so even if only an adapter on the router is trained."""
+        return True
+
     def watch_losses(self, losses: Losses) -> Losses:
         """Return `losses`, having arranged to notice a backward pass through them."""
         return losses
@@ -68,7 +73,7 @@ _DEFAULTS = RouterTraits()
 
 
 def traits_of(router: Any) -> RouterTraits:
-    router = unwrap(router)
+    router = active_module(router)
     # Not `isinstance`, since a user's wrapper may pass attributes on to one of our routers.
     return router if hasattr(router, "watch_losses") else _DEFAULTS
 

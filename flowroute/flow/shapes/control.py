@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._paths import below
-from ..._torch import unwrap
+from ..._peft import active_module
 from ...errors import FlowError
 from ...experts.depths import MixtureOfDepths
 from ...routers import FixedRouter
@@ -82,7 +82,7 @@ class _Probe:
             return Routing(routing)
         if isinstance(routing, Routing) and isinstance(routing.index, Tensor):
             rows = streams.row_shape(args[0], self._module.row_dims, {})
-            k = read_slots(routing, rows, len(unwrap(self._module.branches))).k
+            k = read_slots(routing, rows, len(active_module(self._module.branches))).k
             self._run.slots[self._path or ""] = k
         return routing
 
@@ -104,7 +104,10 @@ class _Probe:
             raise UnknowableError("which branches it returns depends on the data")
         if choice is None:
             output = _joined(outputs, "Branches")
-        elif isinstance(unwrap(switch.router), FixedRouter) and type(switch).route is Switch.route:
+        elif (
+            isinstance(active_module(switch.router), FixedRouter)
+            and type(switch).route is Switch.route
+        ):
             output = outputs[keys[choice]]
         else:
             output = _if_alike(list(outputs.values()))
@@ -123,7 +126,7 @@ class _Probe:
 
     def depths(self, as_usual: Any, *args: Any) -> Any:
         """Under the causal rule any number of tokens may run. On fake tensors all of them do."""
-        router = unwrap(self._module.router)
+        router = active_module(self._module.router)
         fewest = int(isinstance(router, DepthRouter) and router.most_tokens(1) is not None)
         with self._run.separate_cost(fewest=fewest) as cost:
             output = as_usual(*args)
