@@ -8,7 +8,7 @@ from torch import nn
 
 from .._callables import Layer, as_module
 from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
-from .._torch import unwrap
+from .._peft import active_module
 from ..errors import FlowError, count_of, kind_of
 from . import streams
 from .early_exit import SoftHalting, Stepwise, call_idly
@@ -62,7 +62,7 @@ class Cascade(Stepwise):
                 f"The cascade has {count_of(len(self.stages), 'stage')} and "
                 f"{count_of(len(self.heads), 'head')}. Pass stages, and a head for each."
             )
-        if isinstance(unwrap(until), SoftHalting):
+        if isinstance(active_module(until), SoftHalting):
             raise FlowError("Learned halting is for a Loop. Use ThresholdHalting, or a function.")
         self.until = as_module(until, "`until`")
         self.all_exits = all_exits

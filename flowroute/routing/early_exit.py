@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import unwrap
+from .._peft import active_module
 from ..errors import FlowError, count_of, kind_of, locate
 from . import dispatch, streams, untrained
 from .choice import Routing
@@ -37,7 +37,7 @@ class Stepwise(Routed):
         return Exits(shape, "step" if self.control_flow == "loop" else "exit"), stream, per_row
 
     def _halts_softly(self) -> bool:
-        return isinstance(unwrap(self.deciding_part()), SoftHalting)
+        return isinstance(active_module(self.deciding_part()), SoftHalting)
 
     def _call_condition(
         self, stream: Any, per_row: dict[str, Any], keywords: Keywords, n_rows: int

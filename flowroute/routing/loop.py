@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._callables import Layer, as_module
 from .._frames import refuse_jit_trace, whole_or_eager
-from .._torch import unwrap
+from .._peft import active_module
 from ..errors import FlowError, require_size
 from . import streams
 from .early_exit import Exits, SoftHalting, Stepwise, call_idly
@@ -62,7 +62,7 @@ class Loop(Stepwise):
             )
         if times is None and max_steps is None:
             raise FlowError("A loop with a condition might never end. Pass `max_steps`.")
-        if isinstance(unwrap(while_), SoftHalting):
+        if isinstance(active_module(while_), SoftHalting):
             raise FlowError("Learned halting weighs the result of each step. Pass it as `until`.")
         self.body = as_module(body, "The body")
         self.until = None if until is None else as_module(until, "`until`")
@@ -128,7 +128,7 @@ class Loop(Stepwise):
         def until(x: Any, per_row: Any) -> Any:
             return self._call_condition(x, per_row, keywords, exits.count)
 
-        return WeightedSteps(until, unwrap(self.until).epsilon, exits, step_limit(self))
+        return WeightedSteps(until, active_module(self.until).epsilon, exits, step_limit(self))
 
     def _run_idly(
         self, taken: int, x: Any, per_row: Any, keywords: Keywords, asks: bool
