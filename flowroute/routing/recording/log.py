@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..._frames import untraced
+from ..._peft import active_module
 from ..._torch import (
     backward_number,
     forward_ad_is_off,
     in_backward,
     is_exporting,
     running_ddp,
-    unwrap,
 )
 from ..choice import Routing
 from ..routed import Routed
@@ -95,7 +95,7 @@ def report(
         return
     if not isinstance(routing, Routing):
         routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
-    router = unwrap(module.deciding_part()) if has_losses else None
+    router = active_module(module.deciding_part()) if has_losses else None
     routing = with_choice_of(routing, routing, torch.clone)  # the caller may fill them again
     if not torch.compiler.is_compiling() and not hasattr(router, "losses"):
         routing = detached(routing)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._blocks import opened
 from ..._paths import modules_by_path
+from ..._peft import inactive_copies
 from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
 from ..ranks import Ranks, process_group
 from ..routed import Routed
@@ -98,6 +99,7 @@ def record(model: nn.Module, *, states: bool = False, group: Ranks = None) -> It
     """
     modules = _recorded_modules(model)
     log = CallLog(modules.values(), states)
+    _share_with_copies(log.calls, model)
     stats = [Stats(path, module, log) for path, module in modules.items()]
     ranks = process_group(group)
     reducer = None if ranks is None else RankReducer(stats, ranks)
@@ -129,8 +131,15 @@ def replay(model: nn.Module, rec: Record) -> Iterator[None]:
         module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
         for module, stats in paired(model, rec)
     }
+    _share_with_copies(tapes, model)
     with playing(tapes):
         yield
+
+
+def _share_with_copies(by_module: dict[nn.Module, Any], model: nn.Module) -> None:
+    """The adapter may change inside the block, and peft then calls another copy of a switch."""
+    copies = inactive_copies(model)
+    by_module.update({copy: by_module[x] for copy, x in copies.items() if x in by_module})
 
 
 def _recorded_modules(model: nn.Module) -> dict[str, Routed]:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from ..._blocks import opened
 from ..._frames import never_a_start
-from ..._torch import in_backward, in_function_forward, never_compiled, unwrap
+from ..._peft import active_module
+from ..._torch import in_backward, in_function_forward, never_compiled
 from ...errors import FlowError, count_of
 from ..choice import Routing, real_rows
 from ..streams import describe_rows, row_shape, tensors_in
@@ -131,7 +132,7 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, curre
     if recorded.weight is None:
         return routing
     return dataclasses.replace(
-        routing, weight=_weights(tape, unwrap(switch.deciding_part()), current, routing)
+        routing, weight=_weights(tape, active_module(switch.deciding_part()), current, routing)
     )
 
 

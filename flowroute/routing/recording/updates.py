@@ -1,5 +1,6 @@
 """`update_routers`: moving the routers by the load that they got."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..._torch import unwrap
+from ..._peft import active_module
 from ...errors import FlowError
 from ..ranks import ProcessGroups, Ranks, holders_of, is_distributed, process_group, sum_over_ranks
 from ..routed import Routed
@@ -25,8 +26,8 @@ class Loads:
 
     def add(self, switches: list[tuple[Routed, Stats]]) -> None:
         for switch, stats in switches:
-            router = unwrap(switch.deciding_part())
-            if stats.is_stepwise or not _follows_load(router):
+            router = active_module(switch.deciding_part())
+            if stats.is_stepwise or not _follows_load(router, switch.deciding_part()):
                 continue
             path, _ = self._routers.setdefault(id(router), (stats.path, router))
             if trained := stats.training_calls():
@@ -49,12 +50,22 @@ class Loads:
                     router.update_from_load(loads[path].long())
 
 
-def _follows_load(router: Any) -> bool:
+def _follows_load(router: Any, wrapper: Any) -> bool:
     """A router with parameters that are all frozen stays as it is, its bias too."""
     if not hasattr(router, "update_from_load") or not traits_of(router).follows_load():
         return False
     parameters = list(router.parameters()) if isinstance(router, nn.Module) else []
-    return not parameters or any(parameter.requires_grad for parameter in parameters)
+    if not parameters or any(parameter.requires_grad for parameter in parameters):
+        return True
+    has_adapter = any(parameter.requires_grad for parameter in wrapper.parameters())
+    if not has_adapter or not traits_of(router).follows_load_under_adapter():
+        return False
+    warnings.warn(
+        "The bias of a router under LoRA moves, but is not saved with the adapter. Save the merged "
+        "model, or list the router in `modules_to_save` instead.",
+        stacklevel=1,
+    )
+    return True
 
 
 def update_routers(
