@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from .._callables import require_callable
+from .._peft import active_copy
 from .._torch import children_of, shallow_copy
 from ..errors import FlowError, kind_of, suggest
 from .branches import HasBranches, branch_container
@@ -57,7 +58,7 @@ def _changed(switch: Any, branches: Any, removed: int | None, router: Any) -> nn
     change = BranchChange(switch.branch_keys(), removed)
     if router is not None:
         require_callable(router, "The router")
-    elif hasattr(switch.router, "for_branches"):
+    elif hasattr(switch.router, "for_branches") and active_copy(switch.router) is switch.router:
         router = switch.router.for_branches(change)
     elif isinstance(switch.router, nn.Module):
         raise cannot_follow(switch.router)
