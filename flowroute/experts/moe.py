@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import may_work_in_place
-from .._torch import unwrap
+from .._peft import active_module
+from .._torch import autocast_dtype, first_dtype
 from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
 from ..routing import keywords
@@ -17,6 +18,7 @@ from ..routing.routed import Keywords, call_part
 from ..routing.switch import Switch
 from .activations import Backend, Unary
 from .grouped import GroupedMLP, require_float
+from .run import NARROW
 
 
 class MoE(Switch):
@@ -64,7 +66,7 @@ class MoE(Switch):
                 f"{next(iter(router_options))!r} is an option of the default router, but `router` "
                 "was given. Set it on that router."
             )
-        elif k is not None and getattr(unwrap(router), "k", None) != k:
+        elif k is not None and getattr(active_module(router), "k", None) != k:
             raise FlowError(
                 f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k "
                 "on that router, and leave it out here."
@@ -90,6 +92,8 @@ class MoE(Switch):
             stream = stream.masked_fill(~real[..., None], 0)
         elif may_work_in_place(self.shared):
             stream = stream.clone()
+        if stream.dtype == torch.float32 and first_dtype(self._child("branches")) in NARROW:
+            stream = _narrowed(stream, self.branches, self.shared)
         shared = call_part(self.shared, "`shared`", stream, kwargs, n_rows)
         if not isinstance(shared, Tensor) or shared.shape != out.shape:
             raise FlowError(
@@ -97,3 +101,10 @@ class MoE(Switch):
                 f"{tuple(out.shape)}."
             )
         return out + (shared if real is None else shared.masked_fill(~real[..., None], 0))
+
+
+def _narrowed(stream: Tensor, experts: nn.Module, shared: nn.Module) -> Tensor:
+    """A shared expert of the routed experts' type gets a float32 input as they do."""
+    dtype = first_dtype(experts)
+    is_alike = first_dtype(shared) == dtype and autocast_dtype(stream.device.type) is None
+    return stream.to(dtype) if is_alike else stream

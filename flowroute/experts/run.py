@@ -26,10 +26,13 @@ from .activations import Activation
 from .plain import Weights
 
 Path = Callable[[Tensor, Slots, Weights, Activation], Tensor]
+NARROW = (torch.bfloat16, torch.float16)  # experts of these types take float32 too
 
 
 def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     """[*rows, dim] -> [*rows, dim]: for each row, the weighted sum of its experts' outputs."""
+    if x.dtype != weights.up.dtype and autocast_dtype(x.device.type) is None:
+        return run_experts(x.to(weights.up.dtype), slots, weights, activation).to(x.dtype)
     flat = x if x.ndim == 2 else x.reshape(math.prod(slots.row_shape), x.shape[-1])
     path = _pick_path(flat, slots, weights, activation)
     if path is plain.run or autocast_dtype(x.device.type) is None:
@@ -99,7 +102,7 @@ def _is_like(field: object, index: Tensor) -> bool:
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
-    """The type that the experts compute in, and return. Autocast leaves float64 alone."""
+    """The type that the experts return. Autocast leaves float64 alone."""
     return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
 
 
@@ -111,6 +114,7 @@ def check_input(x: object, up: Tensor) -> None:
         raise FlowError(f"The experts got {found}. Pass a tensor of shape [*rows, {dim}].")
     cast = x.dtype != up.dtype and torch.float64 not in (x.dtype, up.dtype)
     cast = cast and x.is_floating_point() and autocast_dtype(x.device.type) is not None
+    cast = cast or (x.dtype == torch.float32 and up.dtype in NARROW)
     if x.device != up.device or (x.dtype != up.dtype and not cast):
         raise FlowError(
             f"The experts are {up.dtype} on {up.device}, but their input is {x.dtype} on "

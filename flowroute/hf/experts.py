@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations import moe as transformers_moe
 
 from .._frames import refuse_jit_trace
+from .._torch import autocast_dtype
 from ..errors import FlowError, require_one_of
 from ..experts import activations
 from ..experts.activations import BACKENDS, Activation, Backend
@@ -51,9 +52,17 @@ def _experts_forward(
     activation = activations.on_backend(_activation(experts), backend)
     if has_norm:
         activation = activation._replace(post_norm=experts._apply_post_expert_norm)
-    check_input(hidden_states, weights.up)
-    slots = slots_of(hidden_states, top_k_index, top_k_weights, keep, len(weights.up))
-    return run_experts(hidden_states, slots, weights, activation).to(hidden_states.dtype)
+    x = hidden_states
+    if x.dtype != weights.up.dtype and _is_cast_by_hand(x, weights.up):
+        x = x.to(weights.up.dtype)  # as their grouped_mm does
+    check_input(x, weights.up)
+    slots = slots_of(x, top_k_index, top_k_weights, keep, len(weights.up))
+    return run_experts(x, slots, weights, activation).to(hidden_states.dtype)
+
+
+def _is_cast_by_hand(x: Tensor, up: Tensor) -> bool:
+    are_floats = x.is_floating_point() and up.is_floating_point()
+    return are_floats and autocast_dtype(x.device.type) is None
 
 
 def weights_of(experts: Any) -> Weights:
