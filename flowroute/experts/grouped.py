@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._frames import compiled_by_structure, refuse_jit_trace
 from .._initial import like_linear_
+from .._missing import ResetsMissing
 from .._torch import is_dtensor
 from ..errors import FlowError, require_size
 from ..routing.branches import StackedBranches
@@ -17,7 +18,7 @@ from .plain import Weights
 from .run import check_input, run_experts, slots_of
 
 
-class GroupedMLP(StackedBranches):
+class GroupedMLP(StackedBranches, ResetsMissing):
     """`n_experts` MLPs in stacked weights. Pass it to a `Switch` as all of its branches.
 
     A gated expert computes `down(activation(gate(x)) * up(x))`. With `gated=False` it computes

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
+from .._missing import RestoresMissing
 from ..errors import FlowError
 from ..graph.wiring import Wiring
 from .codegen import Program
@@ -34,7 +33,7 @@ class EditLock:
         return EditLock, ()
 
 
-class FlowBase(nn.Module):
+class FlowBase(RestoresMissing):
     """The state of a `Flow`, which is the only subclass."""
 
     _graph: Wiring

@@ -8,11 +8,13 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from .._accelerate import HOOK, fetched
+from .._missing import RestoresMissing
 from .._torch import pytree
 from ..errors import FlowError, kind_of
 
 
-class Container(nn.Module):
+class Container(RestoresMissing):
     """Stands for a tuple, list or dict with tensors. Its buffers are named after their places."""
 
     _is_blank = False  # its tensors have been on the meta device, and were not loaded since
@@ -35,7 +37,7 @@ class Container(nn.Module):
     def value(self) -> Any:
         leaves, structure = pytree.tree_flatten(self._shell)
         for number, name in self._names.items():
-            leaves[number] = getattr(self, name)
+            leaves[number] = fetched(self, name) if HOOK in self.__dict__ else getattr(self, name)
         return pytree.tree_unflatten(leaves, structure)
 
     def __getattr__(self, name: str) -> Any:
@@ -92,7 +94,7 @@ def reassigned(value: Any, name: str) -> Any:
 
 def value_of(holder: Any, name: str) -> Any:
     """What a node gets of this member."""
-    member = getattr(holder, name)
+    member = fetched(holder, name) if HOOK in holder.__dict__ else getattr(holder, name)
     return member.value() if type(member) is Container else member
 
 

@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._missing import MARK, RestoresMissing
 from .._torch import TABLES, children_of, is_persistent, shallow_copy
 from ..errors import FlowError
 
 MISSING: Any = object()
-_ALWAYS_LIVE = frozenset(dir(nn.Module()))
+_ALWAYS_LIVE = frozenset([*dir(nn.Module()), MARK])
 
 
-class Scope(nn.Module):
+class Scope(RestoresMissing):
     """Stands where a traced model had a module, and holds its members. Its calls became nodes."""
 
     def __getitem__(self, key: int | str) -> nn.Module:

@@ -6,11 +6,14 @@ share that is wanted, so a row's fate depends on that row alone.
 """
 
 import math
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from .._accelerate import HOOK, as_forward
+from .._missing import MARK, ResetsMissing
 from .._torch import assert_on_device, in_backward, is_fake, is_func_transformed, shallow_copy
 from ..errors import FlowError
 from ..routing.router_traits import BranchChange
@@ -31,7 +34,7 @@ _NO_RULE = (
 )
 
 
-class Cutoffs(Float32Buffers):
+class Cutoffs(Float32Buffers, ResetsMissing):
     """`quantiles` [n_scores, shares] falls along the shares. `n_batches` have gone into it."""
 
     quantiles: Tensor
@@ -63,6 +66,8 @@ class Cutoffs(Float32Buffers):
             return
         if not torch.compiler.is_compiling() and in_backward():  # a checkpoint repeats the call
             return
+        if self.quantiles.dtype != torch.float32:
+            self._widen_buffers()
         scores = scores.detach().float().reshape(-1, self.quantiles.shape[0])
         real = scores.isfinite().all(-1)  # a step that overflowed must leave no trace
         real = real if valid is None else real & valid.reshape(-1)
@@ -81,9 +86,10 @@ class Cutoffs(Float32Buffers):
         log_odds = max(-_MOST_LOG_ODDS, min(math.log(share / (1 - share)), _MOST_LOG_ODDS))
         place = (log_odds / _MOST_LOG_ODDS + 1) / 2 * (_N_QUANTILES - 1)
         below = min(int(place), _N_QUANTILES - 2)
-        cutoff = self.quantiles[:, below].lerp(self.quantiles[:, below + 1], place - below)
+        quantiles = self.quantiles.float()  # a loader may have cast them
+        cutoff = quantiles[:, below].lerp(quantiles[:, below + 1], place - below)
         # A frequent token's score may be the cutoff itself, and rounding must not decide for it.
-        cutoff = cutoff - _MARGIN * self.quantiles.abs().amax(1)
+        cutoff = cutoff - _MARGIN * quantiles.abs().amax(1)
         return ~(scores < cutoff)  # NaN runs, so that it shows in the output
 
     def _require_learned(self) -> None:
@@ -100,6 +106,9 @@ class Cutoffs(Float32Buffers):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        self.note_loaded()
+
+    def note_loaded(self) -> None:
         self._is_in_doubt = not self.n_batches.is_meta and bool(self.n_batches == _NEVER_LEARNED)
 
     def for_branches(self, change: BranchChange) -> Self:
@@ -133,16 +142,30 @@ class ComparesRows(LinearScorer):
 
     def _by_cutoffs(self, scores: Tensor, valid: Tensor | None, share: float) -> Tensor | None:
         """Which of `scores` [*rows, n_branches] are chosen, or None if rows are to be compared."""
+        cutoffs = self.cutoffs
+        learn, passed = cutoffs.learn, cutoffs.passed
+        if HOOK in cutoffs.__dict__:  # its buffers may be offloaded
+            learn, passed = (
+                partial(as_forward, cutoffs, learn),
+                partial(as_forward, cutoffs, passed),
+            )
         if self.training:
-            self.cutoffs.learn(scores, valid)
+            learn(scores, valid)
         if self._compares():
             return None
-        chosen = self.cutoffs.passed(scores, share)
+        chosen = passed(scores, share)
         return chosen if valid is None else chosen & valid[..., None]
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.cutoffs.reset_parameters()
+
+    def _fill_missing(self, missing: dict[str, Tensor]) -> None:
+        super()._fill_missing(missing)
+        cutoffs = self.cutoffs
+        if hasattr(self.weight, MARK) and not hasattr(cutoffs.quantiles, MARK):
+            cutoffs.forget()  # as `load_state_dict` does: new cutoffs don't fit a trained weight
+        cutoffs.note_loaded()
 
     def for_branches(self, change: BranchChange) -> Self:
         router = super().for_branches(change)

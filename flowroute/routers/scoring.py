@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._initial import like_linear_
+from .._missing import ResetsMissing
 from .._torch import (
     is_dtensor,
     is_func_transformed,
@@ -50,11 +51,17 @@ class Float32Buffers(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        for name, buffer in self._float_buffers().items():  # assign=True takes the stored type
-            setattr(self, name, buffer.float())
+        self._widen_buffers()  # assign=True takes the stored type
+
+    def _widen_buffers(self) -> None:
+        """Call it before a step: accelerate's loaders cast buffers without telling the module."""
+        for name, buffer in self._float_buffers().items():
+            if buffer.dtype != torch.float32:
+                with torch.inference_mode(False):  # or no later step could change it
+                    setattr(self, name, buffer.float())
 
 
-class LinearScorer(nn.Module, RouterTraits):
+class LinearScorer(ResetsMissing, RouterTraits):
     """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
 
     _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `for_branches` resizes

@@ -233,6 +233,13 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         """Raise the bias of the branches below the mean load, and lower that of those above it."""
         self.note_applied("bias_rate")
         if self.balance_bias is not None and self.bias_rate:
+            if self.balance_bias.is_meta and not load.is_meta:
+                raise FlowError(
+                    "The router's balance_bias is on the meta device, where it can't move. If the "
+                    "model is offloaded, pass offload_buffers=False."
+                )
+            if self.balance_bias.dtype != torch.float32:
+                self._widen_buffers()
             direction = (load.sum() - load * self.n_branches).sign()
             self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
 
