@@ -118,7 +118,9 @@ def run(args: argparse.Namespace, output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--where", default="layers.2", help="upcycle the MLPs with this in their path")
+    parser.add_argument(
+        "--where", default="layers.2", help="upcycle the MLPs with this in their path"
+    )
     parser.add_argument("--experts", type=int, default=8)
     parser.add_argument("--k", type=int, default=2, help="experts per token")
     parser.add_argument("--keep", type=int, help="experts after pruning; by default three in four")

@@ -1,5 +1,6 @@
 """flowroute's experts inside `transformers` models, and their blocks as a `MoE`.
 
+>>> import torch
 >>> from transformers import MixtralConfig, MixtralForCausalLM
 >>> config = MixtralConfig(vocab_size=9, hidden_size=32, intermediate_size=8, num_hidden_layers=1)
 >>> model = MixtralForCausalLM(config)

@@ -4,7 +4,7 @@ import torch
 import transformers
 from torch import nn
 
-from flowroute import Switch, patterns
+from flowroute import Switch, hf, patterns
 
 SMALL = {
     "vocab_size": 32,
@@ -87,3 +87,14 @@ def upcycled(family, n_experts=4, config=None, **options):
     model = two_layers(family, **config or {})
     assert patterns.upcycle(model, n_experts, **options)
     return shaken(model)
+
+
+def language_model(source):
+    """`source` is "upcycle" or "from_block"."""
+    if source == "upcycle":
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+        assert patterns.upcycle(model, 4, k=2) == 1
+    else:
+        model = tiny("mixtral")
+        model.model.layers[0].mlp = hf.from_block(model.model.layers[0].mlp)
+    return model

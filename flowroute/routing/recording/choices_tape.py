@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..._torch import unwrap
+from ..._peft import active_module
 from ...errors import FlowError, count_of, kind_of, suggest
 from ..choice import Routing, read_slots, real_rows, whole_batch_choice
 from ..routed import Routed
@@ -161,7 +161,7 @@ class ChoicesTape(Tape):
         )
         if current.weight is None:
             return routing
-        router, is_empty = unwrap(switch.deciding_part()), is_given & (codes == EMPTY)
+        router, is_empty = active_module(switch.deciding_part()), is_given & (codes == EMPTY)
         weight = weights_for(self.path, router, current, routing)
         if is_empty.any():  # they stand for branch 0, so see whether another would do as well
             index = routing.index.masked_fill(is_empty, len(switch.branch_keys()) - 1)
@@ -210,7 +210,7 @@ def _checked(given: Any, path: str, module: Routed) -> Tensor:
             f"{name} hold {given[tuple(place)].item()} at {place}. Pass numbers from {first} to "
             f"{n - 1}, or -1 in a signed type to leave a row to its router."
         )
-    router = unwrap(module.deciding_part())
+    router = active_module(module.deciding_part())
     if isinstance(router, RouterTraits) and hasattr(router, "weigh"):  # a user's own may repeat
         branches = torch.where(codes < EMPTY, toggle_dropped(codes), codes).sort(-1).values
         repeats = ((branches[..., 1:] == branches[..., :-1]) & (branches[..., 1:] >= 0)).any(-1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._blocks import opened
 from ..._paths import modules_by_path
+from ..._peft import inactive_copies
 from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
 from ..ranks import Ranks, process_group
 from ..routed import Routed
@@ -124,6 +125,7 @@ def record(
     """
     modules = _recorded_modules(model)
     log = CallLog(modules.values(), states)
+    _share_with_copies(log.calls, model)
     masks, nesting = masks_by_module(model, valid), Nesting(modules, log)
     stats = []
     for path, module in modules.items():
@@ -172,8 +174,15 @@ def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Itera
             f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave, or a dict "
             "{path: integer tensor} such as its `choices()`."
         )
+    _share_with_copies(tapes, model)
     with playing(tapes):
         yield
+
+
+def _share_with_copies(by_module: dict[nn.Module, Any], model: nn.Module) -> None:
+    """The adapter may change inside the block, and peft then calls another copy of a switch."""
+    copies = inactive_copies(model)
+    by_module.update({copy: by_module[x] for copy, x in copies.items() if x in by_module})
 
 
 def _recorded_modules(model: nn.Module) -> dict[str, Routed]:
