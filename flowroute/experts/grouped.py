@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._frames import compiled_by_structure, refuse_jit_trace
 from .._initial import like_linear_
-from .._torch import is_dtensor
+from .._torch import is_dtensor, is_fsdp_managed, shallow_copy
 from ..errors import FlowError, require_size
 from ..routing.branches import StackedBranches
 from . import activations, mlps
@@ -114,6 +114,27 @@ class GroupedMLP(StackedBranches):
                 "ordinary model first."
             )
         return mlps.unstack(self._weights(), self.activation, self.gated)
+
+    def require_resizable(self) -> None:
+        stacks = stacks_of(self)
+        if is_sharded(self) or is_fsdp_managed(self) or any(map(is_dtensor, stacks.values())):
+            raise FlowError("Its experts are sharded. Remove experts before you shard the model.")
+        own = dict([*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)])
+        if own.keys() != stacks.keys() or any(type(x) is not nn.Parameter for x in own.values()):
+            raise FlowError(
+                "Its experts have other tensors than their plain stacked weights. Merge or remove "
+                "any adapter, parametrization or quantization first."
+            )
+
+    def only(self, numbers: list[int]) -> Self:
+        self.require_resizable()
+        experts = shallow_copy(self)
+        experts.n_experts = len(numbers)
+        for name, stack in stacks_of(self).items():
+            setattr(experts, name, nn.Parameter(stack.detach()[numbers], stack.requires_grad))
+        if self._branch_names is not None:
+            experts.name_branches(self._branch_names[number] for number in numbers)
+        return experts
 
     def _activation(self) -> Activation:
         return activations.on_backend(activations.build(self.activation, self.gated), self.backend)

@@ -250,7 +250,8 @@ class Editor:
     def remove_branch(self, node: str, branch: int | str, *, router: Layer | None = None) -> None:
         """Remove a branch of a switch or gate, by number or name. The others keep their keys.
 
-        A learned router loses that row of weights. If the router can't adapt, pass a new `router`.
+        A learned router loses that row of weights, and so do stacked experts. If the router can't
+        adapt, pass a new `router`.
         """
         self._change_branches(node, router, lambda old: without_branch(old, branch, router))
 

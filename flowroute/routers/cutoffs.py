@@ -106,7 +106,7 @@ class Cutoffs(Float32Buffers):
         """A new branch starts with the mean of the others' cutoffs."""
         copy = shallow_copy(self)
         copy.quantiles, copy.n_batches = resized(self.quantiles, change), self.n_batches.clone()
-        if change.removed is None:
+        if not change.removed:
             copy.quantiles[-1] = self.quantiles.mean(0)
         return copy
 

@@ -96,9 +96,9 @@ class LinearScorer(nn.Module, RouterTraits):
                 f"can't follow. {PASS_A_ROUTER}"
             )
         router = shallow_copy(self)
-        router.n_branches += 1 if change.removed is None else -1
+        router.n_branches += -len(change.removed) if change.removed else 1
         weight = resized(self.weight.detach(), change)
-        if change.removed is None:
+        if not change.removed:
             like_linear_(weight[-1], self.dim)
         router.weight = nn.Parameter(weight, self.weight.requires_grad)
         router._check_k(getattr(router, "k", 1))
@@ -137,10 +137,10 @@ def is_plain(router: nn.Module, known: tuple[str, ...]) -> bool:
 
 
 def resized(rows: Tensor, change: BranchChange) -> Tensor:
-    """[n_branches, ...] without the row of a removed branch, or with zeros for a new one."""
-    if change.removed is None:
+    """[n_branches, ...] without the rows of removed branches, or with zeros for a new one."""
+    if not change.removed:
         return torch.cat([rows, torch.zeros_like(rows[:1])])
-    return torch.cat([rows[: change.removed], rows[change.removed + 1 :]])
+    return rows[change.kept()]
 
 
 def checked_mask(

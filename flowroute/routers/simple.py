@@ -39,14 +39,12 @@ class FixedRouter(nn.Module, RouterTraits):
         return self.index
 
     def for_branches(self, change: BranchChange) -> "FixedRouter":
-        if change.removed is None:
-            return self
-        if self.index in (change.removed, change.keys[change.removed]):
+        if any(self.index in (number, change.keys[number]) for number in change.removed):
             raise FlowError(f"Its FixedRouter chooses that branch. {PASS_A_ROUTER}")
-        if isinstance(self.index, str) or self.index < change.removed:
+        if isinstance(self.index, str) or all(self.index < number for number in change.removed):
             return self
         moved = shallow_copy(self)
-        moved.index = self.index - 1
+        moved.index = self.index - sum(number < self.index for number in change.removed)
         return moved
 
     def extra_repr(self) -> str:

@@ -237,9 +237,15 @@ class TopKRouter(LearnedRouter, Float32Buffers):
             self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
 
     def for_branches(self, change: BranchChange) -> Self:
-        if self.n_groups > 1:
+        groups = [number * self.n_groups // self.n_branches for number in change.removed]
+        is_even = bool(groups) and len({groups.count(x) for x in range(self.n_groups)}) == 1
+        if self.n_groups > 1 and not is_even:
             raise FlowError(f"Its router's groups would no longer be equal. {PASS_A_ROUTER}")
         router = super().for_branches(change)
+        if self.n_groups > 1:
+            router._groups(self.n_groups, self.k_groups, self.group_best)
+        else:  # the one group is always chosen, whatever its score
+            router.group_best = min(self.group_best, router.n_branches)
         if self.balance_bias is not None:
             router.balance_bias = resized(self.balance_bias, change)
         return router

@@ -146,7 +146,7 @@ class ThresholdRouter(LearnedRouter):
 
     def for_branches(self, change: BranchChange) -> Self:
         router = super().for_branches(change)
-        if self.max_k == self.n_branches:  # no limit, then as now
+        if self.max_k == self.n_branches or self.max_k > router.n_branches:  # so no limit
             router.max_k = router.n_branches
         return router
 

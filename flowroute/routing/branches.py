@@ -33,6 +33,14 @@ class StackedBranches(nn.Module):
         """Keep the names that the branches had in a dict, for routers, records and pictures."""
         self._branch_names = tuple(names)
 
+    def require_resizable(self) -> None:
+        """Refuse if `only` would not work."""
+        raise FlowError(f"Its {type(self).__name__} can't lose a branch. Use a GroupedMLP.")
+
+    def only(self, numbers: list[int]) -> "StackedBranches":
+        """A copy with these branches alone, and the same hooks. This module stays as it is."""
+        raise NotImplementedError
+
     def __len__(self) -> int:
         raise NotImplementedError
 

@@ -7,26 +7,32 @@ from torch import nn
 from .._callables import require_callable
 from .._torch import children_of, shallow_copy
 from ..errors import FlowError, kind_of, suggest
-from .branches import HasBranches, branch_container
+from .branches import HasBranches, StackedBranches, branch_container
 from .choice import Key
 from .router_traits import BranchChange, cannot_follow
 
 
 def with_branch(switch: Any, branch: nn.Module, name: str | None, router: Any) -> nn.Module:
     """A copy of the switch with one more branch. It shares the other branches and the hooks."""
-    children = _branches_of(switch)
+    _require_branches(switch)
+    if not is_listed(switch):
+        raise FlowError(
+            "Its experts are stacked, and a stack can't hold a module. Replace it with a Switch "
+            "over experts.to_modules(), add the branch, and stack them again with group_branches."
+        )
+    children = children_of(switch.branches)
     if isinstance(switch.branches, nn.ModuleList):
         if name is not None:
             raise FlowError("Its branches are a list, and have no names. Leave out `name`.")
-        return _changed(switch, [*children.values(), branch], None, router)
+        return _changed(switch, [*children.values(), branch], (), router)
     if name is None or (isinstance(name, str) and name in children):
         raise FlowError(f"Its branches are named {list(children)}. Pass a new `name`.")
-    return _changed(switch, {**children, name: branch}, None, router)
+    return _changed(switch, {**children, name: branch}, (), router)
 
 
 def without_branch(switch: Any, branch: Key, router: Any) -> nn.Module:
-    children = _branches_of(switch)
-    names = list(children)
+    _require_branches(switch)
+    names = [str(key) for key in switch.branch_keys()]
     if isinstance(branch, str) and branch in names:
         number = names.index(branch)
     elif type(branch) is int and 0 <= branch < len(names):
@@ -34,24 +40,41 @@ def without_branch(switch: Any, branch: Key, router: Any) -> nn.Module:
     else:
         remedy = suggest(branch, names) if isinstance(branch, str) else "Count from 0."
         raise FlowError(f"There is no branch {branch!r} among its {len(names)}. {remedy}")
-    kept = {name: child for name, child in children.items() if name != names[number]}
+    if not is_listed(switch):
+        experts = resizable_stack(switch)
+        if "forward" in vars(experts):  # a copy would go on calling the original
+            raise FlowError(
+                "The `forward` of its experts has been replaced, as accelerate's hooks do. Remove "
+                "those first."
+            )
+        others = [other for other in range(len(names)) if other != number]
+        return _changed(switch, experts.only(others), (number,), router)
+    kept = {name: x for name, x in children_of(switch.branches).items() if name != names[number]}
     # A list with a gap would renumber its keys, so it becomes a dict with the numbers as names.
     is_list = isinstance(switch.branches, nn.ModuleList) and number == len(kept)
-    return _changed(switch, list(kept.values()) if is_list else kept, number, router)
+    return _changed(switch, list(kept.values()) if is_list else kept, (number,), router)
 
 
-def _branches_of(switch: nn.Module) -> dict[str, nn.Module]:
+def is_listed(switch: HasBranches) -> bool:
+    """Whether each branch is a module of its own."""
+    return isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict))
+
+
+def resizable_stack(switch: HasBranches) -> StackedBranches:
+    if not isinstance(switch.branches, StackedBranches):
+        raise FlowError(
+            f"Its experts are wrapped in {kind_of(switch.branches)}. Merge or remove that first."
+        )
+    switch.branches.require_resizable()
+    return switch.branches
+
+
+def _require_branches(switch: nn.Module) -> None:
     if not isinstance(switch, HasBranches):
         raise FlowError(f"It is {kind_of(switch)}, which has no branches. Name a switch or a gate.")
-    if not isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict)):
-        raise FlowError(
-            "Its experts are stacked. Replace it with a Switch over experts.to_modules(), whose "
-            "branches can change."
-        )
-    return children_of(switch.branches)
 
 
-def _changed(switch: Any, branches: Any, removed: int | None, router: Any) -> nn.Module:
+def _changed(switch: Any, branches: Any, removed: tuple[int, ...], router: Any) -> nn.Module:
     container = branch_container(branches)
     container.training = switch.branches.training
     change = BranchChange(switch.branch_keys(), removed)

@@ -18,16 +18,19 @@ PASS_A_ROUTER = "Pass one for the new branches as `router=`."
 
 
 class BranchChange(NamedTuple):
-    """One branch is added to a switch, or removed from it."""
+    """One branch is added to a switch, or some are removed from it."""
 
     keys: list[Key]  # of the branches before
-    removed: int | None  # the number of the one that goes, or None if one is added last
+    removed: tuple[int, ...]  # the numbers of those that go. With none, one is added last.
+
+    def kept(self) -> list[int]:
+        return [number for number in range(len(self.keys)) if number not in self.removed]
 
     def keep_numbers(self) -> None:
         """For a router whose numbers come from somewhere that we can't change."""
-        if self.removed is not None and self.removed < len(self.keys) - 1:
+        if self.removed and min(self.removed) < max(self.kept()):
             raise FlowError(
-                f"The branches after {self.keys[self.removed]!r} would move up by one, and the "
+                f"The branches after {self.keys[min(self.removed)]!r} would move up, and the "
                 f"router's numbers would not. {PASS_A_ROUTER} If it chooses by name, that may be "
                 "the same one."
             )

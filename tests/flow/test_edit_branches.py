@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from flowroute import FlowBuilder, FlowError, MixtureOfDepths, MoE, Switch, record
+from flowroute import FlowBuilder, FlowError, GroupedMLP, MixtureOfDepths, MoE, Switch, record
 from flowroute.routers import (
     ArgmaxRouter,
     FixedRouter,
@@ -49,6 +49,32 @@ def test_removing_a_middle_branch_keeps_the_keys_and_the_other_rows_routes():
     assert_close(flow(x)[stays], before[stays])
 
 
+def test_stacked_experts_lose_one_as_a_list_of_them_does_and_the_old_layer_is_untouched():
+    old, x, calls = MoE(4, 6, 4, bias=True, bias_rate=0), torch.randn(50, 4), []
+    old.branches.down_proj.requires_grad_(False)
+    old.branches.register_forward_hook(lambda *_: calls.append(1))
+    flows, before = [around(old), around(Switch(old.router, old.branches.to_modules()))], old(x)
+    for flow in flows:
+        with flow.edit() as g:
+            g.remove_branch("s", 1)
+    calls.clear()
+    assert_close(flows[0](x), flows[1](x))
+    assert (calls, flows[0].s.branches.down_proj.requires_grad) == ([1], False)
+    MoE(4, 6, 3, bias=True, bias_rate=0).load_state_dict(flows[0].s.state_dict())
+    assert old(x).equal(before)
+
+
+def test_stacked_experts_with_names_lose_one_by_name():
+    experts, x = GroupedMLP(4, 6, 3), torch.randn(5, 4)
+    experts.name_branches("abc")
+    flow = around(Switch(FixedRouter("c"), experts))
+    before = flow(x)
+    with flow.edit() as g:
+        g.remove_branch("s", "a")
+    assert flow.s.branch_keys() == ["b", "c"]
+    assert_close(flow(x), before)
+
+
 def test_a_fixed_router_follows_its_branch():
     flow = around(Switch(FixedRouter(2), [abs, abs, torch.neg]))
     with flow.edit() as g:
@@ -84,6 +110,9 @@ def add(g):
     [
         (nn.ReLU(), add, "has no branches"),
         (MoE(4, 4, 2), add, "to_modules"),
+        (MoE(4, 4, 2, k=1), lambda g: g.remove_branch("s", 1), "at least two"),
+        (MoE(4, 4, 3, k=3), lambda g: g.remove_branch("s", 1), "k is 3"),
+        (MoE(4, 4, 4, n_groups=2, k_groups=1), lambda g: g.remove_branch("s", 1), "groups"),
         (Switch(HashRouter(2), linears(2)), add, "HashRouter can't follow.*`router=`"),
         (Switch(ArgmaxRouter(nn.Linear(4, 2)), linears(2)), add, "ArgmaxRouter can't follow"),
         (Switch(TopKRouter(4, 4, n_groups=2, k_groups=1), linears(4)), add, "groups"),
