@@ -5,6 +5,7 @@ from .folding import fold_batch_norm, remove_fixed_switches, remove_identities
 from .grouping import group_branches
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import find
+from .pruning import prune_experts
 from .rewriting import rewrite
 from .upcycling import upcycle
 
@@ -17,6 +18,7 @@ __all__ = [
     "group_branches",
     "op",
     "optional",
+    "prune_experts",
     "remove_fixed_switches",
     "remove_identities",
     "repeat",
