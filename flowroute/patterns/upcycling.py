@@ -1,28 +1,26 @@
 """`upcycle`. It finds an MLP in a graph, as a module of its own, or among a module's layers."""
 
-import copy
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._paths import below
-from ..errors import FlowError, kind_of, require_options, require_size
-from ..experts.moe import MoE
+from ..errors import FlowError, kind_of, locate
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..flow.members import holder_of, member_at
 from ..flow.tracing.convert import must_stay_whole
-from ..routers import TopKRouter
 from ..routers.learned import LearnedRouter
 from ..routing.routed import Routed
 from ..routing.switch import Switch
 from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
-from .grouping import stacked
 from .matches import Match
+from .mixtures import Recipe
 from .mlp_modules import as_dense, linear_layers, mlp_widths, only_input, row_wise_width, split_mlps
 from .owners import REACHED, Owners
 from .probing import turn_off_fused_path, widths_of
@@ -45,9 +43,12 @@ _NESTED = (
 def upcycle(
     flow: nn.Module,
     n_experts: int,
-    k: int = 2,
+    k: int | None = None,
     *,
     where: Callable[[str], bool] | None = None,
+    router: Callable[[int, int], Any] | None = None,
+    shared: int = 0,
+    split: int = 1,
     example: Any = None,
     **router_options: Any,
 ) -> int:
@@ -58,28 +59,29 @@ def upcycle(
     that was left as it is, and says why.
 
     Args:
-        n_experts, k, router_options: For each new `TopKRouter`.
+        n_experts: How many copies of each MLP to make.
+        k: How many copies the default router picks for each row. By default 2.
         where: Gets the path of an MLP's first linear layer, and says whether to upcycle that MLP.
+        router: Makes each router, in place of the default, from the width and the number of
+            experts. A router whose weights for a row don't sum to 1 is refused.
+        shared: How many shared experts to add, as for `MoE`. Their output starts at zero.
+        split: Cut each copy into this many narrower experts. There are then `n_experts * split`
+            experts, and the default router picks `k * split`.
         example: As for `rewrite`. The outputs are compared with dropout turned off, since each
             expert draws a mask of its own.
+        **router_options: Further options of the default `TopKRouter`.
 
     >>> model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
     >>> upcycle(model, n_experts=4, k=2), type(model[0]).__name__
     (1, 'MoE')
     """
-    require_options(router_options, TopKRouter)
-    require_size(n_experts, "n_experts", at_least=2)
+    recipe = Recipe(n_experts, k, router, shared, split, router_options)
     if where is not None and not callable(where):
         raise FlowError(f"`where` is {kind_of(where)}. Pass a function from a path to a bool.")
-    # A lone weight of p / p.detach() is 1, and still has a gradient.
-    options: dict[str, Any] = {"normalize": "detach" if k == 1 else True} | router_options
-    on_meta: dict[str, Any] = options | {"device": "meta"}
-    TopKRouter(1, n_experts, k, **on_meta)  # refuse bad ones at once
     with Rewrite(
         flow, example, trace=_may_hold_an_mlp, trusted="transformers", dropout=False
     ) as rewrite:
-        mixture = functools.partial(_mixture, n_experts, k, options)
-        upcycler = _Upcycler(rewrite, mixture, where or (lambda path: True))
+        upcycler = _Upcycler(rewrite, recipe.mixture, where or (lambda path: True))
         rewrite.remedy = (
             "Leave out router options that drop or scale rows, or some MLPs by `where`."
         )
@@ -93,23 +95,6 @@ def upcycle(
             stacklevel=2,
         )
     return rewrite.count
-
-
-def _mixture(
-    n_experts: int, k: int, options: dict[str, Any], mlp: nn.Module, width: int | None = None
-) -> Switch:
-    """Without a `width`, `mlp` is an ordinary MLP of ours, whose copies may be stacked."""
-    weight = next(next(x for x in mlp.modules() if widths_of(x)).parameters())
-    place: dict[str, Any] = {"device": weight.device, "dtype": weight.dtype}
-    router = TopKRouter(width or weight.shape[1], n_experts, k, **place | options)
-    experts = stacked([mlp] * n_experts) if width is None else None
-    if experts is None:  # it changes the width, say, or has a dropout inside
-        layer = Switch(router, [copy.deepcopy(mlp) for _ in range(n_experts)], row_dims=-1)
-    else:
-        layer = MoE(experts.dim, experts.hidden, n_experts, router=router, device="meta")
-        layer.branches = experts.train(mlp.training)
-    layer.training = layer.branches.training = router.train(mlp.training).training
-    return layer
 
 
 class _Upcycler:
@@ -170,7 +155,8 @@ class _Upcycler:
         if not self._take(layers, obstacle):
             return []
         dense = as_dense(module, width)
-        mixture = self._mixture(module, width) if dense is None else self._mixture(dense.mlp)
+        with _locating(layers):
+            mixture = self._mixture(module, width) if dense is None else self._mixture(dense.mlp)
         builder = FlowBuilder().input(only_input(module) or "x").through(mixture, name="moe")
         if dense is not None and dense.dropout is not None:
             builder.through(module.get_submodule(dense.dropout), name=dense.dropout)
@@ -186,7 +172,9 @@ class _Upcycler:
             if self._take(linears, self._obstacle_to_joining(module, parts, owners)):
                 dropout = dropouts[0] if dropouts else None
                 mlp = dense_mlp([as_linear(up)], activation, dropout, as_linear(down))
-                changes.append(functools.partial(self._join, module, paths, self._mixture(mlp)))
+                with _locating(linears):
+                    mixture = self._mixture(mlp)
+                changes.append(functools.partial(self._join, module, paths, mixture))
         return changes
 
     def _obstacle_to_joining(
@@ -229,6 +217,15 @@ class _Upcycler:
         if obstacle is not None:
             self.left.add(path, obstacle)
         return obstacle is None
+
+
+@contextlib.contextmanager
+def _locating(linears: dict[str, nn.Module]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        locate(error, f"the MLP at {next(iter(linears))!r}")
+        raise
 
 
 def _linears_of(match: Match) -> dict[str, nn.Module]:
