@@ -1,0 +1,109 @@
+"""Remove a quarter of the experts of a real mixture-of-experts checkpoint, and measure the cost.
+
+The experts are judged on one part of a text, and the perplexity is measured on another part. The
+script downloads 2.5 GB, and needs about 8 GB of memory in float32.
+"""
+
+import argparse
+import math
+import random
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, GraniteMoeConfig
+
+import flowroute.hf
+from flowroute import patterns
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def load(name: str, quick: bool) -> tuple[Any, Any]:
+    if not quick:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return AutoTokenizer.from_pretrained(name), model
+    print("Quick mode: a tiny random Granite that reads bytes, and not the checkpoint.")
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
+    experts: dict[str, Any] = {"num_local_experts": 32, "num_experts_per_tok": 8}
+    config = GraniteMoeConfig(vocab_size=384, num_hidden_layers=2, **sizes, **experts)
+    return ByT5Tokenizer(), AutoModelForCausalLM.from_config(config)
+
+
+def read_paragraphs(path: Path | None) -> list[str]:
+    """Each paragraph once. By default those of Python's manual, without listings and headings."""
+    text = "\n\n".join(topics.values()) if path is None else path.read_text(encoding="utf-8")
+    parts = [part for part in text.split("\n\n") if part.strip()]
+    if path is None:
+        parts = [" ".join(x.split()) for x in parts if x[:1].isalpha() and x.endswith(".")]
+    return list(dict.fromkeys(parts))
+
+
+def as_batches(tokenizer: Any, paragraphs: list[str], n_rows: int, length: int) -> list[Tensor]:
+    """Batches of up to four rows of tokens, with no padding."""
+    ids: list[int] = []
+    for paragraph in paragraphs:
+        if len(ids) < n_rows * length:
+            ids += tokenizer(paragraph + "\n\n", add_special_tokens=False)["input_ids"]
+    if len(ids) < n_rows * length:
+        raise SystemExit(
+            f"Half of the text has {len(ids)} tokens, and {n_rows * length} are needed. Pass a "
+            "longer text with blank lines between its paragraphs, or lower --rows."
+        )
+    return list(torch.tensor(ids[: n_rows * length]).view(n_rows, length).split(4))
+
+
+@torch.no_grad()
+def perplexity(model: Any, batches: list[Tensor]) -> float:
+    total = 0.0
+    for ids in tqdm(batches, desc="perplexity"):
+        total += len(ids) * model(ids, labels=ids, use_cache=False).loss.item()
+    return math.exp(total / sum(map(len, batches)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Granite MoE on the hub, or a folder")
+    parser.add_argument("--text", type=Path, help="a file; by default, Python's manual")
+    parser.add_argument("--keep", type=int, default=24, help="experts in each layer")
+    parser.add_argument("--rows", type=int, default=16, help="of each part of the text")
+    parser.add_argument("--length", type=int, default=256, help="tokens in a row")
+    parser.add_argument("--limit", type=float, default=1.15, help="on the ratio of perplexities")
+    parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+
+    random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    tokenizer, model = load(args.model, args.quick)
+    model.to(args.device).eval()
+    for layer in model.model.layers:
+        layer.block_sparse_moe = flowroute.hf.from_block(layer.block_sparse_moe)
+
+    paragraphs = read_paragraphs(args.text)
+    random.shuffle(paragraphs)
+    seen, held_out = (
+        [ids.to(args.device) for ids in as_batches(tokenizer, half, args.rows, args.length)]
+        for half in (paragraphs[::2], paragraphs[1::2])
+    )
+
+    n_before, before = model.num_parameters(), perplexity(model, held_out)
+    kept = patterns.prune_experts(model, tqdm(seen, desc="pruning"), args.keep)
+    n_after, after = model.num_parameters(), perplexity(model, held_out)
+
+    print(f"\n{len(kept)} mixtures keep {args.keep} experts each.")
+    print(f"{'':<8}{'parameters':>16}{'perplexity':>12}")
+    print(f"{'before':<8}{n_before:>16,}{before:>12.2f}")
+    print(f"{'after':<8}{n_after:>16,}{after:>12.2f}")
+    n_tokens = args.rows * args.length
+    print(f"That is {after / before:.3f} times the perplexity, on {n_tokens:,} held-out tokens.")
+    if after > args.limit * before:
+        raise SystemExit(f"The limit is {args.limit}. Keep more experts, or judge on more --rows.")
+
+
+if __name__ == "__main__":
+    main()
