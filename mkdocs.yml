@@ -69,6 +69,7 @@ nav:
       - docs/distributed.md
       - docs/expert_parallel.md
       - docs/transformers.md
+      - docs/peft.md
       - docs/compile.md
       - docs/export.md
       - docs/cuda.md

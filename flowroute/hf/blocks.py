@@ -11,7 +11,7 @@ from ..errors import FlowError, locate
 from ..experts.moe import MoE
 from ..routers.unapplied import set_default
 from ..routing.routed import Routed
-from ..saving.pretrained import prepare_models_around
+from ..saving.pretrained import is_stock_mixture, prepare_models_around
 from .experts import has_default_gate, named_activation, weights_of
 from .router_logits import ConvertedMoE
 
@@ -29,7 +29,7 @@ def convert(model: nn.Module) -> int:
     modules = dict(modules_by_path(model))
     layers = {}
     for path, module in modules.items():
-        if is_block(module):
+        if is_stock_mixture(module):
             try:
                 _require_replaceable(module, is_root=not path)
                 layers[module] = converted(module)
@@ -46,12 +46,6 @@ def convert(model: nn.Module) -> int:
         children.update({name: layers[x] for name, x in children.items() if x in layers})
     prepare_models_around(unwrap(model))
     return len(layers)
-
-
-def is_block(module: nn.Module) -> bool:
-    is_theirs = any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)
-    has_experts = "experts" in children_of(module)
-    return class_of(module).__name__ in _ROUTER_OPTIONS or (is_theirs and has_experts)
 
 
 def _require_replaceable(block: nn.Module, is_root: bool) -> None:

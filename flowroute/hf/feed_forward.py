@@ -16,8 +16,8 @@ from ..experts.moe import MoE
 from ..flow.flow import Flow
 from ..routers import GumbelRouter, SinkhornRouter, TopKRouter
 from ..routing.switch import Switch
-from ..saving.pretrained import is_stock
-from .blocks import _GatedExpert, converted, is_block
+from ..saving.pretrained import is_stock, is_stock_mixture
+from .blocks import _GatedExpert, converted
 from .router_logits import ConvertedMoE
 
 
@@ -63,7 +63,7 @@ def read(module: nn.Module, hidden_act: str) -> Dense | Mixture:
         if len(nodes) != 1 or not isinstance(unwrap(nodes[0]), Switch):
             raise ObstacleError("it is a flow with other nodes than one mixture")
         return read(nodes[0], hidden_act)
-    if is_block(module):
+    if is_stock_mixture(module):
         module = converted(module)
     return (
         _mixture(module, hidden_act) if isinstance(module, Switch) else _dense(module, hidden_act)

@@ -1,6 +1,5 @@
 """`to_native`: an equal model of a stock family."""
 
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel
 
 from .._torch import class_of, is_dtensor, unwrap, without_autocast
 from ..errors import FlowError, kind_of
+from ..patterns.contributions import evaluating
 from ..saving.pretrained import is_stock
 from . import feed_forward
 from .families import FAMILIES_FOR, Family, Layout, dense_weights
@@ -212,8 +212,6 @@ def _require_same_outputs(source: Any, native: Any) -> None:
 
 
 def _output_of(model: Any, ids: Tensor) -> Tensor:
-    with contextlib.ExitStack() as stack, without_autocast(model.device.type):
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
+    with evaluating(model), without_autocast(model.device.type):
         options = {"use_cache": False, "output_router_logits": False}
-        return model.eval()(ids.to(model.device), **options)[0].float()  # type: ignore[no-any-return]
+        return model(ids.to(model.device), **options)[0].float()  # type: ignore[no-any-return]

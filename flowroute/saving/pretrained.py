@@ -111,6 +111,11 @@ def is_stock(cls: type) -> bool:
     return cls.__module__.startswith("transformers.")
 
 
+def is_stock_mixture(module: nn.Module) -> bool:
+    is_theirs = any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)
+    return is_theirs and "experts" in children_of(module)
+
+
 def _builds_its_layers(model: Any, layout: Description) -> bool:
     """Whether it is of a class whose own `from_pretrained` would give the same model."""
     if is_stock(class_of(model)):

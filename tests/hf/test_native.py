@@ -63,6 +63,8 @@ def test_a_converted_model_goes_back_to_its_family_as_it_was(family, tmp_path):
         ("llama", {"where": second}, "qwen2_moe"),
         ("llama", {"where": second, "config": {"head_dim": 6}}, "qwen2_moe"),
         ("llama", {"normalize": False}, "qwen2_moe"),
+        ("llama", {"split": 3}, "mixtral"),
+        ("llama", {"split": 2, "shared": 1}, "qwen2_moe"),
         ("llama", {"config": {"attention_bias": True}}, "granitemoe"),
         ("mistral", {}, "mixtral"),
         ("mistral", {"where": second}, "qwen2_moe"),

@@ -96,6 +96,9 @@ def by_hand(model):
     [
         ("mixtral", by_blocks),
         ("llama", by_hand),
+        ("llama", lambda model: patterns.upcycle(model, 3, split=2, shared=1)),
+        ("gpt2", lambda model: patterns.upcycle(model, 3, split=2, shared=1)),
+        ("llama", lambda model: patterns.upcycle(model, 3, router=routers.GumbelRouter)),
         ("llama", lambda model: patterns.upcycle(model, 3, where=lambda path: "s.1" in path)),
         ("llama", lambda model: patterns.upcycle(model.model, 3)),
         ("llama", lambda model: patterns.upcycle(model.model.layers[1], 3)),
