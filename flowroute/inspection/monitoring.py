@@ -15,6 +15,7 @@ from ..routing.recording.record import Record
 from ..routing.recording.stats import add
 
 _MOST_NAMED = 8
+_REMEDY = "Add `aux_loss` to your loss, raise balance_coef, or set a bias_rate."
 
 
 class Window:
@@ -89,8 +90,8 @@ class Totals:
 class DeadBranches:
     """For how many steps each branch has had no row while its switch had some."""
 
-    def __init__(self, patience: int | None) -> None:
-        self._patience = patience
+    def __init__(self, patience: int | None, remedy: str = _REMEDY) -> None:
+        self._patience, self._remedy = patience, remedy
         self._idle_steps: dict[str, dict[Key, int]] = {}
         self._warned: dict[str, list[Key]] = {}
 
@@ -109,8 +110,7 @@ class DeadBranches:
                 yield (
                     f"Switch {path!r} has {count_of(len(dead), 'dead branch', 'dead branches')}, "
                     f"with no row for {count_of(min(map(idle.__getitem__, dead)), 'step')}: "
-                    f"{', '.join(names)}. Add `aux_loss` to your loss, raise balance_coef, or set "
-                    "a bias_rate."
+                    f"{', '.join(names)}. {self._remedy}"
                 )
 
     def state_dict(self) -> dict[str, Any]:
