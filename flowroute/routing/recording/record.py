@@ -170,6 +170,16 @@ def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
     return [(module, recorded[path]) for path, module in modules.items()]
 
 
+def joined(model: nn.Module, records: list[Record]) -> Record:
+    """One closed record with the calls of all these in turn. Each call keeps its padding."""
+    modules = _recorded_modules(model)
+    log = CallLog(modules.values(), wants_states=False)
+    for rec in records:
+        for stats in rec._modules:
+            log.calls[stats.module] += stats.calls()
+    return Record([Stats(path, module, log, None) for path, module in modules.items()], None)
+
+
 def _attach(loss: Tensor, output: Any) -> Any:
     if not loss.requires_grad or not torch.is_grad_enabled():
         return output
