@@ -18,5 +18,6 @@ except ImportError as error:
 
 from .blocks import _GatedExpert, from_block  # noqa: F401  (pickles name the class here)
 from .experts import register
+from .training import RoutingCallback
 
-__all__ = ["from_block", "register"]
+__all__ = ["RoutingCallback", "from_block", "register"]

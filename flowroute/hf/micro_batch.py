@@ -1,0 +1,171 @@
+"""One micro-batch of a Trainer: a record of its forward passes, each with its own padding."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._paths import modules_by_path
+from .._torch import class_of, in_backward, in_function_forward, never_compiled
+from ..errors import FlowError
+from ..routing.recording.record import Record, joined, record
+from ..routing.recording.stats import add
+from ..routing.routed import Routed
+from .padding import real_tokens
+
+
+class MicroBatch:
+    """Records `model` inside `watching()`.
+
+    A layer takes the mask of the innermost `transformers` model that is running, so an encoder, a
+    decoder and a vision tower each use their own. One record is open at a time, and a new one
+    starts whenever that mask changes.
+    """
+
+    def __init__(self, model: nn.Module, batch: Any, *, trains: bool) -> None:
+        self._model, self._trains = model, trains
+        self._batch = dict(batch) if isinstance(batch, Mapping) else {}  # the Trainer pops labels
+        self._masks: list[Tensor | None] = []  # of the calls in progress
+        self._open = contextlib.ExitStack()
+        self._records: list[Record] = []
+        self._own_losses: list[Tensor] = []
+        self._is_watching = self._has_new_pass = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(self._stop)
+            for module in _models_in(self._model):
+                # Functions, and not methods: a deep copy of the model would copy `self` along.
+                enter = never_compiled(lambda *call: self._enter(*call))
+                leave = never_compiled(lambda module, _, output: self._leave(module, output))
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            self._is_watching = True
+            # A subclass may call the layers itself. They then take the mask of the batch.
+            mask = self._batch.get("attention_mask")
+            is_plain = isinstance(mask, Tensor) and mask.ndim == 2
+            self._masks = [real_tokens({"attention_mask": mask}, None) if is_plain else None]
+            self._start_record()
+            yield
+
+    def take(self) -> tuple[Record, Tensor]:
+        """What has run since the last `take`, and the balance loss that the model itself took."""
+        records, self._records, own, self._own_losses = self._records, [], self._own_losses, []
+        if self._is_watching:
+            self._start_record()
+        try:
+            rec = joined(self._model, records)
+        except FlowError as error:  # its remedy is an argument of `record`
+            raise FlowError(
+                "RoutingCallback can't tell from the attention mask which rows of a switch are "
+                "padding. Train on batches without padding, such as packed ones, or write the loop "
+                f"yourself, with `record`. It says: {error}"
+            ) from None
+        zero = torch.zeros((), device="cpu")
+        return rec, functools.reduce(add, own, zero) / max(len(own), 1)
+
+    def _stop(self) -> None:
+        self._is_watching = False
+        self._open.close()
+
+    def _pass_counts(self) -> bool:
+        """In training, rollouts and reference passes don't. A reentrant checkpoint's passes do."""
+        return not self._trains or torch.is_grad_enabled() or in_function_forward()
+
+    def _start_record(self) -> None:
+        self._open.close()
+        if len(self._masks) == 1 or self._pass_counts():
+            valid = self._masks[-1]
+            self._records.append(self._open.enter_context(record(self._model, valid=valid)))
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._is_watching or in_backward():
+            return
+        self._masks.append(None)  # first, since `_leave` follows even if the next line raises
+        if self._pass_counts():
+            names = _argument_names(class_of(module))
+            arguments = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
+            self._masks[-1] = real_tokens(arguments, self._batch.get("labels"))
+            self._has_new_pass = True
+        self._start_record()
+
+    def _leave(self, module: nn.Module, output: Any) -> None:
+        if not self._is_watching or in_backward():
+            return
+        self._masks.pop()
+        self._start_record()
+        if self._has_new_pass and (own := _take_own_loss(module, output)) is not None:
+            self._own_losses.append(own)
+            self._has_new_pass = False  # a wrapper around the model returns the same loss again
+
+
+def _models_in(root: nn.Module) -> list[nn.Module]:
+    """The root, and each `transformers` model in it that holds a routed layer."""
+    from transformers import PreTrainedModel  # slow to import, and loaded by now
+
+    return [
+        module
+        for path, module in modules_by_path(root)
+        if not path
+        or (
+            isinstance(module, PreTrainedModel)
+            and any(isinstance(x, Routed) for x in module.modules())
+        )
+    ]
+
+
+@functools.cache
+def _argument_names(cls: Any) -> list[str]:
+    parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def _take_own_loss(module: nn.Module, output: Any) -> Tensor | None:
+    """Take the gradient of the model's own balance loss out of `output`, and return that term.
+
+    With `output_router_logits`, a model adds the term to a loss that is already divided by the
+    tokens of the whole step. It would count once for each micro-batch and rank. Where the Trainer
+    computes the loss from the logits, it would not count at all.
+    """
+    coefficient = getattr(module, "router_aux_loss_coef", None)
+    if not coefficient or not torch.is_grad_enabled():
+        return None
+    if isinstance(output, tuple) and _has_own_loss(output):
+        raise FlowError(
+            "The model returned its balance loss in a tuple, where RoutingCallback can't give it "
+            "the right weight. Leave out return_dict=False, or set output_router_logits=False."
+        )
+    loss = output.get("aux_loss") if isinstance(output, MutableMapping) else None
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
+        return None
+    if (total := output.get("loss")) is not None:
+        output["loss"] = total - coefficient * (loss - loss.detach()).to(total.device)
+    output["aux_loss"], ours = _FirstIfUsed.apply(loss)
+    return coefficient * ours  # type: ignore[no-any-return]
+
+
+def _has_own_loss(output: tuple[Any, ...]) -> bool:
+    """It is the scalar that comes before the logits, and the routers' logits come last."""
+    has_scalar = any(isinstance(x, Tensor) and x.ndim == 0 for x in output[:2])
+    last = output[-1] if output and isinstance(output[-1], tuple) else ()
+    return has_scalar and any(isinstance(x, Tensor) and x.ndim == 2 for x in last)
+
+
+class _FirstIfUsed(torch.autograd.Function):
+    """Two copies of a loss. The second one counts only if the first one gets no gradient.
+
+    Some subclasses, such as TRL's, add `outputs.aux_loss` to their loss themselves.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
+        return loss.clone(), loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        return torch.where(first != 0, first, second)

@@ -1,0 +1,200 @@
+"""`RoutingCallback`: the routers' losses, biases and figures under a `Trainer`."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from transformers.trainer_callback import ExportableState, TrainerCallback
+
+from ..errors import FlowError, require_size
+from ..inspection.monitoring import DeadBranches, Window
+from ..routing.ranks import is_distributed
+from ..routing.recording.entries import stats_of
+from ..routing.recording.record import Record, paired, record
+from ..routing.recording.stats import add
+from ..routing.recording.updates import Loads
+from .micro_batch import MicroBatch
+from .trainer_hooks import console_callbacks, require_data_parallel, trainer_with, wrap, wrapping
+
+Method = Callable[..., Any]
+
+
+class RoutingCallback(TrainerCallback, ExportableState):
+    """All that a `Trainer`, or a subclass of it, needs to train a model with flowroute's layers.
+
+    It adds the routers' losses to each micro-batch's loss, as `aux_loss / n_micro_batches`, and
+    keeps padding out of them. It updates the routers' biases after each optimizer step. It adds
+    "routing/<module path>/<figure>" to each training log, and "eval_routing/<module path>/<figure>"
+    to each evaluation. The console shows neither.
+
+    Args:
+        dead_after: Warn, once, of a branch that has had no row for this many optimizer steps.
+            None never warns.
+
+    >>> callbacks = [RoutingCallback()]  # Trainer(model, args, ..., callbacks=callbacks)
+    """
+
+    def __init__(self, dead_after: int | None = 50) -> None:
+        self.dead_after = None if dead_after is None else require_size(dead_after, "dead_after")
+        self._evaluation: Window | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._dead = DeadBranches(self.dead_after, "Raise balance_coef, or set a bias_rate.")
+        self._loads = Loads()  # since the last optimizer step
+        self._training, self._n_steps = Window(), 0  # since the last log
+
+    def _connect(self, state: Any) -> Any:
+        trainer = trainer_with(state)
+        for name in ("training_step", "prediction_step", "evaluation_loop", "log"):
+            wrap(trainer, name, functools.partial(_through_callback, trainer, name))
+        for callback in console_callbacks(trainer):
+            wrap(callback, "on_log", _without_figures)
+            wrap(callback, "on_evaluate", _without_figures)
+        return trainer
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._connect(state)  # an evaluation may come before any training
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = self._connect(state)
+        require_data_parallel(trainer)
+        if len(_callbacks_of(trainer)) > 1:
+            raise FlowError(
+                "The Trainer has several RoutingCallbacks, and one does it all. Remove the others."
+            )
+        with record(trainer.model) as rec:
+            if not rec:
+                raise FlowError(
+                    "The model has no flowroute layer, so RoutingCallback has nothing to do. Call "
+                    "flowroute.hf.convert(model) on a mixture of experts, or "
+                    "flowroute.patterns.upcycle(model, n_experts) on a dense model."
+                )
+        self._reset()
+        # The Trainer can't save a checkpoint if the one that it resumed from lacked this entry.
+        saved = state.stateful_callbacks.setdefault(type(self).__name__, self.state())
+        if state.global_step:
+            self._dead.load_state_dict(_from_json(saved["dead_branches"]))
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loads, self._loads, ranks = self._loads, Loads(), _all_ranks(args)
+        loads.update(lambda *_: [] if ranks is None else [ranks])
+        self._n_steps += 1
+
+    def state(self) -> dict[str, Any]:
+        dead = _to_json(self._dead.state_dict())
+        return {"args": {"dead_after": self.dead_after}, "attributes": {}, "dead_branches": dead}
+
+    def _training_step(
+        self, trainer: Any, step: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        batch, n_backward = MicroBatch(trainer.model, inputs, trains=True), 0
+
+        def backward(run: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+            nonlocal n_backward
+            n_backward += 1
+            rec, own_loss = batch.take()
+            if n_backward > 1 and _has_trained(rec):
+                raise FlowError(
+                    "training_step ran the model again after a backward pass, so the routers' "
+                    "losses would count more than once. Add up your losses, and call "
+                    "self.accelerator.backward once."
+                )
+            if _has_trained(rec):
+                self._loads.add(paired(trainer.model, rec))
+                self._training.add(rec, in_full=True)
+                aux_loss = add(rec.aux_loss, own_loss).to(loss.device)
+                loss = loss + aux_loss / trainer.current_gradient_accumulation_steps
+            return run(loss, *args, **kwargs)
+
+        with batch.watching(), wrapping(trainer.accelerator, "backward", backward):
+            result = step(model, inputs, *args, **kwargs)
+        if not n_backward and _has_trained(batch.take()[0]):
+            raise FlowError(
+                "training_step did not call self.accelerator.backward(loss), which is where "
+                "RoutingCallback adds the routers' losses. Call it in place of loss.backward()."
+            )
+        return result
+
+    def _prediction_step(
+        self, trainer: Any, step: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._evaluation is None:
+            return step(model, inputs, *args, **kwargs)
+        batch = MicroBatch(trainer.model, inputs, trains=False)
+        with batch.watching():
+            result = step(model, inputs, *args, **kwargs)
+        self._evaluation.add(batch.take()[0], in_full=True)
+        return result
+
+    def _evaluation_loop(self, trainer: Any, loop: Method, *args: Any, **kwargs: Any) -> Any:
+        require_data_parallel(trainer)
+        self._evaluation = window = Window()
+        try:
+            output = loop(*args, **kwargs)
+        finally:
+            self._evaluation = None
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        figures = window.read(_all_ranks(trainer.args)).metrics("")
+        output.metrics.update({f"{prefix}_{key}": value for key, value in figures.items()})
+        return output
+
+    def _log(self, trainer: Any, log: Method, logs: Any, *args: Any, **kwargs: Any) -> Any:
+        # Only the logs that all ranks write: that of the loss, and the summary at the end.
+        is_due = ("loss" in logs and trainer.control.should_log) or "train_runtime" in logs
+        figures = self._training_figures(trainer.args) if is_due and self._n_steps else {}
+        logs.update(figures)
+        try:
+            return log(logs, *args, **kwargs)
+        finally:
+            for key in figures:  # `train` returns the summary, and a notebook would print it
+                logs.pop(key, None)
+
+    def _training_figures(self, args: Any) -> dict[str, float]:
+        totals, n_steps = self._training.read(_all_ranks(args)), self._n_steps
+        self._training, self._n_steps = Window(), 0
+        for message in self._dead.warnings(totals, n_steps):
+            if args.process_index == 0:
+                warnings.warn(message, stacklevel=1)
+        return totals.metrics("")
+
+
+def _through_callback(trainer: Any, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """The user may have removed the callback, or a resumed Trainer may have made a new one."""
+    if callbacks := _callbacks_of(trainer):
+        return getattr(callbacks[0], f"_{name}")(trainer, method, *args, **kwargs)
+    return method(*args, **kwargs)
+
+
+def _callbacks_of(trainer: Any) -> list[RoutingCallback]:
+    return [x for x in trainer.callback_handler.callbacks if isinstance(x, RoutingCallback)]
+
+
+def _without_figures(event: Method, /, *args: Any, **kwargs: Any) -> Any:
+    for name in ("logs", "metrics"):
+        values = kwargs.get(name) or {}
+        shown = {key: x for key, x in values.items() if "_routing/" not in f"_{key}"}
+        if len(shown) < len(values):
+            kwargs[name] = shown
+    return event(*args, **kwargs)
+
+
+def _has_trained(rec: Record) -> bool:
+    return any(stats_of(entry).has_gradients() for entry in rec.values())
+
+
+def _all_ranks(args: Any) -> "dist.ProcessGroup | None":
+    return dist.group.WORLD if args.world_size > 1 and is_distributed() else None
+
+
+def _to_json(state: dict[str, Any]) -> dict[str, Any]:
+    """A JSON object would turn a branch's number into a string."""
+    idle = {path: list(steps.items()) for path, steps in state["idle_steps"].items()}
+    return state | {"idle_steps": idle}
+
+
+def _from_json(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"idle_steps": {path: dict(x) for path, x in state["idle_steps"].items()}}
