@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .._paths import modules_by_path
 from .._torch import class_of, in_backward, in_function_forward, never_compiled
@@ -15,6 +16,7 @@ from ..errors import FlowError
 from ..routing.recording.record import Record, joined, record
 from ..routing.recording.stats import add
 from ..routing.routed import Routed
+from .own_loss import take_own_loss
 from .padding import real_tokens
 
 
@@ -53,7 +55,7 @@ class MicroBatch:
             self._start_record()
             yield
 
-    def take(self) -> tuple[Record, Tensor]:
+    def take(self) -> tuple[Record, Tensor | None]:
         """What has run since the last `take`, and the balance loss that the model itself took."""
         records, self._records, own, self._own_losses = self._records, [], self._own_losses, []
         if self._is_watching:
@@ -66,8 +68,7 @@ class MicroBatch:
                 "padding. Train on batches without padding, such as packed ones, or write the loop "
                 f"yourself, with `record`. It says: {error}"
             ) from None
-        zero = torch.zeros((), device="cpu")
-        return rec, functools.reduce(add, own, zero) / max(len(own), 1)
+        return rec, functools.reduce(add, own) / len(own) if own else None
 
     def _stop(self) -> None:
         self._is_watching = False
@@ -99,15 +100,13 @@ class MicroBatch:
             return
         self._masks.pop()
         self._start_record()
-        if self._has_new_pass and (own := _take_own_loss(module, output)) is not None:
+        if self._has_new_pass and (own := take_own_loss(module, output)) is not None:
             self._own_losses.append(own)
             self._has_new_pass = False  # a wrapper around the model returns the same loss again
 
 
 def _models_in(root: nn.Module) -> list[nn.Module]:
     """The root, and each `transformers` model in it that holds a routed layer."""
-    from transformers import PreTrainedModel  # slow to import, and loaded by now
-
     return [
         module
         for path, module in modules_by_path(root)
@@ -123,49 +122,3 @@ def _models_in(root: nn.Module) -> list[nn.Module]:
 def _argument_names(cls: Any) -> list[str]:
     parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-
-
-def _take_own_loss(module: nn.Module, output: Any) -> Tensor | None:
-    """Take the gradient of the model's own balance loss out of `output`, and return that term.
-
-    With `output_router_logits`, a model adds the term to a loss that is already divided by the
-    tokens of the whole step. It would count once for each micro-batch and rank. Where the Trainer
-    computes the loss from the logits, it would not count at all.
-    """
-    coefficient = getattr(module, "router_aux_loss_coef", None)
-    if not coefficient or not torch.is_grad_enabled():
-        return None
-    if isinstance(output, tuple) and _has_own_loss(output):
-        raise FlowError(
-            "The model returned its balance loss in a tuple, where RoutingCallback can't give it "
-            "the right weight. Leave out return_dict=False, or set output_router_logits=False."
-        )
-    loss = output.get("aux_loss") if isinstance(output, MutableMapping) else None
-    if not isinstance(loss, Tensor) or not loss.requires_grad:
-        return None
-    if (total := output.get("loss")) is not None:
-        output["loss"] = total - coefficient * (loss - loss.detach()).to(total.device)
-    output["aux_loss"], ours = _FirstIfUsed.apply(loss)
-    return coefficient * ours  # type: ignore[no-any-return]
-
-
-def _has_own_loss(output: tuple[Any, ...]) -> bool:
-    """It is the scalar that comes before the logits, and the routers' logits come last."""
-    has_scalar = any(isinstance(x, Tensor) and x.ndim == 0 for x in output[:2])
-    last = output[-1] if output and isinstance(output[-1], tuple) else ()
-    return has_scalar and any(isinstance(x, Tensor) and x.ndim == 2 for x in last)
-
-
-class _FirstIfUsed(torch.autograd.Function):
-    """Two copies of a loss. The second one counts only if the first one gets no gradient.
-
-    Some subclasses, such as TRL's, add `outputs.aux_loss` to their loss themselves.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
-        return loss.clone(), loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
-        return torch.where(first != 0, first, second)

@@ -17,6 +17,7 @@ from ..routing.recording.record import Record, paired, record
 from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
 from .micro_batch import MicroBatch
+from .own_loss import require_no_own_loss
 from .trainer_hooks import console_callbacks, require_data_parallel, trainer_with, wrap, wrapping
 
 Method = Callable[..., Any]
@@ -103,11 +104,13 @@ class RoutingCallback(TrainerCallback, ExportableState):
                     "losses would count more than once. Add up your losses, and call "
                     "self.accelerator.backward once."
                 )
+            self._loads.add(paired(trainer.model, rec))  # even if empty: all ranks must update
             if _has_trained(rec):
-                self._loads.add(paired(trainer.model, rec))
+                if own_loss is None:
+                    require_no_own_loss(rec)
                 self._training.add(rec, in_full=True)
-                aux_loss = add(rec.aux_loss, own_loss).to(loss.device)
-                loss = loss + aux_loss / trainer.current_gradient_accumulation_steps
+                aux_loss = rec.aux_loss if own_loss is None else add(rec.aux_loss, own_loss)
+                loss = loss + aux_loss.to(loss.device) / trainer.current_gradient_accumulation_steps
             return run(loss, *args, **kwargs)
 
         with batch.watching(), wrapping(trainer.accelerator, "backward", backward):

@@ -11,12 +11,13 @@ import torch
 import transformers
 from transformers import Trainer
 
-from flowroute import FlowError, MixtureOfDepths, MoE
-from flowroute.hf import RoutingCallback
+from flowroute import FlowError, MixtureOfDepths, MoE, record
+from flowroute.hf import RoutingCallback, convert
 from flowroute.routing.recording.log import OPEN_RECORDS
 
 from .training import (
     LENGTH,
+    SIZES,
     VOCAB,
     assert_same,
     batches,
@@ -26,10 +27,12 @@ from .training import (
     llama,
     logits_of,
     mask_of,
+    mixtral,
     n_targets,
     plain_loop,
     summed_loss,
     trainer_for,
+    with_own_loss,
 )
 
 DATA = batches(5)  # a step of three micro-batches, and a short one of two
@@ -65,7 +68,7 @@ def computing(task):
 
 def test_accumulation_weighs_the_losses_as_a_plain_loop_does_in_a_short_last_step_too(check):
     model = check().model
-    assert model.model.layers[0].mlp.moe.router.balance_bias.abs().max() == pytest.approx(0.02)
+    assert model.model.layers[1].mlp.moe.router.balance_bias.abs().max() == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize("wrong", ["padding counts", "no loss"])
@@ -131,11 +134,12 @@ def test_a_gradient_scaler_scales_the_routers_losses_too(check):
     assert check(cls=Scaled).accelerator.scaler.get_scale() == 4096
 
 
-def test_compute_loss_func(check):
-    def loss(outputs, labels, num_items_in_batch):
-        return summed_loss(outputs.logits, labels) / num_items_in_batch
+def loss_of_logits(outputs, labels, num_items_in_batch):
+    return summed_loss(outputs.logits, labels) / num_items_in_batch
 
-    check(with_={"compute_loss_func": loss})
+
+def test_compute_loss_func(check):
+    check(with_={"compute_loss_func": loss_of_logits})
 
 
 def test_label_smoothing(check):
@@ -198,6 +202,55 @@ def test_a_module_of_ones_own_around_the_model(check):
 
     data = [dict(zip(["ids", "real", "labels"], x.values(), strict=True)) for x in DATA]
     check(Outer, data, lambda model, batch, _: model(**batch)["loss"], lambda x: x["real"])
+
+
+def test_a_converted_mixtral(check):
+    check(mixtral)
+
+
+def test_a_converted_deepseek_moves_its_bias(check):
+    def make():
+        experts = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
+        ranks = {"kv_lora_rank": 4, "q_lora_rank": 4, "moe_intermediate_size": 8}
+        heads = {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+        options = SIZES | experts | ranks | heads | {"first_k_dense_replace": 1}
+        model = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config(**options))
+        convert(model)
+        return model
+
+    bias = check(make).model.model.layers[1].mlp.router.balance_bias
+    assert bias.abs().max() == pytest.approx(2e-3)
+
+
+def with_router_logits():
+    return mixtral(output_router_logits=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"with_": {"compute_loss_func": loss_of_logits}}, {"gradient_checkpointing": True}],
+    ids=["the model's loss", "a loss of the logits", "checkpoints"],
+)
+def test_the_models_own_balance_loss_counts_once_in_a_step(check, options):
+    check(with_router_logits, task=with_own_loss, **options)
+
+
+def test_the_models_own_balance_loss_counts_once_under_peft(check):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
+    check(lambda: peft.get_peft_model(with_router_logits(), config), task=with_own_loss)
+
+
+def test_a_subclass_that_weighs_the_models_own_balance_loss_keeps_its_weight(check):
+    def task(model, batch, group):
+        output = model(**batch)
+        return output.loss - 0.2 * output.aux_loss
+
+    check(with_router_logits, task=task, cls=computing(task))
+
+
+def test_a_balance_loss_that_is_left_to_the_model_and_never_computed_is_refused(check):
+    with pytest.raises(FlowError, match="Set output_router_logits=False"):
+        check(with_router_logits, cls=computing(by_backbone))
 
 
 def test_lora(check):
@@ -277,6 +330,21 @@ def test_an_encoder_and_a_decoder_each_have_their_own_padding(check, has_decoder
         return {"encoder": mask_of(batch), "decoder": decoder}
 
     check(t5, data, lambda model, batch, _: model(**batch).loss, valid)
+
+
+def test_an_evaluation_that_generates_counts_each_real_token_of_the_encoder(tmp_path):
+    args = transformers.Seq2SeqTrainingArguments(
+        tmp_path, use_cpu=True, predict_with_generate=True, generation_num_beams=2, report_to=[]
+    )
+    model, (batch, *_) = t5(), DATA
+    data = [{key: x[row] for key, x in batch.items()} for row in range(3)]
+    trainer = transformers.Seq2SeqTrainer(model, args, callbacks=[RoutingCallback()])
+    metrics, path = trainer.predict(data, max_length=4).metrics, "encoder.block.0.layer.1"
+    with record(model.encoder, valid=mask_of(batch)) as rec:
+        model.encoder(batch["input_ids"], mask_of(batch))
+    (entry,) = rec.values()
+    imbalance = metrics[f"test_routing/{path}.DenseReluDense/imbalance"]
+    assert imbalance == pytest.approx(entry.imbalance)
 
 
 @pytest.mark.parametrize("place", ["before", "forward", "after", "backward"])

@@ -1,5 +1,6 @@
 """Two ranks under a Trainer end where one process does that runs all their micro-batches."""
 
+import functools
 import os
 from unittest import mock
 
@@ -10,7 +11,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from .training import assert_same, batches, by_tokens, llama, plain_loop, trainer_for
+from .training import (
+    assert_same,
+    batches,
+    by_tokens,
+    llama,
+    mixtral,
+    plain_loop,
+    trainer_for,
+    with_own_loss,
+)
 
 DATA = batches(10)  # each rank has a step of three micro-batches, and a short one of two
 
@@ -69,3 +79,11 @@ def test_the_losses_biases_and_figures_are_those_of_all_ranks(ranks, tmp_path, t
         loads = [figures[f"routing/{path}/load/{n}"] for n in range(4)]
         assert loads == pytest.approx((counts / counts.sum()).tolist())
         assert f"eval_routing/{path}/imbalance" in figures
+
+
+def test_the_models_own_balance_loss_is_not_multiplied_by_the_ranks(ranks, tmp_path):
+    make = functools.partial(mixtral, output_router_logits=True)
+    expected = make()
+    plain_loop(expected, DATA, with_own_loss, size=6)
+    for state, _ in ranks.run(train, make, tmp_path):
+        assert_same(state, expected)

@@ -1,13 +1,14 @@
 """Tiny models, a Trainer, and the plain loop that it must equal."""
 
 import copy
+import functools
 
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
 from flowroute import patterns, record, update_routers
-from flowroute.hf import RoutingCallback
+from flowroute.hf import RoutingCallback, convert
 
 VOCAB, LENGTH, RATE = 19, 6, 0.2
 SIZES = {
@@ -19,28 +20,35 @@ SIZES = {
     "num_key_value_heads": 2,
     "initializer_range": 0.2,
 }
-_UPCYCLED = {}  # upcycling takes longer than the training
-
-
-def upcycled(name, make, **options):
-    key = name, *options.items()
-    if key not in _UPCYCLED:
-        torch.manual_seed(0)
-        model = make()
-        patterns.upcycle(model, 4, **{"balance_coef": 0.5, "bias_rate": 0.01} | options)
-        with torch.no_grad():  # equal experts would give the routers no gradient from the task
-            for parameter in model.parameters():
-                parameter += 0.05 * torch.randn_like(parameter)
-        _UPCYCLED[key] = model
-    return copy.deepcopy(_UPCYCLED[key])
 
 
 def dense_llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
 
 
-def llama(**options):
-    return upcycled("llama", dense_llama, **options)
+@functools.cache  # upcycling takes longer than the training
+def _upcycled_llama(balance_coef, bias_rate):
+    torch.manual_seed(0)
+    model = dense_llama()
+    patterns.upcycle(model, 4, balance_coef=balance_coef, bias_rate=bias_rate)
+    with torch.no_grad():  # equal experts would give the routers no gradient from the task
+        for parameter in model.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def llama(balance_coef=0.5, bias_rate=0.01):
+    model = copy.deepcopy(_upcycled_llama(balance_coef, bias_rate))
+    torch.manual_seed(0)  # whether or not the model was cached
+    return model
+
+
+def mixtral(**options):
+    torch.manual_seed(0)
+    options = {"num_local_experts": 4, "router_aux_loss_coef": 0.5, "pad_token_id": 0} | options
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES | options))
+    convert(model)
+    return model
 
 
 def batches(n):
@@ -102,6 +110,12 @@ def by_tokens(model, batch, group):
 
 def by_batches(model, batch, group):
     return by_tokens(model, batch, [batch])
+
+
+def with_own_loss(model, batch, group):
+    output = model(batch["input_ids"], batch["attention_mask"], output_router_logits=True)
+    task = summed_loss(output.logits, batch["labels"]) * len(group) / n_targets(group)
+    return task + model.router_aux_loss_coef * output.aux_loss
 
 
 def mask_of(batch):
