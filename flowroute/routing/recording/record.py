@@ -202,12 +202,12 @@ def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
 
 def joined(model: nn.Module, records: list[Record]) -> Record:
     """One closed record with the calls of all these in turn. Each call keeps its padding."""
-    modules = _recorded_modules(model)
-    log = CallLog(modules.values(), wants_states=False)
-    for rec in records:
-        for stats in rec._modules:
-            log.calls[stats.module] += stats.calls()
-    return Record([Stats(path, module, log, None) for path, module in modules.items()], None)
+    with record(model) as whole:
+        for rec in records:
+            for into, stats in zip(whole._modules, rec._modules, strict=True):
+                into.log.calls[into.module] += stats.calls()
+                into.log.chose_by_row |= stats.log.chose_by_row
+    return whole
 
 
 def _attach(loss: Tensor, output: Any) -> Any:
