@@ -34,7 +34,7 @@ def require_no_own_loss(rec: Record) -> None:
     for path, entry in rec.items():
         for call in stats_of(entry).main_calls():
             is_left = isinstance(call.routing, _BalancedByModel)
-            if is_left and getattr(call.router, "balance_coef", 0):
+            if is_left and getattr(call.router, "balance_coef", None):
                 raise FlowError(
                     f"With output_router_logits=True, the layer at {path!r} leaves its balance "
                     "loss to the model. But this pass returned no weighted `aux_loss` by name, so "
