@@ -21,5 +21,6 @@ from .blocks import _GatedExpert, convert, from_block  # noqa: F401  (pickles na
 from .experts import register
 from .loading import from_pretrained
 from .native import to_native
+from .training import RoutingCallback
 
-__all__ = ["convert", "from_block", "from_pretrained", "register", "to_native"]
+__all__ = ["RoutingCallback", "convert", "from_block", "from_pretrained", "register", "to_native"]

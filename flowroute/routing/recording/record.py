@@ -209,6 +209,16 @@ def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
     return [(module, recorded[path]) for path, module in modules.items()]
 
 
+def joined(model: nn.Module, records: list[Record]) -> Record:
+    """One closed record with the calls of all these in turn. Each call keeps its padding."""
+    with record(model) as whole:
+        for rec in records:
+            for into, stats in zip(whole._modules, rec._modules, strict=True):
+                into.log.calls[into.module] += stats.calls()
+                into.log.chose_by_row |= stats.log.chose_by_row
+    return whole
+
+
 def _attach(loss: Tensor, output: Any) -> Any:
     if not loss.requires_grad or not torch.is_grad_enabled():
         return output
