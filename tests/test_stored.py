@@ -51,6 +51,7 @@ from flowroute.routers import (
 )
 
 from .distributed.training import one_mesh, state_of
+from .hf.models import block_of, tiny
 from .lightning.test_callbacks import dead_branches
 from .test_docs import ROOT, python_blocks
 
@@ -143,6 +144,10 @@ def adapted():
     return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
 
 
+def converted():
+    return FlowBuilder(hf.from_block(block_of(tiny("mixtral")))).build().eval()
+
+
 def scaled(x, pair, named):
     return x * pair[0] + pair[1] + named["shift"]
 
@@ -154,8 +159,9 @@ def contained():
     return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
 
 
-FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2, "contained": 2}
+FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2, "contained": 2, "converted": 3}
 MODELS = {
+    "converted": (converted, lambda: (torch.randn(2, 4, 16),)),
     "contained": (contained, lambda: (torch.randn(2, 4, 3),)),
     "adapted": (adapted, lambda: (torch.randn(2, 4, 3),)),
     "edited": (edited, lambda: (torch.randn(6, 3),)),
@@ -311,3 +317,22 @@ def test_a_stored_lightning_checkpoint_remembers_how_long_a_branch_was_idle():
     path = FOLDER / "lightning_1.ckpt"
     (warning,) = dead_branches(RoutingMonitor(12), path, max_epochs=2)[1]
     assert "no row for 12 steps: 'b'" in warning
+
+
+# `stored/pretrained/NAME_N` was written by `save_pretrained` when `saving.pretrained.FORMAT` was N.
+# N is 0 for a release that wrote no description. Beside each are an input and its logits.
+
+
+@pytest.mark.parametrize(
+    ("name", "rebuild"),
+    [
+        ("upcycled_0", lambda model: patterns.upcycle(model, 3)),
+        ("converted_0", hf.convert),
+        ("upcycled_1", None),
+        ("converted_1", None),
+    ],
+)
+def test_a_stored_folder_gives_its_stored_logits(name, rebuild):
+    ids, logits = torch.load(FOLDER / "pretrained" / f"{name}.logits")
+    model = hf.from_pretrained(FOLDER / "pretrained" / name, rebuild=rebuild)
+    assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)

@@ -96,12 +96,13 @@ def _mixture(layer: Any, hidden_act: str) -> Mixture:
     else:
         gate_up, down = _stacks(experts, hidden_act)
 
-    shared, shared_gate = getattr(layer, "shared", None), None
-    if isinstance(shared, _GatedExpert):
+    shared: Any = getattr(layer, "shared", None)
+    shared_gate = None
+    if shared is not None and class_of(shared) is _GatedExpert:
         shared, shared_gate = shared.expert, shared.gate.weight
     mlp = None if shared is None else _dense(shared, hidden_act)
-    sizes = {"n_experts": len(down), "hidden": down.shape[2]}
-    rule = Rule(**sizes, **_choice_of(router), shared_hidden=len(mlp.up_proj) if mlp else 0)
+    shared_hidden = 0 if mlp is None else len(mlp.up_proj)
+    rule = Rule(len(down), down.shape[2], **_choice_of(router), shared_hidden=shared_hidden)
     bias = getattr(router, "balance_bias", None)
     return Mixture(rule, router.weight, bias, gate_up, down, mlp, shared_gate, router.balance_coef)
 

@@ -16,6 +16,7 @@ from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record, paired, record
 from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
+from ..saving.pretrained import prepare_models_around
 from .micro_batch import MicroBatch
 from .own_loss import require_no_own_loss
 from .trainer_hooks import console_callbacks, require_data_parallel, trainer_with, wrap, wrapping
@@ -74,6 +75,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
                     "flowroute.hf.convert(model) on a mixture of experts, or "
                     "flowroute.patterns.upcycle(model, n_experts) on a dense model."
                 )
+        prepare_models_around(trainer.model)  # its layers may have been put in by assignment
         self._reset()
         # The Trainer can't save a checkpoint if the one that it resumed from lacked this entry.
         saved = state.stateful_callbacks.setdefault(type(self).__name__, self.state())

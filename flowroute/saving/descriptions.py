@@ -74,6 +74,8 @@ def _options_of(module: Any, cls: type) -> dict[str, Any]:
         options["bias"] = getattr(module, "down_proj_bias", options["bias"]) is not None
     if getattr(module, "balance_bias", None) is not None:
         options["bias_rate"] = options["bias_rate"] or 0.0
+    if options.get("n_groups") == 1:  # it has no effect there, and pruning may have outrun it
+        options["group_best"] = min(options["group_best"], options["n_branches"])
     return {k: _plain(x) for k, x in options.items() if k not in ("device", "dtype")}
 
 
@@ -116,7 +118,7 @@ def build(description: Description, path: str, nearby: Callable[[], list[nn.Modu
     return module  # type: ignore[no-any-return]
 
 
-def _construct(cls: Any, options: dict[str, Any], parts: dict[str, nn.Module]) -> Any:
+def _construct(cls: Any, options: dict[str, Any], parts: dict[str, Any]) -> Any:
     if cls is Switch:
         return Switch(parts["router"], parts["branches"])
     if cls is MoE:
