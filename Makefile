@@ -21,6 +21,7 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.switch
+	$(BIN)/python -m benchmarks.small_calls
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.compiled

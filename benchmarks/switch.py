@@ -5,7 +5,7 @@ The floor is the same branches on rows that were split beforehand, with no routi
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +15,11 @@ from flowroute.routers import InputRouter
 
 from .timing import Times, describe, interleave, ratio
 
-# (rows, width, hidden, branches): the targets in training and in inference
-CASES = {
-    (128, 64, 128, 4): (1.30, 1.70),
-    (4096, 256, 1024, 8): (1.12, 1.12),
-    (8192, 256, 256, 64): (1.15, 1.20),
-    (65536, 64, 64, 16): (1.60, 1.60),
-}
+# (rows, width, hidden, branches)
+CASES = [(128, 64, 128, 4), (4096, 256, 1024, 8), (8192, 256, 256, 64), (65536, 64, 64, 16)]
 
 
-def mask_loop(branches: list[nn.Sequential], x: Tensor, index: Tensor) -> Tensor:
+def mask_loop(branches: Sequence[nn.Module], x: Tensor, index: Tensor) -> Tensor:
     out = torch.empty_like(x)
     for number, branch in enumerate(branches):
         mask = index == number
@@ -71,16 +66,16 @@ def main() -> None:
     args = parser.parse_args()
 
     print(describe(args.device), end="\n\n")
-    print("| rows, width, hidden, branches | pass | floor | mask loop | Switch | target |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for case, targets in CASES.items():
-        for mode, target in zip(("train", "infer"), targets, strict=True):
+    print("| rows, width, hidden, branches | pass | floor | mask loop | Switch |")
+    print("| --- | --- | --- | --- | --- |")
+    for case in CASES:
+        for mode in ("train", "infer"):
             times = measure(case, mode == "train", args.seconds, args.device)
             print(
                 f"| {', '.join(map(str, case))} | {mode} "
                 f"| {statistics.median(times['floor']) * 1e3:.3g} ms "
                 f"| {ratio(times, 'mask loop', 'floor'):.2f} "
-                f"| {ratio(times, 'switch', 'floor'):.2f} | {target:.2f} |",
+                f"| {ratio(times, 'switch', 'floor'):.2f} |",
                 flush=True,
             )
 
