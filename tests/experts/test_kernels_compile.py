@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from flowroute import FlowError
 from flowroute.experts.plain import Weights
 
 triton = pytest.importorskip("triton")
@@ -42,6 +43,7 @@ def compiled(monkeypatch):
         jit = sys.modules["triton.runtime.jit"]
         monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
         monkeypatch.setattr(launch.tiles, "is_hopper", lambda device: arch == 90)
+        monkeypatch.setattr(launch.tiles, "shared_memory", lambda device: KIB_SHARED[arch] * 1024)
         monkeypatch.setattr(launch, "_launch", compile_only)
         both_passes(dtype, sizes, activation, gated, unusual)
         assert {kernel.name for kernel in kernels} >= PROGRAMS
@@ -93,6 +95,20 @@ def test_large_layers_use_tensor_cores_and_wide_copies_and_spill_nothing(compile
 def test_on_hopper_a_product_starts_before_the_last_has_finished(compiled, tmp_path):
     for kernel in products(compiled(90, torch.bfloat16, LARGE)):
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in dump(kernel, "-sass", tmp_path), kernel.name
+
+
+def test_a_width_whose_loads_are_not_pipelined_gets_fewer_stages(compiled):
+    def stages(sizes):
+        return [k.metadata.num_stages for k in products(compiled(90, torch.bfloat16, sizes))]
+
+    assert stages(LARGE)[-2:] == [7, 7]
+    assert 6 in stages((32768, 1000, 768, 8, 2))  # with 7, it would take 240 KiB
+
+
+def test_a_gpu_with_too_little_shared_memory_is_refused(compiled, monkeypatch):
+    monkeypatch.setitem(KIB_SHARED, 80, 1)
+    with pytest.raises(FlowError, match='more shared memory than .* Use backend="torch"'):
+        compiled(80, torch.bfloat16, ODD, "relu", gated=False, unusual=True)
 
 
 def test_only_tile_numbers_are_multiplied_in_32_bits(compiled):

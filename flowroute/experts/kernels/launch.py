@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import FlowError
 from ..plain import Weights
 from . import programs, tiles
 
@@ -137,12 +138,12 @@ def _project(
     bias = None if bias is None else bias.contiguous()
     tile = tiles.choose(width, depth, values)
     row_tiles = out.shape[0] // tile.rows + n_experts  # enough for any routing
-    _launch(
+    _launch_product(
         programs.project,
         (row_tiles * _tiles_in(width, tile.columns),),
+        tile,
         *(values, values.stride(0), rows, stack, *stack.stride(), depth, bias, ends),
         *(out, hidden, n_experts, width, depth, activation, gated, _BAND),
-        **_product_options(tile, values),
     )
     return out
 
@@ -186,12 +187,12 @@ def _outer(
     tile = tiles.choose(width, n_slots // n_experts, left)
     # Triton shares the stages between the load of row numbers and the load that uses them.
     tile = tile._replace(stages=2 * tile.stages - 1)
-    _launch(
+    _launch_product(
         programs.outer,
         (n_experts * _tiles_in(height, tile.rows) * _tiles_in(width, tile.columns),),
+        tile,
         *(left, left.stride(0), left_rows, right, right.stride(0), right_rows),
         *(ends, out, height, width),
-        **_product_options(tile, left),
     )
     return out
 
@@ -229,6 +230,32 @@ def _combine(
 def _launch(program: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     with torch.cuda.device_of(arguments[0]):  # Triton takes the current device, not the tensors'
         program[grid](*arguments, **options)
+
+
+def _launch_product(program: Any, grid: tuple[int, ...], tile: tiles.Tile, *arguments: Any) -> None:
+    options = _product_options(tile, arguments[0])
+    if not programs.INTERPRETED:
+        options["num_stages"] = _stages_that_fit(program, grid, arguments, options)
+    _launch(program, grid, *arguments, **options)
+
+
+def _stages_that_fit(
+    program: Any, grid: tuple[int, ...], arguments: Sequence[Any], options: dict[str, Any]
+) -> int:
+    """The most stages, up to those in `options`, for which the device has the shared memory.
+
+    Only the compiler knows what a stage takes: which loads it pipelines depends on their types,
+    strides and addresses. It keeps what it has compiled. Stages don't change the order of a sum.
+    """
+    device = arguments[0].device
+    with torch.cuda.device_of(arguments[0]):
+        for stages in range(options["num_stages"], 0, -1):
+            kernel = program.warmup(*arguments, grid=grid, **options | {"num_stages": stages})
+            if kernel.metadata.shared <= tiles.shared_memory(device):
+                return stages
+    raise FlowError(
+        f'The Triton kernels need more shared memory than {device} has. Use backend="torch".'
+    )
 
 
 def _product_options(tile: tiles.Tile, like: Tensor) -> dict[str, Any]:

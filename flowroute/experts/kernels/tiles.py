@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     columns: int
     depth: int  # of one step along the dimension that is summed over
     warps: int
-    stages: int  # of the loop's pipeline
+    stages: int  # of the loop's pipeline, if the shared memory has room for them
 
 
 WIDE = Tile(128, 256, 64, 8, 4)  # takes 192 KiB of shared memory
@@ -36,3 +36,8 @@ def choose(columns: int, depth: int, like: torch.Tensor) -> Tile:
 
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def shared_memory(device: torch.device) -> int:
+    """The most bytes that one program may ask for."""
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
