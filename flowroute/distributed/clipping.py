@@ -38,7 +38,7 @@ def clip_grad_norm_(
     )
     if isinstance(parameters, nn.Module):
         raise FlowError("`parameters` is a module. Pass model.parameters().")
-    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     by_layout: dict[Any, list[Tensor]] = {}
     for grad in (p.grad for p in parameters if p.grad is not None):
         if isinstance(grad, DTensor):
@@ -46,7 +46,7 @@ def clip_grad_norm_(
         else:
             by_layout.setdefault((), []).append(grad)
     if not by_layout:
-        return torch.zeros(())
+        return torch.zeros((), device=parameters[0].device if parameters else None)
 
     norms = [_norm(parts, order, *layout) for layout, parts in by_layout.items()]
     total: Tensor = torch.linalg.vector_norm(

@@ -66,3 +66,8 @@ def test_in_one_process():
     for arguments in [(layer, 1.0), ([], -1.0), ([], 1.0, 0)]:
         with pytest.raises(FlowError):
             clip_grad_norm_(*arguments)
+
+
+def test_without_gradients_the_norm_is_on_the_parameters_device():
+    assert clip_grad_norm_(nn.Linear(2, 2, device="meta").parameters(), 1.0).is_meta
+    assert clip_grad_norm_([], 1.0) == 0
