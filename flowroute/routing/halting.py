@@ -47,9 +47,7 @@ class WeightedSteps:
             halts = spent + chance >= 1 - self._epsilon
             done = halts if recorded is None else exits.replayed(recorded, step, lambda: halts)
         # The last step gets what is left, so that the weights sum to 1.
-        weight = torch.where(
-            torch.as_tensor(done, device=spent.device), 1 - spent, chance.minimum(1 - spent)
-        )
+        weight = torch.where(_on(spent.device, done), 1 - spent, chance.minimum(1 - spent))
         self._weights.append((exits.rows, weight))
         mean = _add_weighted(self._mean, x, weight)
         # The mean's backward pass needs x as it is, and the body may work in place.
@@ -66,7 +64,7 @@ class WeightedSteps:
             for rows, weight in self._weights
         ]
         scores = torch.stack([blank, *columns], dim=-1).reshape(*shape, len(columns) + 1)
-        index = torch.as_tensor(self._exits.steps(), device=first.device).expand(shape)
+        index = _on(first.device, self._exits.steps()).expand(shape)
         return Routing(index, scores=scores)
 
     def _chance(self, x: Any, per_row: Any) -> Tensor:
@@ -88,6 +86,11 @@ class WeightedSteps:
                 f"Learned halting takes a mean of the steps, but step {step} does not fit: it has "
                 f"{fault}. Return the same rows and shapes from every step."
             )
+
+
+def _on(device: torch.device, value: int | Tensor) -> Tensor:
+    """A number is filled in on the device, since a copy from the host would wait for it."""
+    return value.to(device) if isinstance(value, Tensor) else torch.full((), value, device=device)
 
 
 def _add_weighted(mean: Any, x: Any, weight: Tensor) -> Any:

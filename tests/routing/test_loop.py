@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from flowroute import FlowBuilder, FlowError, Loop, record, replay, update_routers
 from flowroute.routers import LearnedHalting, ThresholdHalting
 
-from ..helpers import Spy, gradients
+from ..helpers import Operators, Spy, gradients
 
 
 class Countdown(nn.Module):
@@ -156,6 +156,16 @@ def test_learned_halting_equals_its_definition(device, seed, max_steps, n_rows):
     assert_close(actual, expected)
     sources = [x, *loop.parameters()]
     assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+@pytest.mark.parametrize("max_steps", [1, 5])
+def test_learned_halting_copies_no_number_from_the_host(device, max_steps):
+    loop, x = pondering_loop(max_steps, device), torch.randn(6, 3, device=device)
+    nn.init.constant_(loop.until.bias, -50)  # so that all rows leave together, at the limit
+    with record(loop) as rec, Operators() as ran:
+        loop(x)
+    assert rec[""].steps.tolist() == [max_steps] * 6
+    assert ran.counts["lift_fresh"] == 0  # what makes a tensor of Python's data
 
 
 def test_the_ponder_cost_teaches_a_loop_to_halt_sooner():
