@@ -9,6 +9,7 @@ That operator has rules, which this file keeps:
   mask the dropped slots' rows where they come in and go out, for values and for gradients.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -40,10 +41,13 @@ def applies(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Anywhere else torch reads the ends and loops over the groups, as our plain path does."""
+    """Anywhere else torch reads the ends and loops over the groups, as our plain path does.
+
+    On Windows it is built without the kernel, yet calls it on these GPUs, and raises an error.
+    """
     if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
         return False
-    return torch.cuda.get_device_properties(device).major in (9, 10)
+    return torch.cuda.get_device_properties(device).major in (9, 10) and sys.platform != "win32"
 
 
 def _is_aligned(stack: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The path on torch's grouped matmul. On the CPU it is forced on, with CUDA's rules and garbage."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
 from flowroute.experts import activations, grouped_mm
+from flowroute.experts.grouped_mm import has_kernel
 from flowroute.experts.run import run_experts, slots_of
 from flowroute.routing import dispatch
 
@@ -201,6 +203,16 @@ def test_what_the_operator_refuses_takes_another_path(device, calls):
         expected = slot_by_slot(experts, *arguments, None, ACTIVATIONS[activation])
         assert_close(experts(*arguments), expected)
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("platform", "major", "expected"),
+    [("linux", 9, True), ("linux", 10, True), ("linux", 8, False), ("win32", 9, False)],
+)
+def test_it_is_used_only_where_torch_has_the_kernel(monkeypatch, platform, major, expected):
+    monkeypatch.setattr(grouped_mm, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    assert has_kernel(torch.device("cuda"), torch.bfloat16) == expected
 
 
 def test_its_flops_are_counted(device):
