@@ -124,6 +124,22 @@ def test_second_order_gradients_equal_the_loops(device, calls, compiled):
     assert_close(actual, second_order(slot_by_slot(experts, x, index, weight, index != 1)))
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
+def test_dropped_slots_do_not_trip_anomaly_detection(device, calls):
+    experts = GroupedMLP(8, 8, 4, bias=True, device=device)
+    x, index, weight = inputs(experts)
+    sources = [x, weight, *experts.parameters()]
+
+    def two_orders(out):
+        first = torch.autograd.grad(out.square().sum(), sources, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), sources)
+
+    with torch.autograd.detect_anomaly():
+        actual = two_orders(experts(x, index, weight, index != 1))
+    assert calls
+    assert_close(actual, two_orders(slot_by_slot(experts, x, index, weight, index != 1)))
+
+
 def test_batched_gradients_equal_the_loops(device):
     experts = GroupedMLP(8, 8, 4, bias=True, device=device)
     x, index, weight = inputs(experts, used=3)
@@ -148,8 +164,8 @@ def test_a_layer_trains_on_tensors_that_have_no_values_to_read(options):
 def test_the_products_read_nothing_either_and_suit_torchs_own_shape_checks():
     rows = torch.empty(1, 16, device="meta", dtype=torch.bfloat16).expand(9, 16)
     ends = torch.empty(4, device="meta", dtype=torch.int32)
-    stack = grouped_mm._real_outer(rows, rows[:, :8], ends)
-    assert grouped_mm._real_product(rows, stack, ends).shape == (9, 8)
+    stack = grouped_mm._real_outer(rows, rows[:, :8], ends, True)
+    assert grouped_mm._real_product(rows, stack, ends, True).shape == (9, 8)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
