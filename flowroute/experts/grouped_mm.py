@@ -19,9 +19,10 @@ from torch.nn import functional
 from .._torch import define_operator, is_fake, is_surely
 from ..routing import dispatch
 from ..routing.choice import Slots
+from . import sparse
 from .activations import Activation
 from .plain import Weights
-from .sorting import require_same_choice, signature_of, sort_slots
+from .sorting import checked_in_backward, sort_slots
 
 _ALIGN = 8  # elements of bfloat16 in 16 bytes
 _MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
@@ -58,7 +59,9 @@ def _is_aligned(stack: Tensor) -> bool:
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     weight, k, spare = slots.weight, slots.k, slots.counts is None and slots.keep is not None
-    if slots.counts is None:
+    if sparse.applies(x, slots, weights):
+        plan, ends = sparse.plan_kept(x, slots, weights)
+    elif slots.counts is None:
         order, positions, ends = sort_slots(slots, weights.up.shape[0], x.device)
         plan = dispatch.Plan([], order, order // k, positions, k, may_drop=False)
     else:  # the host has the counts already, so dropped slots need take no room
@@ -79,9 +82,7 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
     y = _product(hidden, weights.down.mT, ends, spare)
     if weights.down_bias is not None:
         y = y + _bias(scale, weights.down_bias, rows, ends, spare)
-    if y.requires_grad:
-        y = _SameChoice.apply(y, plan.slots, ends)
-    return dispatch.combine([y], plan, None)
+    return dispatch.combine([checked_in_backward(y, plan.slots, ends)], plan, None)
 
 
 def _bias(scale: Tensor | None, stack: Tensor, rows: Tensor, ends: Tensor, spare: bool) -> Tensor:
@@ -168,33 +169,3 @@ torch.library.register_autograd(
     "flowroute::grouped_product", _product_backward, setup_context=_save
 )
 torch.library.register_autograd("flowroute::grouped_outer", _outer_backward, setup_context=_save)
-
-
-class _SameChoice(torch.autograd.Function):
-    """Calls `require_same_choice` in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
-        ctx.signature = _signature_after(y.detach(), slots, ends)
-        ctx.save_for_backward(slots, ends)
-        return y.view_as(y)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        require_same_choice(ctx.signature, _signature_after(grad, *ctx.saved_tensors))
-        return grad, None, None
-
-
-def _signature_after(step: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
-    """A compiler would see that both signatures are one, and not compare them in the backward."""
-    if not torch.compiler.is_compiling():
-        return signature_of(slots, ends)
-    return torch.ops.flowroute.signature_after.default(step, slots, ends)  # type: ignore[no-any-return]
-
-
-define_operator(
-    "signature_after",
-    "(Tensor step, Tensor slots, Tensor ends) -> Tensor",
-    lambda step, slots, ends: signature_of(slots, ends),
-    lambda step, slots, ends: slots.new_empty(slots.shape[0] + ends.shape[0]),
-)

@@ -1,11 +1,11 @@
 """Sorting slots by expert without a read from the device, and checking a checkpoint's routing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._torch import assert_on_device, is_free_to_read
+from .._torch import assert_on_device, define_operator, is_free_to_read
 from ..errors import FlowError
 from ..routing import dispatch
 from ..routing.choice import Slots, refuse_first_bad_index
@@ -63,3 +63,38 @@ def require_same_choice(first: Tensor, saved: Tensor) -> None:
         assert_on_device((first == saved).all(), _OTHER_CHOICE)
     elif not torch.equal(first, saved):
         raise FlowError(_OTHER_CHOICE)
+
+
+def checked_in_backward(y: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
+    """`y`, whose backward pass refuses a recomputation with other `slots` or `ends`."""
+    return _SameChoice.apply(y, slots, ends) if y.requires_grad else y
+
+
+class _SameChoice(torch.autograd.Function):
+    """Calls `require_same_choice` in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
+        ctx.signature = _signature_after(y.detach(), slots, ends)
+        ctx.save_for_backward(slots, ends)
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        require_same_choice(ctx.signature, _signature_after(grad, *ctx.saved_tensors))
+        return grad, None, None
+
+
+def _signature_after(step: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
+    """A compiler would see that both signatures are one, and not compare them in the backward."""
+    if not torch.compiler.is_compiling():
+        return signature_of(slots, ends)
+    return torch.ops.flowroute.signature_after.default(step, slots, ends)  # type: ignore[no-any-return]
+
+
+define_operator(
+    "signature_after",
+    "(Tensor step, Tensor slots, Tensor ends) -> Tensor",
+    lambda step, slots, ends: signature_of(slots, ends),
+    lambda step, slots, ends: slots.new_empty(slots.shape[0] + ends.shape[0]),
+)

@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
-from flowroute.experts import activations, grouped_mm
+from flowroute.experts import activations, grouped_mm, sparse
 from flowroute.experts.grouped_mm import has_kernel
 from flowroute.experts.run import run_experts, slots_of
+from flowroute.routers import ExpertChoiceRouter, ThresholdRouter
 from flowroute.routing import dispatch
 
 from ..helpers import Operators, gradients
@@ -199,6 +202,40 @@ def test_slots_that_the_host_has_counted_give_the_same(device, calls, keep_share
     assert bool(calls) == (keep_share > 0)
     assert_close(actual, expected)
     assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+def rows_of_products(layer, x):
+    with mock.patch.object(functional, "grouped_mm", wraps=functional.grouped_mm) as product:
+        out = layer(x)
+    return out, {call.args[0].shape[0] for call in product.call_args_list}
+
+
+@pytest.mark.parametrize("kind", [ExpertChoiceRouter, ThresholdRouter])
+def test_a_router_with_a_slot_for_every_expert_takes_room_for_the_kept_slots(device, calls, kind):
+    layer = MoE(8, 8, 16, router=kind(8, 16), bias=True).to(device)
+    x = torch.randn(32, 8, device=device, requires_grad=True)
+    routing, sources = layer.route(x), [x, *layer.parameters()]
+    actual, sizes = rows_of_products(layer, x)
+    expected = slot_by_slot(layer.branches, x, routing.index, routing.weight, routing.keep)
+    assert sizes == {int(routing.keep.sum())}
+    assert_close(actual, expected)
+    assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+def test_top_k_and_a_cuda_graph_keep_room_for_every_slot_and_so_need_no_read(monkeypatch):
+    x = torch.randn(32, 8)
+    assert rows_of_products(MoE(8, 8, 16, k=4, capacity_factor=0.5), x)[1] == {32 * 4}
+    monkeypatch.setattr(sparse, "is_capturing", lambda tensor: True)
+    assert rows_of_products(MoE(8, 8, 16, router=ExpertChoiceRouter(8, 16)), x)[1] == {32 * 16}
+
+
+def test_a_recomputation_that_gives_the_experts_as_many_other_rows_is_refused():
+    experts, x = GroupedMLP(8, 8, 3), torch.randn(3, 8, requires_grad=True)
+    index, keep = torch.arange(3).expand(3, 3), torch.eye(3, dtype=torch.bool)
+    keeps = iter([keep, keep.flip(0)])
+    out = checkpoint(lambda x: experts(x, index, None, next(keeps)), x, use_reentrant=False)
+    with pytest.raises(FlowError, match="chose other experts"):
+        out.sum().backward()
 
 
 def test_what_the_operator_refuses_takes_another_path(device, calls):
