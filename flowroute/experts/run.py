@@ -4,6 +4,7 @@ Every path is `run(x, slots, weights, activation)`, from [rows, dim] to [rows, d
 weights have one type, except on the plain path, which leaves autocast on.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -21,7 +22,7 @@ from .._torch import (
 )
 from ..errors import FlowError, shape_or_kind
 from ..routing.choice import Routing, Slots, read_slots
-from . import cpu, grouped_mm, operators, plain
+from . import cpu, grouped_mm, operators, plain, sparse
 from .activations import Activation
 from .plain import Weights
 
@@ -56,6 +57,8 @@ def _pick_path(x: Tensor, slots: Slots, weights: Weights, activation: Activation
                 "backend='triton' takes ordinary tensors, but the input or a weight is of a "
                 "subclass. Use backend='torch'."
             )
+        if sparse.applies(x, slots, weights):
+            return functools.partial(sparse.run_kept, operators.run)
         return operators.run
     # An exported program has only ATen's operators, so that it loads without flowroute.
     if is_exporting() or not _are_ordinary(x, weights):

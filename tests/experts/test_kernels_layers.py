@@ -91,6 +91,32 @@ def test_only_the_input_the_pre_activations_and_the_routing_are_saved(device):
     assert [shape for shape in shapes if len(shape) == 2] == [(5, 8), (10, 12)]
 
 
+@pytest.mark.parametrize("n_kept", [0, 4])
+@interpreted_on_cpu
+def test_a_slot_for_every_expert_takes_room_only_if_it_is_kept(device, n_kept):
+    ours, theirs = twins(GroupedMLP, 8, 6, 3, bias=True, device=device)
+    x, weight = inputs(device)[0], torch.rand(5, 3, device=device)
+    keep = (torch.randperm(15, device=device) < n_kept).view(5, 3)
+    weight = weight.masked_fill(~keep, torch.nan).requires_grad_()
+    arguments, shapes = (x, torch.arange(3, device=device).expand(5, 3), weight, keep), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape), lambda _: None):
+        ours(*arguments)
+    assert {shape[0] for shape in shapes if shape[1:] == (12,)} == {3, max(n_kept, 1)}  # 3: a bias
+    assert_near(results(ours, *arguments), results(theirs, *arguments), torch.float32)
+
+
+@interpreted_on_cpu
+def test_a_recomputation_that_gives_the_experts_as_many_other_rows_is_refused(device):
+    if device.type != "cpu":
+        pytest.skip("the assertion on the device would end this process's use of it")
+    layer, x = GroupedMLP(8, 6, 3, backend="triton"), inputs(device, rows=3)[0]
+    index, keep = torch.arange(3).expand(3, 3), torch.eye(3, dtype=torch.bool)
+    keeps = iter([keep, keep.flip(0)])
+    out = checkpoint(lambda x: layer(x, index, None, next(keeps)), x, use_reentrant=False)
+    with pytest.raises(FlowError, match="chose other experts"):
+        out.sum().backward()
+
+
 @interpreted_on_cpu
 def test_one_compiled_graph_serves_every_routing(device):
     ours, theirs = twins(MoE, 8, 6, 3, device=device)
