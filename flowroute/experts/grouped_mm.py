@@ -5,10 +5,11 @@ That operator has rules, which this file keeps:
 - It ignores autocast, takes int32 ends, and wants every row to start on a multiple of 16 bytes.
 - On CUDA, a group may have any number of rows only if the operand is stored row by row. So
   gradients are made contiguous, which an expanded one needs too.
-- It leaves the rows past the last end unwritten. Rows don't mix in between, so it is enough to
-  mask the dropped slots' rows where they come in and go out, for values and for gradients.
+- It neither reads nor writes the rows past the last end. If there may be such `spare` rows, each
+  product zeroes them, so that no value or gradient holds garbage for `detect_anomaly` to find.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ from torch.nn import functional
 from .._torch import define_operator, is_fake, is_surely
 from ..routing import dispatch
 from ..routing.choice import Slots
+from . import sparse
 from .activations import Activation
 from .plain import Weights
-from .sorting import require_same_choice, signature_of, sort_slots
+from .sorting import checked_in_backward, sort_slots
 
 _ALIGN = 8  # elements of bfloat16 in 16 bytes
 _MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
@@ -40,10 +42,13 @@ def applies(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Anywhere else torch reads the ends and loops over the groups, as our plain path does."""
+    """Anywhere else torch reads the ends and loops over the groups, as our plain path does.
+
+    On Windows it is built without the kernel, yet calls it on these GPUs, and raises an error.
+    """
     if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
         return False
-    return torch.cuda.get_device_properties(device).major in (9, 10)
+    return torch.cuda.get_device_properties(device).major in (9, 10) and sys.platform != "win32"
 
 
 def _is_aligned(stack: Tensor) -> bool:
@@ -53,63 +58,67 @@ def _is_aligned(stack: Tensor) -> bool:
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
-    weight, k, kept = slots.weight, slots.k, None
-    if slots.counts is None:
+    weight, k, spare = slots.weight, slots.k, slots.counts is None and slots.keep is not None
+    if sparse.applies(x, slots, weights):
+        plan, ends = sparse.plan_kept(x, slots, weights)
+    elif slots.counts is None:
         order, positions, ends = sort_slots(slots, weights.up.shape[0], x.device)
         plan = dispatch.Plan([], order, order // k, positions, k, may_drop=False)
-        if slots.keep is not None:
-            kept = (torch.arange(order.shape[0], device=x.device) < ends[-1])[:, None]
     else:  # the host has the counts already, so dropped slots need take no room
         plan = dispatch.plan(slots.counts, k)
         ends = torch.tensor(plan.counts, device="cpu").cumsum(0, dtype=torch.int32)
         ends = ends.to(x.device, non_blocking=True)
 
-    def masked(values: Tensor) -> Tensor:  # not a product, since 0 * NaN is NaN
-        return values if kept is None else torch.where(kept, values, 0)
-
-    rows = masked(dispatch.gather(x, plan))
-    pre = _product(rows, weights.up.mT, ends)
+    rows = dispatch.gather(x, plan)
+    pre = _product(rows, weights.up.mT, ends, spare)
     if weights.up_bias is not None:
-        pre = pre + _bias(None, weights.up_bias, rows, ends)
+        pre = pre + _bias(None, weights.up_bias, rows, ends, spare)
     hidden, scale = activation.function(pre), None
     if weight is not None:
-        scale = masked(dispatch.kept_weights(weight, plan).to(x.device, x.dtype)[:, None])
+        scale = dispatch.kept_weights(weight, plan).to(x.device, x.dtype)[:, None]
+        if spare:  # a dropped slot's weight may be NaN
+            scale = scale.masked_fill(_is_spare(rows, ends), 0)
         hidden = hidden * scale  # here, so that the backward pass needs no output of an expert
-    y = _product(hidden, weights.down.mT, ends)
+    y = _product(hidden, weights.down.mT, ends, spare)
     if weights.down_bias is not None:
-        y = y + _bias(scale, weights.down_bias, rows, ends)
-    if y.requires_grad:
-        y = _SameChoice.apply(y, plan.slots, ends)
-    return dispatch.combine([masked(y)], plan, None)
+        y = y + _bias(scale, weights.down_bias, rows, ends, spare)
+    return dispatch.combine([checked_in_backward(y, plan.slots, ends)], plan, None)
 
 
-def _bias(scale: Tensor | None, stack: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+def _bias(scale: Tensor | None, stack: Tensor, rows: Tensor, ends: Tensor, spare: bool) -> Tensor:
     """Each row's bias, times `scale`. A gather's gradient would be summed by atomics in 16 bits."""
     column = rows.new_ones((rows.shape[0], 1)) if scale is None else scale
     first = torch.arange(_ALIGN, device=rows.device) == 0  # the other columns only fill 16 bytes
     padded = torch.where(first[:, None], stack[:, None], 0).contiguous()
-    return _product(torch.where(first, column, 0), padded, ends)
+    return _product(torch.where(first, column, 0), padded, ends, spare)
 
 
-def _product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+def _is_spare(rows: Tensor, ends: Tensor) -> Tensor:
+    """[slots, 1]: which rows are past the last end."""
+    return (torch.arange(rows.shape[0], device=rows.device) >= ends[-1])[:, None]
+
+
+def _product(rows: Tensor, stack: Tensor, ends: Tensor, spare: bool) -> Tensor:
     """Each expert's part of [slots, a], times its [a, b] of the stack."""
-    return torch.ops.flowroute.grouped_product.default(rows, stack, ends)  # type: ignore[no-any-return]
+    return torch.ops.flowroute.grouped_product.default(rows, stack, ends, spare)  # type: ignore[no-any-return]
 
 
-def _outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def _outer(left: Tensor, right: Tensor, ends: Tensor, spare: bool) -> Tensor:
     """[slots, a], [slots, b] -> [experts, a, b]: each expert's left.T @ right."""
-    return torch.ops.flowroute.grouped_outer.default(left, right, ends)  # type: ignore[no-any-return]
+    return torch.ops.flowroute.grouped_outer.default(left, right, ends, spare)  # type: ignore[no-any-return]
 
 
 # Those two are operators of ours, so that neither autograd nor a compiler picks the layouts. Each
 # one's gradients are made of the two again.
 
 
-def _real_product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
-    return functional.grouped_mm(_by_row(rows), stack, offs=ends)
+def _real_product(rows: Tensor, stack: Tensor, ends: Tensor, spare: bool) -> Tensor:
+    out = functional.grouped_mm(_by_row(rows), stack, offs=ends)
+    return out.masked_fill_(_is_spare(rows, ends), 0) if spare else out
 
 
-def _real_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def _real_outer(left: Tensor, right: Tensor, ends: Tensor, spare: bool) -> Tensor:
+    """Only the gradients, which have rows again, depend on `spare`."""
     stack = functional.grouped_mm(_by_row(left).mT, _by_row(right), offs=ends)
     # Torch does not promise to write the result of a group with no rows.
     idle = ends == functional.pad(ends[:-1], (1, 0))
@@ -121,71 +130,42 @@ def _by_row(rows: Tensor) -> Tensor:
     return rows.contiguous().view(-1).view(rows.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
-    (left, right, ends), needs = inputs, ctx.needs_input_grad
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, bool], output: Tensor) -> None:
+    (left, right, ends, ctx.spare), needs = inputs, ctx.needs_input_grad
     ctx.save_for_backward(left if needs[1] else None, right if needs[0] else None, ends)
     ctx.transposed = right.ndim == 3 and not right.is_contiguous()
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, stack, ends = ctx.saved_tensors
-    grad_rows = None if stack is None else _product(grad, stack.mT, ends)
+    groups = (ends, ctx.spare)
+    grad_rows = None if stack is None else _product(grad, stack.mT, *groups)
     if rows is None:
-        return grad_rows, None, None
+        return grad_rows, None, None, None
     # In the layout of the stack, or autograd would copy it into that.
-    grad_stack = _outer(grad, rows, ends).mT if ctx.transposed else _outer(rows, grad, ends)
-    return grad_rows, grad_stack, None
+    grad_stack = _outer(grad, rows, *groups).mT if ctx.transposed else _outer(rows, grad, *groups)
+    return grad_rows, grad_stack, None, None
 
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (left, right, ends), grad = ctx.saved_tensors, grad.contiguous()
-    grad_left = None if right is None else _product(right, grad.mT, ends)
-    return grad_left, None if left is None else _product(left, grad, ends), None
+    grad_left = None if right is None else _product(right, grad.mT, ends, ctx.spare)
+    return grad_left, None if left is None else _product(left, grad, ends, ctx.spare), None, None
 
 
 define_operator(
     "grouped_product",
-    "(Tensor rows, Tensor stack, Tensor ends) -> Tensor",
+    "(Tensor rows, Tensor stack, Tensor ends, bool spare) -> Tensor",
     _real_product,
-    lambda rows, stack, ends: rows.new_empty((rows.shape[0], stack.shape[2])),
+    lambda rows, stack, *_: rows.new_empty((rows.shape[0], stack.shape[2])),
 )
 define_operator(
     "grouped_outer",
-    "(Tensor left, Tensor right, Tensor ends) -> Tensor",
+    "(Tensor left, Tensor right, Tensor ends, bool spare) -> Tensor",
     _real_outer,
-    lambda left, right, ends: left.new_empty((ends.shape[0], left.shape[1], right.shape[1])),
+    lambda left, right, ends, _: left.new_empty((ends.shape[0], left.shape[1], right.shape[1])),
 )
 torch.library.register_autograd(
     "flowroute::grouped_product", _product_backward, setup_context=_save
 )
 torch.library.register_autograd("flowroute::grouped_outer", _outer_backward, setup_context=_save)
-
-
-class _SameChoice(torch.autograd.Function):
-    """Calls `require_same_choice` in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
-        ctx.signature = _signature_after(y.detach(), slots, ends)
-        ctx.save_for_backward(slots, ends)
-        return y.view_as(y)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        require_same_choice(ctx.signature, _signature_after(grad, *ctx.saved_tensors))
-        return grad, None, None
-
-
-def _signature_after(step: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
-    """A compiler would see that both signatures are one, and not compare them in the backward."""
-    if not torch.compiler.is_compiling():
-        return signature_of(slots, ends)
-    return torch.ops.flowroute.signature_after.default(step, slots, ends)  # type: ignore[no-any-return]
-
-
-define_operator(
-    "signature_after",
-    "(Tensor step, Tensor slots, Tensor ends) -> Tensor",
-    lambda step, slots, ends: signature_of(slots, ends),
-    lambda step, slots, ends: slots.new_empty(slots.shape[0] + ends.shape[0]),
-)

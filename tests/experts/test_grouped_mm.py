@@ -1,6 +1,8 @@
 """The path on torch's grouped matmul. On the CPU it is forced on, with CUDA's rules and garbage."""
 
 import copy
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
-from flowroute.experts import activations, grouped_mm
+from flowroute.experts import activations, grouped_mm, sparse
+from flowroute.experts.grouped_mm import has_kernel
 from flowroute.experts.run import run_experts, slots_of
+from flowroute.routers import ExpertChoiceRouter, ThresholdRouter
 from flowroute.routing import dispatch
 
 from ..helpers import Operators, gradients
@@ -122,6 +127,22 @@ def test_second_order_gradients_equal_the_loops(device, calls, compiled):
     assert_close(actual, second_order(slot_by_slot(experts, x, index, weight, index != 1)))
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection has been enabled")
+def test_dropped_slots_do_not_trip_anomaly_detection(device, calls):
+    experts = GroupedMLP(8, 8, 4, bias=True, device=device)
+    x, index, weight = inputs(experts)
+    sources = [x, weight, *experts.parameters()]
+
+    def two_orders(out):
+        first = torch.autograd.grad(out.square().sum(), sources, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), sources)
+
+    with torch.autograd.detect_anomaly():
+        actual = two_orders(experts(x, index, weight, index != 1))
+    assert calls
+    assert_close(actual, two_orders(slot_by_slot(experts, x, index, weight, index != 1)))
+
+
 def test_batched_gradients_equal_the_loops(device):
     experts = GroupedMLP(8, 8, 4, bias=True, device=device)
     x, index, weight = inputs(experts, used=3)
@@ -146,8 +167,8 @@ def test_a_layer_trains_on_tensors_that_have_no_values_to_read(options):
 def test_the_products_read_nothing_either_and_suit_torchs_own_shape_checks():
     rows = torch.empty(1, 16, device="meta", dtype=torch.bfloat16).expand(9, 16)
     ends = torch.empty(4, device="meta", dtype=torch.int32)
-    stack = grouped_mm._real_outer(rows, rows[:, :8], ends)
-    assert grouped_mm._real_product(rows, stack, ends).shape == (9, 8)
+    stack = grouped_mm._real_outer(rows, rows[:, :8], ends, True)
+    assert grouped_mm._real_product(rows, stack, ends, True).shape == (9, 8)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -183,6 +204,40 @@ def test_slots_that_the_host_has_counted_give_the_same(device, calls, keep_share
     assert_close(gradients(actual, sources), gradients(expected, sources))
 
 
+def rows_of_products(layer, x):
+    with mock.patch.object(functional, "grouped_mm", wraps=functional.grouped_mm) as product:
+        out = layer(x)
+    return out, {call.args[0].shape[0] for call in product.call_args_list}
+
+
+@pytest.mark.parametrize("kind", [ExpertChoiceRouter, ThresholdRouter])
+def test_a_router_with_a_slot_for_every_expert_takes_room_for_the_kept_slots(device, calls, kind):
+    layer = MoE(8, 8, 16, router=kind(8, 16), bias=True).to(device)
+    x = torch.randn(32, 8, device=device, requires_grad=True)
+    routing, sources = layer.route(x), [x, *layer.parameters()]
+    actual, sizes = rows_of_products(layer, x)
+    expected = slot_by_slot(layer.branches, x, routing.index, routing.weight, routing.keep)
+    assert sizes == {int(routing.keep.sum())}
+    assert_close(actual, expected)
+    assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+def test_top_k_and_a_cuda_graph_keep_room_for_every_slot_and_so_need_no_read(monkeypatch):
+    x = torch.randn(32, 8)
+    assert rows_of_products(MoE(8, 8, 16, k=4, capacity_factor=0.5), x)[1] == {32 * 4}
+    monkeypatch.setattr(sparse, "is_capturing", lambda tensor: True)
+    assert rows_of_products(MoE(8, 8, 16, router=ExpertChoiceRouter(8, 16)), x)[1] == {32 * 16}
+
+
+def test_a_recomputation_that_gives_the_experts_as_many_other_rows_is_refused():
+    experts, x = GroupedMLP(8, 8, 3), torch.randn(3, 8, requires_grad=True)
+    index, keep = torch.arange(3).expand(3, 3), torch.eye(3, dtype=torch.bool)
+    keeps = iter([keep, keep.flip(0)])
+    out = checkpoint(lambda x: experts(x, index, None, next(keeps)), x, use_reentrant=False)
+    with pytest.raises(FlowError, match="chose other experts"):
+        out.sum().backward()
+
+
 def test_what_the_operator_refuses_takes_another_path(device, calls):
     shifted, strided = GroupedMLP(8, 8, 3, device=device), GroupedMLP(8, 8, 3, device=device)
     shifted.down_proj.data = torch.randn(193, device=device)[1:].view(3, 8, 8)
@@ -201,6 +256,16 @@ def test_what_the_operator_refuses_takes_another_path(device, calls):
         expected = slot_by_slot(experts, *arguments, None, ACTIVATIONS[activation])
         assert_close(experts(*arguments), expected)
     assert not calls
+
+
+@pytest.mark.parametrize(
+    ("platform", "major", "expected"),
+    [("linux", 9, True), ("linux", 10, True), ("linux", 8, False), ("win32", 9, False)],
+)
+def test_it_is_used_only_where_torch_has_the_kernel(monkeypatch, platform, major, expected):
+    monkeypatch.setattr(grouped_mm, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
+    assert has_kernel(torch.device("cuda"), torch.bfloat16) == expected
 
 
 def test_its_flops_are_counted(device):
