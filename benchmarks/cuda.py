@@ -8,6 +8,7 @@ import argparse
 import functools
 import statistics
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from .timing import describe, interleave, ratio
 
 # tokens, dim, hidden, experts, k
 CASES = [(32768, 2048, 768, 128, 8), (24576, 1536, 256, 128, 8)]
+BACKENDS = ["triton", "torch"]
 TINY = [(4, 16, 8, 3, 2)]
 TARGET_TFLOPS, TARGET_SPEED_UP, TARGET_MEMORY_SHARE = 400, 1.5, 0.5  # for Triton, on an H100
 
@@ -34,14 +36,20 @@ def peak_mib(step: Callable[[], object], device: torch.device) -> float:
 
 
 def measure(
-    case: tuple[int, ...], device: torch.device, dtype: torch.dtype, seconds: float, rounds: int
+    case: tuple[int, ...],
+    backends: list[Any],
+    device: torch.device,
+    dtype: torch.dtype,
+    seconds: float,
+    rounds: int,
 ) -> Iterator[str]:
     tokens, dim, hidden, n, k = case
     torch.manual_seed(0)
-    ours = GroupedMLP(dim, hidden, n, backend="triton", device=device, dtype=dtype)
-    on_torch = GroupedMLP(dim, hidden, n, backend="torch", device="meta")
-    on_torch.load_state_dict(ours.state_dict(keep_vars=True), assign=True)
-    modules = {"triton": ours, "torch": on_torch} | {name: peer(name, ours) for name in PEERS}
+    ours = GroupedMLP(dim, hidden, n, device=device, dtype=dtype)
+    modules = {name: GroupedMLP(dim, hidden, n, backend=name, device="meta") for name in backends}
+    for module in modules.values():
+        module.load_state_dict(ours.state_dict(keep_vars=True), assign=True)
+    modules |= {name: peer(name, ours) for name in PEERS}
     x = torch.randn(tokens, dim, device=device, dtype=dtype, requires_grad=True)
     index, weight = routes(tokens, n, k, skewed=False)
     index, weight, grad = index.to(device), weight.to(x).detach(), torch.randn_like(x)
@@ -52,7 +60,7 @@ def measure(
         return out.detach(), *torch.autograd.grad(out, sources, grad)
 
     expected = step("eager")
-    for name in ("triton", "torch"):  # a fast wrong answer is no result
+    for name in backends:  # a fast wrong answer is no result
         for a, b in zip(step(name), expected, strict=True):
             torch.testing.assert_close(a, b, rtol=0, atol=0.05 * b.abs().max().item())
     del expected, a, b
@@ -83,6 +91,7 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--seconds", type=float, default=10, help="per shape, at least")
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny and on the CPU; needs TRITON_INTERPRET=1"
@@ -95,7 +104,7 @@ def main() -> None:
 
     print(f"{describe(device)}\n\n{HEADER}")
     for case in TINY if args.rehearse else CASES:
-        for row in measure(case, device, *settings):
+        for row in measure(case, args.backends, device, *settings):
             print(row, flush=True)
 
 

@@ -12,8 +12,11 @@ TESTS = """
 import os, pytest
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("end", ["1 pass", "2 skip", "3 fail", "4 crash"])
+@pytest.mark.parametrize("end", ["skip", "fail", "crash", "pass"])
 def test_it(device, end):
+    assert "BROKEN" not in os.environ
+    if "fail" in end:
+        os.environ["BROKEN"] = "as CUDA is after an illegal address"
     if "skip" in end:
         pytest.skip()
     if "crash" in end:
@@ -29,13 +32,28 @@ def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
         gpu_check.main()
 
 
-def test_failures_and_crashes_of_gpu_tests_are_counted(monkeypatch, tmp_path):
+def test_the_tests_after_a_failure_or_a_crash_get_their_own_verdicts(monkeypatch, tmp_path):
     (tmp_path / "test_some.py").write_text(TESTS)
     monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
-    monkeypatch.setattr(gpu_check.os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(gpu_check.os, "cpu_count", lambda: 1)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    row = gpu_check.table_row("test_some.py", "1 passed, 1 skipped, 1 failed, 1 unfinished")
-    assert gpu_check.run_tests(["."], time.monotonic()) == (False, [row])
+    rows = [
+        gpu_check.table_row("test_some.py", "1 skipped, 1 failed, 1 crashed, 1 passed"),
+        gpu_check.table_row("test_some.py::test_it[skip-cuda]", "skipped"),
+        gpu_check.table_row("test_some.py::test_it[fail-cuda]", "failed"),
+        gpu_check.table_row("test_some.py::test_it[crash-cuda]", "crashed"),
+    ]
+    assert gpu_check.run_tests(["."], time.monotonic()) == (False, rows)
+
+
+def test_a_backend_that_crashes_leaves_the_figures_of_the_other(monkeypatch, tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks/__init__.py").touch()
+    script = "import sys; assert 'triton' in sys.argv; print('| (4, 16): 1.0 |')"
+    (tmp_path / "benchmarks/cuda.py").write_text(script)
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    rows = [gpu_check.table_row("the benchmark of backend torch", "failed"), "| (4, 16): 1.0 |"]
+    assert gpu_check.run_benchmark([], time.monotonic()) == (False, rows)
 
 
 def test_a_job_past_its_deadline_is_stopped_and_fails(capsys):
