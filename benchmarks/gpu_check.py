@@ -14,6 +14,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -40,6 +41,8 @@ HEADER = f"{table_row(*COLUMNS)}\n{table_row(*['---'] * len(COLUMNS))}"
 class Job:
     """`python -m`, in a process group of its own, so that its children stop with it."""
 
+    started: ClassVar[list["Job"]] = []
+
     def __init__(self, *arguments: str) -> None:
         self.log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (see `finish`)
         self.process = subprocess.Popen(
@@ -49,6 +52,7 @@ class Job:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        self.started.append(self)
 
     def finish(self, deadline: float) -> tuple[bool, str]:
         """Whether it succeeded in time, and its output, which goes to stderr too if it did not."""
@@ -70,6 +74,13 @@ class Job:
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
+
+
+def stop_everything(*_: object) -> None:
+    """Ctrl-C reaches neither the jobs nor the threads that would start the next ones."""
+    for job in Job.started:
+        job.stop()
+    os._exit(130)
 
 
 def run_in_turn(tests: list[str], deadline: float) -> dict[str, str]:
@@ -134,6 +145,7 @@ def main() -> None:
     rehearse = parser.parse_args().rehearse
     if not (rehearse or torch.cuda.is_available()):
         raise SystemExit(NO_GPU)
+    signal.signal(signal.SIGINT, stop_everything)
     flag = str(int(rehearse))
     os.environ.update(TRITON_INTERPRET=flag, FLOWROUTE_REHEARSAL=flag, OMP_NUM_THREADS="1")
 
