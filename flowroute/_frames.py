@@ -20,8 +20,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ._torch import is_func_transformed, is_jit_tracing
 from .errors import FlowError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -102,6 +103,13 @@ def whole_or_eager(method: F) -> F:
             _PAUSED.callback = outer
 
     return cast(F, entry)
+
+
+def is_eager() -> bool:
+    """Whether this call is just run: not compiled, exported, traced or transformed."""
+    if is_compiling() or callback() is not None or _PAUSED.callback is not None:
+        return False
+    return not (is_jit_tracing() or is_func_transformed())
 
 
 def compiles_parts() -> bool:

@@ -52,6 +52,7 @@ HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
 assert_on_device = torch._assert_async  # (one bool, message), with no read from the device
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` and its kin call
 real_tensors = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction

@@ -5,7 +5,7 @@ with the branches in another order are refused. The order goes into the state di
 not under a key, so that the keys stay those of the weights alone.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -73,14 +73,18 @@ def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict | Stac
     return container
 
 
-def keys_of(container: nn.Module) -> list[Key]:
-    """The names of the branches in a dict, and else their numbers."""
-    if isinstance(container, nn.ModuleDict):
-        return list(container.keys())
-    if isinstance(container, nn.ModuleList):
-        return list(range(len(container)))
+def keys_and_parts(container: nn.Module) -> tuple[Sequence[Key], list[nn.Module]]:
+    """The branches' names, or else their numbers, and their modules. Stacked ones have none."""
+    if isinstance(container, (nn.ModuleList, nn.ModuleDict)):
+        table = children_of(container)
+        keys = range(len(table)) if isinstance(container, nn.ModuleList) else list(table)
+        return keys, list(table.values())
     container = active_module(container)
-    return list(getattr(container, "_branch_names", None) or range(len(container)))
+    return getattr(container, "_branch_names", None) or range(len(container)), []
+
+
+def keys_of(container: nn.Module) -> list[Key]:
+    return list(keys_and_parts(container)[0])
 
 
 def _check_branch_name(name: object, container: nn.ModuleDict) -> None:

@@ -55,6 +55,9 @@ class Keywords(NamedTuple):
     unlisted: dict[str, Any]  # in neither `per_row` nor `whole`
 
 
+NO_KEYWORDS = Keywords({}, {}, {}, {})  # shared, since no call changes its `Keywords`
+
+
 class Routed(nn.Module):
     """A switch, gate, loop or cascade."""
 
@@ -140,7 +143,7 @@ class Routed(nn.Module):
             else:
                 given.unlisted[name] = value
         if check_parts and given.unlisted:
-            self._refuse_withheld(given.unlisted)
+            self._refuse_withheld(given.unlisted, self._parts())
         return given
 
     def set_row_options(
@@ -189,10 +192,10 @@ class Routed(nn.Module):
             remedy = f"To pass it to {part}, list it in `per_row` or `whole`."
         raise FlowError(f"Neither {decider} nor {part} gets the keyword {keyword!r}. {remedy}")
 
-    def _refuse_withheld(self, unlisted: dict[str, Any]) -> None:
+    def _refuse_withheld(self, unlisted: dict[str, Any], parts: list[nn.Module]) -> None:
         """A part that names a keyword must not go without it just because the router took it."""
-        parts, compiling = self._parts(), torch.compiler.is_compiling()
-        checked = {} if compiling else _not_named.setdefault(self, {})
+        compiling = torch.compiler.is_compiling()
+        checked = {} if compiling else _not_named.get(self) or _not_named.setdefault(self, {})
         ids = [0] if compiling else list(map(id, parts))
         for name, value in unlisted.items():
             if value is None or checked.get(name) == ids:

@@ -14,14 +14,14 @@ from .._callables import keywords_of, may_work_in_place, require_callable
 from .._frames import compiled_by_structure, compiles_parts, refuse_jit_trace, whole_or_eager
 from .._torch import is_fsdp_unit
 from ..errors import FlowError, count_of, kind_of
-from . import streams, untrained
-from .branches import Branches, HasBranches, StackedBranches, branch_container
+from . import shortcut, streams, untrained
+from .branches import Branches, HasBranches, StackedBranches, branch_container, keys_and_parts
 from .choice import Key, Routing, read_slots, whole_batch_choice
 from .idle_gradients import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches
 from .keywords import call_with
 from .ranks import is_distributed
 from .recording import custom_run, log, replay
-from .routed import Idle, Keywords, locate_in_part, run_part
+from .routed import NO_KEYWORDS, Idle, Keywords, locate_in_part, run_part
 from .split_merge import Groups, by_branch, check_rows, merge_rows, split_rows
 
 
@@ -82,10 +82,17 @@ class Switch(HasBranches):
                 "The keyword 'routing' is taken by Switch.run. Give yours another name, or call "
                 "switch.run(stream, routing) to bypass the router."
             )
-        if self._overrides("route") or self._overrides("run"):
+        if self._overrides():
             return self.run(stream, self.route(stream, **kwargs), **kwargs)
-        keywords = self.sort_keywords(kwargs)  # once for both steps
+        keywords = self.sort_keywords(kwargs) if kwargs else NO_KEYWORDS  # once for both steps
         routing = self._ask_router(stream, keywords)
+        is_plain = self.combine and type(self).run_branches is Switch.run_branches
+        if is_plain and not (keywords.per_row or keywords.whole):
+            keys, branches = keys_and_parts(self._child("branches"))
+            if branches and shortcut.applies(self, stream, routing):
+                if kwargs:
+                    self._refuse_withheld(kwargs, branches)
+                return shortcut.run(stream, routing, keys, branches)
         return self._run_routing(stream, routing, keywords)
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
@@ -102,11 +109,14 @@ class Switch(HasBranches):
 
     def _ask_router(self, stream: Any, keywords: Keywords) -> Any:
         router, kwargs = self._child("router"), keywords.deciding
-        if may_work_in_place(router):
+        is_unknown = may_work_in_place(router)  # our own routers only read, and have no layers
+        if is_unknown:
             stream = streams.cloned(stream)
             kwargs = streams.cloned_among(kwargs, self.per_row + self.whole) if kwargs else kwargs
         try:
-            return call_with(router, stream, kwargs) if kwargs else router(stream)
+            if kwargs and is_unknown:
+                return call_with(router, stream, kwargs)
+            return router(stream, **kwargs)
         except Exception as error:
             locate_in_part(error, "the router", "")
             raise
@@ -117,14 +127,14 @@ class Switch(HasBranches):
         if unlisted := keywords.unlisted:
             if "valid" in unlisted and isinstance(routing, Routing) and routing.valid is not None:
                 unlisted = unlisted | {"valid": None}  # no padding reaches a branch
-            self._refuse_withheld(unlisted)
+            self._refuse_withheld(unlisted, self._parts())
         if is_distributed():
             untrained.watch(self)
         return self.run_branches(stream, replay.replayed(self, stream, routing), keywords)
 
     def run_branches(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
         # `MoE` and `MixtureOfDepths` override this.
-        keys, branches = self.branch_keys(), self._parts()
+        keys, branches = keys_and_parts(self._child("branches"))
         if not branches:
             return self._run_stacked(stream, routing, keys)
 
@@ -195,8 +205,10 @@ class Switch(HasBranches):
         if cls.run is not Switch.run and not hasattr(cls.run, "is_recorded"):
             cls.run = custom_run.recorded(cls.run)  # type: ignore[method-assign]
 
-    def _overrides(self, method: str) -> bool:
-        return method in self.__dict__ or getattr(type(self), method) is not _AS_WRITTEN[method]
+    def _overrides(self) -> bool:
+        """Whether the class or the instance has a `route` or a `run` of its own."""
+        cls, own = type(self), self.__dict__
+        return cls.route is not _ROUTE or cls.run is not _RUN or "route" in own or "run" in own
 
     def _takes_any_keyword(self, method: str) -> bool:
         """Whether a subclass overrides `method`, with `**kwargs` that it may read anything from."""
@@ -223,7 +235,7 @@ class Switch(HasBranches):
         return ", ".join(filter(None, [router, super().extra_repr(), combine]))
 
 
-_AS_WRITTEN = {"route": Switch.route, "run": Switch.run}  # a test may patch the class itself
+_ROUTE, _RUN = Switch.route, Switch.run  # a test may patch the class itself
 
 
 def has_standard_run(switch: Switch) -> bool:

@@ -73,6 +73,11 @@ def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
 
 
 @never_a_start
+def is_pending(switch: nn.Module) -> bool:
+    """Whether a replay is open, or has ended with a checkpoint that may still recompute."""
+    return bool(OPEN_REPLAYS) or switch in _ended
+
+
 def replayed(switch: nn.Module, stream: Any, current: Any) -> Any:
     """The router's `current` choice, or in a replay the recorded choice with current weights."""
     refuse_late_recomputation(switch)
