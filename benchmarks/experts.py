@@ -19,14 +19,17 @@ from flowroute import GroupedMLP
 from .timing import describe, interleave, ratio
 
 PEERS = ("eager", "grouped_mm")
-# (tokens, dim, hidden, experts, k): the target speed-up in each pass
-CASES = {
-    (2048, 512, 1024, 8, 2): {"train": 1.15, "infer": 1.05},
-    (2048, 512, 128, 64, 8): {"train": 2.2, "infer": 1.5},
-    (512, 1024, 512, 32, 8): {"train": 1.2, "infer": 1.1},
-    (1, 1024, 512, 32, 8): {"infer": 1.0},
-    (8, 1024, 512, 32, 8): {"infer": 1.0},
-}
+# tokens, dim, hidden, experts, k
+CASES = [
+    (256, 64, 32, 32, 4),
+    (1024, 128, 64, 64, 4),
+    (64, 1024, 512, 32, 8),
+    (512, 1024, 512, 32, 8),
+    (2048, 512, 1024, 8, 2),
+    (2048, 512, 128, 64, 8),
+    (1, 1024, 512, 32, 8),
+    (8, 1024, 512, 32, 8),
+]
 
 
 def peer(name: str, ours: GroupedMLP) -> Any:
@@ -39,8 +42,8 @@ def peer(name: str, ours: GroupedMLP) -> Any:
 
 
 def routes(tokens: int, n: int, k: int, skewed: bool) -> tuple[Tensor, Tensor]:
-    """Skewed routes pick the i-th expert in proportion to 1 / i."""
-    popularity = 1 / torch.arange(1, n + 1) if skewed else torch.ones(n)
+    """Skewed routes pick the i-th expert of a random order in proportion to 1 / i."""
+    popularity = 1 / (torch.randperm(n) + 1) if skewed else torch.ones(n)
     return popularity.expand(tokens, n).multinomial(k), torch.rand(tokens, k).softmax(-1)
 
 
@@ -112,14 +115,15 @@ def main() -> None:
     print(f"{describe(args.device)}, {args.dtype}\n")
     print(
         "| tokens, dim, hidden, experts, k | routes | pass | ours | faster peer | speed-up "
-        "| of dense float32 rate | MiB saved, peer / ours | target |\n" + "| --- " * 9 + "|"
+        "| of dense float32 rate | MiB saved, peer / ours |\n" + "| --- " * 8 + "|"
     )
-    for case, targets in CASES.items():
+    for case in CASES:
         for kind in args.routes or ["uniform", "skewed"]:
-            for mode in [mode for mode in targets if mode in (args.passes or targets)]:
+            for mode in args.passes or ["train", "infer"]:
                 cells = measure(case, kind == "skewed", mode == "train", args)
-                line = [", ".join(map(str, case)), kind, mode, *cells, f"{targets[mode]:.2f}"]
-                print(f"| {' | '.join(line)} |", flush=True)
+                print(
+                    f"| {' | '.join([', '.join(map(str, case)), kind, mode, *cells])} |", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -1,214 +1,207 @@
 """Stacked experts on the CPU: one autograd function that works through a block at a time.
 
-A block is one expert, or as many small ones as fit. Its rows are gathered, multiplied, activated,
-multiplied and added to the output while they are in cache, so no [kept, dim] tensor ever exists.
-The backward pass needs only the input and the pre-activations. On the CPU `index_add_` adds in a
-fixed order, so results repeat bit for bit.
+A block's rows are gathered, multiplied, activated, multiplied and added to the output while they
+are in cache, so no [kept, dim] tensor larger than a block ever exists. The backward pass needs only
+the input and the pre-activations. Every sum has a fixed order, so results repeat bit for bit.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import cpu_has_matmul_for, is_batched, is_transformed, without_autocast
+from .._torch import counts_flops, cpu_has_matmul_for, is_batched, is_transformed, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Slots
+from . import blocks
 from .activations import Activation
+from .blocks import Block, Layout, lay_out
 from .plain import Weights, plain_gradients
-from .sorting import require_same_choice, signature_of
+from .sorting import require_same_choice
 
-_BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
 _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulating 16-bit products
 
 
-class _Block(NamedTuple):
-    experts: list[int]
-    counts: list[int]
-    span: slice  # of the kept slots
-    # With few rows for an expert's size, packing its weights is much of a product's cost. BLAS
-    # does that faster when the result is stored by column, which makes them the left operand.
-    by_column: bool
-
-
-def _blocks(counts: list[int], weights: Weights) -> Iterator[_Block]:
-    _, dim, hidden = weights.down.shape
-    most_rows = _BLOCK_ELEMENTS // (weights.up.shape[1] + dim)
-    experts: list[int] = []
-    start = stop = 0
-
-    def block() -> _Block:
-        sizes = [counts[e] for e in experts]
-        few_rows = len(sizes) < stop - start <= len(sizes) * hidden // 3
-        return _Block(experts, sizes, slice(start, stop), few_rows)
-
-    for expert, count in enumerate(counts):
-        if count and experts and stop + count - start > most_rows:
-            yield block()
-            experts, start = [], stop
-        if count:
-            experts.append(expert)
-            stop += count
-    if experts:
-        yield block()
-
-
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
-    plan = dispatch.plan(dispatch.count(slots, weights.up.shape[0]), slots.k)
+    counts = dispatch.count(slots, weights.up.shape[0])
+    layout = lay_out(counts, slots.k, weights)
     weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)
     if weight is None:
-        kept_weight = torch.ones(plan.rows.shape, dtype=wide, device=x.device)
-    else:
-        kept_weight = dispatch.kept_weights(weight, plan).to(x.device, wide)
-    tensors = (x, kept_weight, *weights)
+        weight = torch.ones(slots.index.shape, dtype=wide, device=x.device)
+    elif weight.dtype != wide or not weight.is_cpu:
+        weight = weight.to(x.device, wide)
+    tensors = (x, weight, *weights)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        return _Experts.apply(plan, activation, *tensors)  # type: ignore[no-any-return]
-    return _forward(x, kept_weight, weights, plan, activation)
+        return _Experts.apply(layout, activation, *tensors)  # type: ignore[no-any-return]
+    return _forward(x, weight, weights, layout, activation)
 
 
-def forward_into(
-    pre: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    weights: Weights,
-    plan: dispatch.Plan,
-    activation: Activation,
-) -> Tensor:
-    """The output for `weight` [kept], with all blocks' pre-activations in `pre` [slots, width]."""
-    if pre is not None and plan.may_drop:
-        pre[plan.rows.shape[0] :].zero_()  # nothing reads these, but an operator's result repeats
-    return _forward(x, weight, weights, plan, activation, flat=pre)
+def forward_saving(
+    x: Tensor, weight: Tensor, weights: Weights, layout: Layout, activation: Activation
+) -> tuple[Tensor, Tensor]:
+    """The output for `weight` [slots], and the pre-activations [slots, width].
 
-
-def backward_from(
-    pre: Tensor,
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    weights: Weights,
-    plan: dispatch.Plan,
-    activation: Activation,
-    needs: Sequence[bool],
-) -> list[Any]:
-    """The gradients of `forward_into`. That of `x` is in the type of `weight`."""
-    parts = [_part_of(pre, block) for block in _blocks(plan.counts, weights)]
-    return _backward(grad, x, weight, weights, plan, activation, needs, parts)
-
-
-def _part_of(flat: Tensor, block: _Block) -> Tensor:
-    """A block's [rows, width], stored as `_project` stores it, but for the padding."""
-    part = flat[block.span]
-    return part.view(part.shape[::-1]).t() if block.by_column and flat.itemsize > 2 else part
+    Those have no padding and are in the slots' order, so their shape is the same for any routing.
+    """
+    # Nothing reads the rows of dropped slots, but an operator's result repeats.
+    make = x.new_zeros if layout.places is None else x.new_empty
+    by_slot = make((weight.shape[0] + 1, weights.up.shape[1]))
+    return _forward(x, weight, weights, layout, activation, by_slot), _without_spare_row(by_slot)
 
 
 def _forward(
     x: Tensor,
     weight: Tensor,
     weights: Weights,
-    plan: dispatch.Plan,
+    layout: Layout,
     activation: Activation,
-    saved: list[Tensor] | None = None,
-    flat: Tensor | None = None,
+    by_slot: Tensor | None = None,
 ) -> Tensor:
-    x = x.contiguous()
-    up, down = weights.up.mT, weights.down.mT
-    out = torch.zeros(x.shape, dtype=weight.dtype, device=x.device)
-    # The weight may go on either side of the down projection, so take the narrower.
-    scale_hidden = weights.down_bias is None and x.dtype == out.dtype and down.shape[1] < x.shape[1]
-    for block in _blocks(plan.counts, weights):
-        work = _working_type(x.dtype, sum(block.counts) // len(block.counts))
-        rows, scale = plan.rows[block.span], weight[block.span, None]
-        place = None if flat is None else _part_of(flat, block)
-        direct = place if work == x.dtype and not block.by_column else None
-        pre = _project(x.index_select(0, rows).to(work), up, block, block.by_column, direct)
-        _add_bias(pre, weights.up_bias, block)
-        if saved is not None:
-            saved.append(pre.to(x.dtype))
-        elif place is not None and direct is None:
-            place.copy_(pre)
+    source, up, down = _source(x, layout), weights.up.mT, weights.down.mT
+    out = _RowSums(layout, x.shape, weight.dtype)
+    # The weight may go into the sum, or on either side of the down projection: take the narrower.
+    scales = None if out.is_at_once else _source(weight, layout).index_select(0, layout.slots)
+    scale_hidden = weights.down_bias is None and x.dtype == weight.dtype
+    scale_hidden = scale_hidden and down.shape[1] < down.shape[2]
+    for block in layout.blocks:
+        work = _working_type(x.dtype, sum(block.sizes) // block.n_experts)
+        rows = _to(source.index_select(0, block.of(layout.rows)), work)
+        pre = blocks.project(rows, up, block)
+        if weights.up_bias is not None:
+            blocks.add_bias(pre, weights.up_bias, block)
+        if by_slot is not None:
+            by_slot.index_copy_(0, block.of(layout.slots), _to(pre, x.dtype))
         hidden = activation.function(pre)
-        if scale_hidden:
-            hidden = hidden * scale
-        y = _project(hidden, down, block, block.by_column)
-        _add_bias(y, weights.down_bias, block)
-        y = y.contiguous().to(out.dtype)
-        out.index_add_(0, rows, y if scale_hidden else y.mul_(scale))
-    return out.to(x.dtype)
+        if scales is not None and scale_hidden:
+            hidden = hidden * scales[block.span, None]
+        y = blocks.project(hidden, down, block)
+        if weights.down_bias is not None:
+            blocks.add_bias(y, weights.down_bias, block)
+        y = _to(y.contiguous(), weight.dtype)
+        if scales is not None and not scale_hidden:
+            y.mul_(scales[block.span, None])
+        out.add(block, y, weight if scales is None else None)
+    return _to(out.result(), x.dtype)
+
+
+class _RowSums:
+    """Adds up the slots of each row, block by block."""
+
+    def __init__(self, layout: Layout, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self._layout, self._n_rows = layout, shape[0]
+        # If one block has every slot, each row can fetch its own, which is several times faster.
+        self.is_at_once = len(layout.blocks) == 1 and layout.places is not None
+        self.is_at_once &= dtype.is_floating_point
+        if not self.is_at_once:
+            self._sums = torch.zeros((shape[0] + 1, shape[1]), dtype=dtype, device="cpu")
+
+    def add(self, block: Block, values: Tensor, weight: Tensor | None = None) -> None:
+        """`weight` [slots] is only for a sum at once."""
+        places = self._layout.places
+        if self.is_at_once and places is not None:
+            n_slots = places.shape[0]
+            starts = torch.arange(0, n_slots, n_slots // self._n_rows, device="cpu")
+            self._sums = torch.embedding_bag(values, places, starts, False, 0, False, weight)[0]
+        else:
+            self._sums.index_add_(0, block.of(self._layout.rows), values)
+
+    def result(self) -> Tensor:
+        return self._sums if self.is_at_once else _without_spare_row(self._sums)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plan: dispatch.Plan, activation: Activation, x: Tensor, weight: Tensor, *ws: Any
+        ctx: Any, layout: Layout, activation: Activation, x: Tensor, weight: Tensor, *stacks: Any
     ) -> Tensor:
-        pre_activations: list[Tensor] = []
-        out = _forward(x, weight, Weights(*ws), plan, activation, pre_activations)
-        ctx.plan, ctx.activation = plan, activation
-        ctx.signature = signature_of(plan.slots, plan.slots.new_tensor(plan.counts))
-        ctx.save_for_backward(ctx.signature, x, weight, *ws, *pre_activations)
+        out, by_slot = forward_saving(x, weight, Weights(*stacks), layout, activation)
+        ctx.layout, ctx.activation = layout, activation
+        ctx.save_for_backward(layout.counts.bins, by_slot, x, weight, *stacks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        signature, x, weight, *rest = ctx.saved_tensors
-        require_same_choice(ctx.signature, signature)
-        call = (x, weight, Weights(*rest[:4]), ctx.plan, ctx.activation, ctx.needs_input_grad[2:])
+        bins, by_slot, x, weight, *stacks = ctx.saved_tensors
+        layout, weights, needs = ctx.layout, Weights(*stacks), ctx.needs_input_grad[2:]
+        require_same_choice(layout.counts.bins, bins)
+        if counts_flops():  # it may have been opened after the forward pass
+            layout = lay_out(layout.counts, layout.k, weights)
         with without_autocast("cpu"):
             if torch.is_grad_enabled() or is_transformed() or is_batched(grad):
-                grads = plain_gradients(grad, *call, kept_only=True)
+                plan = dispatch.plan(layout.counts, layout.k)
+                grads = plain_gradients(grad, x, weight, weights, plan, ctx.activation, needs)
             else:
-                grads = _backward(grad, *call, rest[4:])
+                grads = backward(grad, by_slot, x, weight, weights, layout, ctx.activation, needs)
         return None, None, *grads
 
 
-def _backward(
+def backward(
     grad: Tensor,
+    by_slot: Tensor,
     x: Tensor,
     weight: Tensor,
     weights: Weights,
-    plan: dispatch.Plan,
+    layout: Layout,
     activation: Activation,
     needs: Sequence[bool],
-    pre_activations: list[Tensor],
-) -> list[Tensor | None]:
-    grad, x = grad.contiguous(), x.contiguous()
-    grad_x = torch.zeros(x.shape, dtype=weight.dtype, device=x.device) if needs[0] else None
-    grad_weight = torch.empty_like(weight) if needs[1] else None
-    grad_up, grad_down, grad_up_bias, grad_down_bias = (
-        _zeros_where_idle(w, plan.counts) if w is not None and need else None
+) -> list[Any]:
+    """The gradients of `forward_saving`. That of `x` is in the type of `weight`."""
+    grad_x = _RowSums(layout, x.shape, weight.dtype) if needs[0] else None
+    grad_weight = weight.new_zeros(weight.shape[0] + 1) if needs[1] else None
+    grad_stacks = grad_up, grad_down, grad_up_bias, grad_down_bias = [
+        torch.empty_like(w) if w is not None and need else None
         for w, need in zip(weights, needs[2:], strict=True)
-    )
+    ]
     needs_pre = needs[0] or needs[2] or needs[4]
     work = _working_type(x.dtype, _ROWS_TO_WIDEN)
-    for block, pre in zip(_blocks(plan.counts, weights), pre_activations, strict=True):
-        rows, scale = plan.rows[block.span], weight[block.span, None].to(work)
-        grad_y = grad.index_select(0, rows).to(work)
-        hidden, through_activation = activation.recompute(pre.to(work))  # type: ignore[misc]
+    grad, x = _source(grad, layout), x if grad_up is None else _source(x, layout)
+    scales = _to(_source(weight, layout).index_select(0, layout.slots), work)[:, None]
+    for block in layout.blocks:
+        rows, scale = block.of(layout.rows), block.of(scales)
+        pre = _saved_for(block, by_slot, layout)
+        grad_y = _to(grad.index_select(0, rows), work)
+        hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
         if grad_down is not None:
-            _outer(grad_y, hidden * scale, block, grad_down)
+            blocks.outer(grad_y, hidden * scale, block, grad_down)
         if grad_down_bias is not None:
-            _column_sums(grad_y * scale, block, grad_down_bias)
+            blocks.column_sums(grad_y * scale, block, grad_down_bias)
         if grad_weight is None and not needs_pre:
             continue
-        grad_hidden = _project(grad_y, weights.down, block, block.by_column)
+        by_row = block._replace(by_column=False)  # in this direction, slow for a handful of rows
+        has_handful = rows.shape[0] < 12 * block.n_experts
+        grad_hidden = blocks.project(grad_y, weights.down, by_row if has_handful else block)
         if grad_weight is not None:
             # grad_y . y, without y: it is hidden @ down.T, and grad_hidden is grad_y @ down.
             dots = (grad_hidden * hidden).sum(1, dtype=weight.dtype)
             if weights.down_bias is not None:
-                dots += _project(grad_y, weights.down_bias[..., None], block)[:, 0]
-            grad_weight[block.span] = dots
+                dots += blocks.project(grad_y, weights.down_bias[..., None], by_row)[:, 0]
+            grad_weight.scatter_(0, block.of(layout.slots), dots)
         if not needs_pre:
             continue
         grad_pre = through_activation(grad_hidden.mul_(scale))
         if grad_up is not None:
-            _outer(grad_pre, x.index_select(0, rows).to(work), block, grad_up)
+            blocks.outer(grad_pre, _to(x.index_select(0, rows), work), block, grad_up)
         if grad_up_bias is not None:
-            _column_sums(grad_pre, block, grad_up_bias)
+            blocks.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
-            grad_x.index_add_(0, rows, _project(grad_pre, weights.up, block).to(grad_x.dtype))
-    return [grad_x, grad_weight, grad_up, grad_down, grad_up_bias, grad_down_bias]
+            grad_x.add(block, _to(blocks.project(grad_pre, weights.up, by_row), weight.dtype))
+    _zero_where_idle(grad_stacks, layout.counts.per_branch)
+    return [
+        None if grad_x is None else grad_x.result(),
+        None if grad_weight is None else _without_spare_row(grad_weight),
+        *grad_stacks,
+    ]
+
+
+def _saved_for(block: Block, by_slot: Tensor, layout: Layout) -> Tensor:
+    """The block's pre-activations, with zeros for its padding."""
+    slots, last = block.of(layout.slots), by_slot.shape[0] - 1
+    if not layout.has_padding:
+        return by_slot.index_select(0, slots)
+    pre = by_slot.index_select(0, slots.clamp_max(last))
+    return pre.index_fill_(0, (slots > last).nonzero().view(-1), 0)
 
 
 def _working_type(dtype: torch.dtype, rows: int) -> torch.dtype:
@@ -218,53 +211,27 @@ def _working_type(dtype: torch.dtype, rows: int) -> torch.dtype:
 _is_native = functools.cache(cpu_has_matmul_for)
 
 
-def _project(
-    values: Tensor, stack: Tensor, block: _Block, by_column: bool = False, out: Tensor | None = None
-) -> Tensor:
-    """Each expert's part of [rows, a], times its [a, b] of the stack."""
-    rows, width = values.shape[0], stack.shape[2]
-    if rows < 16 * len(block.counts):
-        values = values.contiguous()  # BLAS's kernels for a handful of rows need them whole
-    if by_column and values.dtype.itemsize > 2:
-        # Columns an odd number of cache lines apart, so that they don't evict each other.
-        out = values.new_empty_strided((rows, width), (1, (-(-rows // 16) | 1) * 16))
-    elif out is None:
-        out = values.new_empty((rows, width))
-    convert = stack.dtype != values.dtype
-    for expert, part, into in _parts(block, values, out):
-        torch.mm(part, stack[expert].to(values.dtype) if convert else stack[expert], out=into)
-    return out
+def _to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `.to` that does nothing costs a small call several percent."""
+    return values if values.dtype == dtype else values.to(dtype)
 
 
-def _outer(left: Tensor, right: Tensor, block: _Block, stack: Tensor) -> None:
-    """Write each expert's left.T @ right straight into its place in the stack."""
-    for expert, a, b in _parts(block, left, right):
-        if stack.dtype == a.dtype:
-            torch.mm(a.t(), b, out=stack[expert])
-        else:
-            stack[expert] = a.t() @ b
+def _source(values: Tensor, layout: Layout) -> Tensor:
+    """What to gather from: contiguous, and with the row of zeros that padding names."""
+    if not layout.has_padding:
+        return values.contiguous()
+    return torch.cat([values, values.new_zeros((1, *values.shape[1:]))])
 
 
-def _add_bias(values: Tensor, stack: Tensor | None, block: _Block) -> None:
-    if stack is not None:
-        for expert, part in _parts(block, values):
-            part.add_(stack[expert])
+def _without_spare_row(values: Tensor) -> Tensor:
+    """Not a view, which autograd would not let the caller change in place."""
+    return values.resize_(values.shape[0] - 1, *values.shape[1:])
 
 
-def _column_sums(values: Tensor, block: _Block, stack: Tensor) -> None:
-    for expert, part in _parts(block, values):
-        stack[expert] = part.sum(0)
-
-
-def _parts(block: _Block, *tensors: Tensor) -> Iterator[Any]:
-    """Each expert's number, with its rows of each tensor."""
-    return zip(block.experts, *(t.split_with_sizes(block.counts) for t in tensors), strict=True)
-
-
-def _zeros_where_idle(stack: Tensor, counts: list[int]) -> Tensor:
-    """Room for a stack's gradient. Only the experts that no block will write need clearing."""
-    grad = torch.empty_like(stack)
-    for expert, count in enumerate(counts):
-        if not count:
-            grad[expert].zero_()
-    return grad
+def _zero_where_idle(stacks: list[Tensor | None], counts: list[int]) -> None:
+    """An idle expert's gradient is unwritten, or in a run it is zero times weights, which may be NaN."""
+    if idle := [expert for expert, count in enumerate(counts) if not count]:
+        numbers = torch.tensor(idle, device="cpu")
+        for stack in stacks:
+            if stack is not None:
+                stack.index_fill_(0, numbers, 0)

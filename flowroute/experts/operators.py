@@ -19,8 +19,9 @@ from ..routing import dispatch
 from ..routing.choice import Slots
 from . import activations, cpu
 from .activations import Activation
+from .blocks import lay_out
 from .plain import Weights, plain_gradients
-from .sorting import Order, require_same_choice, signature_of, sort_slots, with_counts
+from .sorting import Order, counts_of, require_same_choice, signature_of, sort_slots, with_counts
 
 _TENSORS = "Tensor x, Tensor weight, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias"
 _OPTIONS = "int k, str activation, bool gated, bool triton"
@@ -48,7 +49,7 @@ class _Inputs(NamedTuple):
         return Weights(self.up, self.down, self.up_bias, self.down_bias)
 
     def slots(self) -> Slots:
-        return Slots(self.chosen, None, self.keep, self.k, (self.x.shape[0],))
+        return Slots(self.chosen, self.weight, self.keep, self.k, (self.x.shape[0],))
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Any:
@@ -71,16 +72,7 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> An
 def _experts(*inputs: Any) -> tuple[Tensor, ...]:
     """The output, and what the backward pass needs."""
     call = _Inputs(*inputs)
-    if call.triton:
-        out, pre, order = _on_triton(call)
-    else:
-        pre = call.x.new_empty((call.weight.shape[0], call.up.shape[1]))
-        out, plan = _on_cpu(call, pre)
-        # The CPU path reads only the kept slots, and a plan has no more.
-        slots, n_dropped = plan.slots, pre.shape[0] - plan.slots.shape[0]
-        slots = torch.cat([slots, slots.new_zeros(n_dropped)]) if n_dropped else slots
-        ends = slots.new_tensor([*itertools.accumulate(plan.counts)], dtype=torch.int32)
-        order = Order(slots, plan.positions, ends)
+    out, pre, order = _on_triton(call) if call.triton else _on_cpu(call)
     return out, pre, *order, signature_of(order.slots, order.ends)
 
 
@@ -98,15 +90,24 @@ def _fake_experts(x: Tensor, weight: Tensor, up: Tensor, *_: Any) -> tuple[Tenso
 
 def _experts_no_grad(*inputs: Any) -> Tensor:
     call = _Inputs(*inputs)
-    return _on_triton(call)[0] if call.triton else _on_cpu(call, None)[0]
+    if call.triton:
+        return _on_triton(call)[0]
+    activation = activations.build(call.activation, call.gated)
+    with without_autocast("cpu"), torch.no_grad():
+        return cpu.run(call.x, call.slots(), call.weights(), activation)
 
 
-def _on_cpu(call: _Inputs, pre: Tensor | None) -> tuple[Tensor, dispatch.Plan]:
-    plan = dispatch.plan(dispatch.count(call.slots(), call.up.shape[0]), call.k)
-    weight = dispatch.kept_weights(call.weight, plan)
+def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
+    counts = dispatch.count(call.slots(), call.up.shape[0])
+    slots = dispatch.sorted_slots(counts)
+    ends = slots.new_tensor([*itertools.accumulate(counts.per_branch)], dtype=torch.int32)
+    order = Order(slots, dispatch.inverse_permutation(slots), ends)
+    weights = call.weights()
+    layout = lay_out(counts, call.k, weights, order.positions)
     activation = activations.build(call.activation, call.gated)
     with without_autocast("cpu"):
-        return cpu.forward_into(pre, call.x, weight, call.weights(), plan, activation), plan
+        out, pre = cpu.forward_saving(call.x, call.weight, weights, layout, activation)
+    return out, pre, order
 
 
 def _on_triton(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
@@ -142,13 +143,11 @@ def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> li
             tensors = (grad, x, weight, weights, *order, pre)
             grads = _kernels(x, weights).backward(*tensors, k, activation, gated, needs)
         else:
-            plan, built = with_counts(order, k), activations.build(activation, gated)
-            kept_weight = dispatch.kept_weights(weight, plan)
-            grads = cpu.backward_from(pre, grad, x, kept_weight, weights, plan, built, needs)
+            layout = lay_out(counts_of(order), k, weights, order.positions)
+            built = activations.build(activation, gated)
+            grads = cpu.backward(grad, pre, x, weight, weights, layout, built, needs)
             if needs[0]:
                 grads[0] = grads[0].to(x.dtype)
-            if needs[1]:
-                grads[1] = weight.new_zeros(weight.shape).scatter_(0, plan.slots, grads[1])
     return [grad for grad, need in zip(grads, needs, strict=True) if need]
 
 

@@ -61,21 +61,16 @@ def plain_gradients(
     plan: dispatch.Plan,
     activation: Activation,
     needs: Sequence[bool],
-    *,
-    kept_only: bool = False,
 ) -> list[Tensor | None]:
     """For a fast path's second-order or batched gradient: run again here, and ask autograd.
 
-    `needs` is for `x`, `weight` and the stacks. `weight` is [slots], or [kept] if `kept_only`.
+    `needs` is for `x`, `weight` and the stacks. `weight` is [slots].
     """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh aliases, or autograd would also follow `weight` back through the router to `x`.
         inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, weight, *weights)]
-        by_slot = inputs[1]
-        if kept_only:
-            by_slot = by_slot.new_zeros(plan.positions.shape[0]).index_copy(0, plan.slots, by_slot)
-        out = _run_planned(inputs[0], by_slot, Weights(*inputs[2:]), plan, activation)
+        out = _run_planned(inputs[0], inputs[1], Weights(*inputs[2:]), plan, activation)
     wanted = [t for t, need in zip(inputs, needs, strict=True) if need]
     grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
     return [next(grads) if need else None for need in needs]

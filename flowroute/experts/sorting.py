@@ -8,7 +8,7 @@ from torch import Tensor
 from .._torch import assert_on_device, define_operator, is_free_to_read
 from ..errors import FlowError
 from ..routing import dispatch
-from ..routing.choice import Slots, refuse_first_bad_index
+from ..routing.choice import Counts, Slots, refuse_first_bad_index
 
 _OTHER_CHOICE = (
     "A checkpoint's recomputation chose other experts than the forward pass did. Keep the backward "
@@ -41,11 +41,15 @@ def sort_slots(slots: Slots, n_experts: int, device: torch.device) -> Order:
 
 def with_counts(order: Order, k: int) -> dispatch.Plan:
     """The plan that `dispatch.plan` would have given. This reads from the device."""
+    return dispatch.plan(counts_of(order), k)
+
+
+def counts_of(order: Order) -> Counts:
+    """This reads from the device."""
     ends = order.ends.tolist()
     counts = [end - start for start, end in zip([0, *ends], ends, strict=False)]
-    kept, may_drop = order.slots[: ends[-1]], ends[-1] < order.slots.shape[0]
-    positions = order.positions.clamp(max=ends[-1]) if may_drop else order.positions
-    return dispatch.Plan(counts, kept, kept if k == 1 else kept // k, positions, k, may_drop)
+    bins = torch.searchsorted(order.ends, order.positions, right=True)
+    return Counts(bins, counts, order.slots.shape[0] - ends[-1] or None)
 
 
 def signature_of(slots: Tensor, ends: Tensor) -> Tensor:

@@ -110,13 +110,7 @@ class Plan:
 
 
 def plan(counts: Counts, k: int) -> Plan:
-    """Sort the slots by branch. The sort is stable, so a branch gets its rows in their order."""
-    bins = counts.bins
-    # torch sorts this many by radix, with one pass per byte. A graph would guard on the size.
-    if not torch.compiler.is_compiling() and bins.shape[0] >= 1 << 15:
-        n_bins = len(counts.per_branch) + 2
-        bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
-    slots = stable_order(bins)
+    slots = sorted_slots(counts)
     positions = inverse_permutation(slots)
     if counts.dropped is not None:
         kept = sum(counts.per_branch)
@@ -124,6 +118,16 @@ def plan(counts: Counts, k: int) -> Plan:
         positions = positions.clamp(max=kept)
     rows = slots if k == 1 else slots // k
     return Plan(counts.per_branch, slots, rows, positions, k, may_drop=counts.dropped is not None)
+
+
+def sorted_slots(counts: Counts) -> Tensor:
+    """The slots by branch. The sort is stable, so a branch gets its rows in their order."""
+    bins = counts.bins
+    # torch sorts this many by radix, with one pass per byte. A graph would guard on the size.
+    if not torch.compiler.is_compiling() and bins.shape[0] >= 1 << 15:
+        n_bins = len(counts.per_branch) + 2
+        bins = bins.to(torch.uint8 if n_bins <= 256 else torch.int32)
+    return stable_order(bins)
 
 
 def stable_order(values: Tensor, *, descending: bool = False) -> Tensor:

@@ -1,0 +1,89 @@
+"""Which experts the CPU path multiplies together.
+
+One batched product beats a product for each expert: it is one call, and each thread takes whole
+experts, so the threads meet only once. But all its experts need the same number of rows, and must
+be evenly spaced in the stack. Neighbours are, and so are any two. Costs here are in rows.
+"""
+
+from typing import NamedTuple
+
+_CALL_WORK = 1 << 20  # the multiply-adds that take as long as the calls for one more run
+_READING = 4  # rows: what reading an expert's weights costs, even if it has no rows
+
+
+class Run(NamedTuple):
+    """Experts that share one product. Each is padded to `rows`, and some may be idle."""
+
+    experts: range
+    rows: int
+
+
+def one_by_one(counts: list[int]) -> list[Run]:
+    return [Run(range(e, e + 1), count) for e, count in enumerate(counts) if count]
+
+
+def batched(counts: list[int], row_work: int, most_rows: int, threads: int) -> list[Run]:
+    """Runs of neighbours around the busiest experts, and pairs among those that are left.
+
+    `row_work` is an expert's multiply-adds for one row. Only a lone expert exceeds `most_rows`.
+    """
+    call = _CALL_WORK / row_work
+    most = _most_rows_of_a_neighbour(counts, call, threads)
+    runs, alone, start = [], [], 0
+    for stop in [*(e for e, count in enumerate(counts) if count > most), len(counts)]:
+        if start < stop:
+            for run in _neighbours(counts, range(start, stop), most_rows):
+                if len(run.experts) > 1:
+                    runs.append(run)
+                else:
+                    alone.append(run.experts[0])
+        if stop < len(counts):
+            alone.append(stop)
+        start = stop + 1
+
+    alone.sort(key=counts.__getitem__)
+    while alone:
+        first = last = alone.pop()
+        rows = counts[first]
+        # Two large experts would leave a third thread idle.
+        if alone and 2 * rows <= most_rows and (threads <= 2 or rows <= call):
+            if rows - counts[alone[-1]] <= call + 2 * _cost_of_sharing(rows, threads):
+                first, last = sorted((first, alone.pop()))
+        runs.append(Run(range(first, last + 1, last - first or 1), rows))
+    return runs
+
+
+def _most_rows_of_a_neighbour(counts: list[int], call: float, threads: int) -> int:
+    """Taking out the busiest expert saves padding in all the others, and cuts their run in two."""
+    busy = sorted(filter(None, counts), reverse=True)
+    if not busy:
+        return 0
+    total, n_idle = sum(busy), len(counts) - len(busy)
+    apart = call / 2 if threads <= 2 else call + _cost_of_sharing(total // len(busy), threads)
+    best, least, spent = 0, total + len(busy) * apart, call + n_idle * _READING
+    for n_out, count in enumerate(busy):
+        if spent >= least:
+            break
+        if (cost := spent + (len(counts) - n_out) * count) < least:
+            best, least = count, cost
+        spent += count + apart + call
+    return best
+
+
+def _cost_of_sharing(rows: int, threads: int) -> int:
+    """What the threads lose when they split one expert's product among them."""
+    return min(rows // 4 + 2, 16) if threads > 1 else 0
+
+
+def _neighbours(counts: list[int], experts: range, most_rows: int) -> list[Run]:
+    """As few runs as fit, without idle experts at their ends."""
+    rows = max(counts[experts.start : experts.stop])
+    if not rows:
+        return []
+    length, runs = most_rows // rows // 2 * 2 or 1, []
+    for first in experts[::length]:
+        busy = [e for e in range(first, min(first + length, experts.stop)) if counts[e]]
+        if busy:
+            first, stop = busy[0], busy[-1] + 1
+            runs.append(Run(range(first, stop), max(counts[first:stop])))
+    return runs
