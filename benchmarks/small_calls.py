@@ -22,7 +22,7 @@ from .timing import Times, describe, interleave, ratio
 
 WIDTH, BRANCHES = 64, 4
 ROWS = (1, 32, 128)
-WHOLE_BATCH = 32  # rows
+WHOLE_BATCH = 128  # rows
 DIM, HIDDEN, EXPERTS, K = 64, 32, 32, 4
 TOKENS = (1, 256)
 PEERS = ("eager", "grouped_mm")

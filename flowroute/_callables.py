@@ -56,6 +56,8 @@ def only_reads(forward: F) -> F:
 
 
 def may_work_in_place(target: Any) -> bool:
+    if type(target) is FunctionType:
+        return True
     return not hasattr(getattr(type(active_module(target)), "forward", None), "only_reads")
 
 
@@ -122,7 +124,8 @@ def accepts(target: Any, keyword: str, *, if_unknown: bool = False) -> bool:
     `_accepts(keyword)` beside its `forward`, which says for which. A subclass that brings its own
     `forward` is taken at its signature.
     """
-    target = callee_of(target)
+    if "_accepts" not in type(target).__dict__:  # else it is no wrapper
+        target = callee_of(target)
     if hasattr(type(target), "_accepts"):
         for cls in type(target).__mro__:
             if "forward" in cls.__dict__:

@@ -53,6 +53,7 @@ check: Callable[[Any], None] = torch._check  # an assertion that stays in a comp
 assert_on_device = torch._assert_async  # (one bool, message), with no read from the device
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+is_func_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
 set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` and its kin call
 real_tensors = _python_dispatch._disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
@@ -426,10 +427,6 @@ def flop_formulas() -> dict[Any, Callable[..., int]]:
 def is_transformed() -> bool:
     """Whether `torch.compile` or `torch.func` is tracing. Both do best with plain operators."""
     return torch.compiler.is_compiling() or is_func_transformed()
-
-
-def is_func_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ Padding names the slot and the row after the last. Callers keep zeros there, and
 there, so that nothing passes from one row to another, not even a NaN.
 """
 
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -71,7 +72,9 @@ def lay_out(counts: Counts, k: int, weights: Weights, positions: Tensor | None =
         shifts[expert] -= n_kept
         n_kept += size
     shifts += [n_padded - n_kept] * 2
-    places = positions + positions.new_tensor(shifts).index_select(0, counts.bins)
+    places = positions + torch.frombuffer(array("q", shifts), dtype=torch.int64).index_select(
+        0, counts.bins
+    )
     slots = positions.new_full((n_padded + n_slots - n_kept,), n_slots)
     slots.scatter_(0, places, numbers)
     slots = slots if n_kept == n_slots else slots[:n_padded]

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._torch import counts_flops, cpu_has_matmul_for, is_batched, is_transformed, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Slots
-from . import blocks
+from . import blocks, few_slots
 from .activations import Activation
 from .blocks import Block, Layout, lay_out
 from .plain import Weights, plain_gradients
@@ -25,6 +25,8 @@ _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulatin
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
+    if few_slots.applies(x, slots, weights):
+        return few_slots.run(x, slots, weights, activation)
     counts = dispatch.count(slots, weights.up.shape[0])
     layout = lay_out(counts, slots.k, weights)
     weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)

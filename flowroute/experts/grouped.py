@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._frames import compiled_by_structure, refuse_jit_trace
 from .._initial import like_linear_
 from .._missing import ResetsMissing
-from .._torch import is_dtensor, is_fsdp_managed, shallow_copy
+from .._torch import is_dtensor, is_fsdp_managed, shallow_copy, tensor_tables
 from ..errors import FlowError, require_size
 from ..routing.branches import StackedBranches
 from . import activations, mlps
@@ -145,7 +145,8 @@ class GroupedMLP(StackedBranches, ResetsMissing):
         return up, "down_proj", f"{up}_bias", "down_proj_bias"
 
     def _weights(self) -> Weights:
-        return Weights(*[getattr(self, name) for name in self._names()])
+        own = tensor_tables(self)[0]  # an attribute begins with a failed lookup, which is slow
+        return Weights(*[own[x] if x in own else getattr(self, x) for x in self._names()])
 
     def __len__(self) -> int:
         return self.n_experts

@@ -32,11 +32,12 @@ NARROW = (torch.bfloat16, torch.float16)  # experts of these types take float32 
 
 def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     """[*rows, dim] -> [*rows, dim]: for each row, the weighted sum of its experts' outputs."""
-    if x.dtype != weights.up.dtype and autocast_dtype(x.device.type) is None:
+    autocast = autocast_dtype(x.device.type)
+    if x.dtype != weights.up.dtype and autocast is None:
         return run_experts(x.to(weights.up.dtype), slots, weights, activation).to(x.dtype)
     flat = x if x.ndim == 2 else x.reshape(math.prod(slots.row_shape), x.shape[-1])
     path = _pick_path(flat, slots, weights, activation)
-    if path is plain.run or autocast_dtype(x.device.type) is None:
+    if path is plain.run or autocast is None:
         out = path(flat, slots, weights, activation)
     else:
         dtype = working_dtype(x)
@@ -74,7 +75,10 @@ def _pick_path(x: Tensor, slots: Slots, weights: Weights, activation: Activation
 
 def _are_ordinary(x: Tensor, weights: Weights) -> bool:
     """A subclass, such as a quantised weight, may have no more than the plain operators."""
-    return all(t is None or type(t) in (Tensor, nn.Parameter) for t in (x, *weights))
+    for tensor in (x, *weights):
+        if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+            return False
+    return True
 
 
 def slots_of(

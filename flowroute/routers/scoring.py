@@ -87,9 +87,12 @@ class LinearScorer(ResetsMissing, RouterTraits):
         return self._logits(stream)
 
     def _logits(self, stream: Tensor) -> Tensor:
-        dtype = self._wide(stream)
+        weight = self.weight
+        if not stream.dtype == weight.dtype == torch.float32:
+            dtype = self._wide(stream)
+            stream, weight = stream.to(dtype), weight.to(dtype)
         with without_autocast(stream.device.type):
-            return functional.linear(stream.to(dtype), self.weight.to(dtype))
+            return functional.linear(stream, weight)
 
     def _wide(self, stream: Tensor) -> torch.dtype:
         return (

@@ -184,7 +184,9 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         if not normalize:
             weight = chosen_scores(routing)
         else:
-            logs = self._log_scores(routing).gather(-1, routing.index)
+            # A softmax's logits differ from its log scores by what the rescaling takes out.
+            logs = routing.logits if self.score == "softmax" and not self.noise else None
+            logs = (self._log_scores(routing) if logs is None else logs).gather(-1, routing.index)
             if normalize == "detach":
                 weight = (logs - logs.detach().logsumexp(-1, keepdim=True)).exp()
             else:

@@ -18,9 +18,11 @@ Ranks: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 ProcessGroups = list["dist.ProcessGroup"]  # a sum over each in turn is a sum over all their ranks
 K = TypeVar("K")
 
+_IS_AVAILABLE = dist.is_available()
+
 
 def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return _IS_AVAILABLE and dist.is_initialized()
 
 
 def process_group(group: Any) -> "dist.ProcessGroup | None":

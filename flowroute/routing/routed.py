@@ -128,9 +128,10 @@ class Routed(nn.Module):
         With `check_parts`, also refuse a keyword that a called part names and would not get.
         """
         given = Keywords({}, {}, {}, {})
+        decider = self._child(self.deciding_name()) if kwargs else None
         for name, value in kwargs.items():
             try:
-                if keywords.takes(self.deciding_part(), name):
+                if keywords.takes(decider, name):
                     given.deciding[name] = value
                 elif check and not self._is_used_by_others(name):
                     self._refuse_unused(name)

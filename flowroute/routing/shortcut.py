@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._frames import is_eager
+from .._torch import is_any_autocast_on
 from ..errors import count_of
 from . import dispatch
 from .choice import Key, read_slots, refuse_first_bad_index, whole_batch_choice
@@ -29,17 +30,18 @@ _INDEX_TYPES = (torch.int64, torch.int32, torch.bool)
 
 def applies(switch: Routed, x: Any, routing: Any) -> bool:
     """Whether a tensor with one row dimension goes to one branch, or by one index for each row."""
-    if not is_eager() or type(x) is not Tensor or switch.idle not in ("auto", "skip"):
+    kind = type(routing)
+    if kind not in (Tensor, int, str) or type(x) is not Tensor or not is_eager():
         return False
     if OPEN_RECORDS.logs or is_pending(switch) or is_distributed():
         return False
-    rows = x.shape[: switch.row_dims]
-    if len(rows) != 1 or not rows[0] or switch.row_dims > 1:
+    shape, row_dims = x.shape, switch.row_dims
+    if not shape or row_dims not in (1, 1 - len(shape)) or switch.idle not in ("auto", "skip"):
         return False
-    if type(routing) is not Tensor:
-        return type(routing) is int or type(routing) is str
-    is_index = routing.shape == rows and routing.dtype in _INDEX_TYPES
-    return is_index and rows[0] <= _MOST_ROWS and routing.is_cpu and x.is_cpu
+    if kind is not Tensor:
+        return shape[0] > 0
+    is_index = routing.shape == (shape[0],) and routing.dtype in _INDEX_TYPES
+    return is_index and 0 < shape[0] <= _MOST_ROWS and routing.is_cpu and x.is_cpu
 
 
 def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module]) -> Any:
@@ -61,19 +63,28 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
     parts = x.index_select(0, order).unsafe_split_with_sizes(counts)
 
     # Run
-    outputs = {}
+    outputs, are_tensors = [], True
     for number, count, part in zip(busy, counts, parts, strict=True):
-        key = keys[number]
         try:
-            outputs[key] = output = branches[number](part)
+            output = branches[number](part)
         except Exception as error:
-            _raise_from_branch(error, key, count)
-        check_rows(output, count, key)
+            _raise_from_branch(error, keys[number], count)
+        if type(output) is not Tensor or not (shape := output.shape) or shape[0] != count:
+            check_rows(output, count, keys[number])
+            are_tensors = False
+        outputs.append(output)
 
     # Combine
     if len(busy) == 1:
         return output
-    return join(outputs, dispatch.Plan(counts, order, order, order.argsort(), 1, False), None)
+    positions = order.sort().indices
+    if are_tensors and not is_any_autocast_on():
+        try:
+            return torch.cat(outputs).index_select(0, positions)
+        except RuntimeError:
+            pass  # `join` says how they differ
+    by_key = {keys[number]: output for number, output in zip(busy, outputs, strict=True)}
+    return join(by_key, dispatch.Plan(counts, order, order, positions, 1, False), None)
 
 
 def _runs_in(ordered: list[int]) -> tuple[list[int], list[int]]:

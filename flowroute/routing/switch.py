@@ -87,9 +87,10 @@ class Switch(HasBranches):
         keywords = self.sort_keywords(kwargs) if kwargs else NO_KEYWORDS  # once for both steps
         routing = self._ask_router(stream, keywords)
         is_plain = self.combine and type(self).run_branches is Switch.run_branches
-        if is_plain and not (keywords.per_row or keywords.whole):
+        is_plain = is_plain and not (keywords.per_row or keywords.whole)
+        if is_plain and shortcut.applies(self, stream, routing):
             keys, branches = keys_and_parts(self._child("branches"))
-            if branches and shortcut.applies(self, stream, routing):
+            if branches:
                 if kwargs:
                     self._refuse_withheld(kwargs, branches)
                 return shortcut.run(stream, routing, keys, branches)
@@ -192,7 +193,7 @@ class Switch(HasBranches):
         output = self._child("branches")(stream.reshape(n_rows * inner, stream.shape[-1]), *fields)
         output = output if stream.ndim == 2 else output.reshape(stream.shape)
         log.report(self, routing, rows, choice)
-        if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or skips_idle_branches(self.idle):
             return output
         # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
         output = output.clone() if is_fsdp_unit(self) else output
