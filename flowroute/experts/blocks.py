@@ -23,6 +23,7 @@ from .plain import Weights
 from .runs import Run
 
 _BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
+_WORK_PER_ELEMENT = 64  # the multiply-adds that take as long as moving and activating one element
 
 
 class Block(NamedTuple):
@@ -59,7 +60,8 @@ def lay_out(counts: Counts, k: int, weights: Weights, positions: Tensor | None =
     width = weights.up.shape[1]
     most_rows = _BLOCK_ELEMENTS // (width + dim)
     if not counts_flops():
-        planned = runs.batched(sizes, (width + hidden) * dim, most_rows, torch.get_num_threads())
+        row_work = (width + hidden) * dim + _WORK_PER_ELEMENT * (width + dim)
+        planned = runs.batched(sizes, row_work, most_rows, torch.get_num_threads())
     else:
         planned = runs.one_by_one(sizes)
 

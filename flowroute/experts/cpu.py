@@ -6,6 +6,7 @@ the input and the pre-activations. Every sum has a fixed order, so results repea
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -231,9 +232,11 @@ def _without_spare_row(values: Tensor) -> Tensor:
 
 
 def _zero_where_idle(stacks: list[Tensor | None], counts: list[int]) -> None:
-    """An idle expert's gradient is unwritten, or in a run it is zero times weights, which may be NaN."""
-    if idle := [expert for expert, count in enumerate(counts) if not count]:
-        numbers = torch.tensor(idle, device="cpu")
-        for stack in stacks:
+    """An idle expert's gradient is unwritten, or in a run is zero times what may be NaN."""
+    start = 0
+    for is_busy, neighbours in itertools.groupby(counts, bool):
+        stop = start + len(list(neighbours))
+        for stack in () if is_busy else stacks:
             if stack is not None:
-                stack.index_fill_(0, numbers, 0)
+                stack[start:stop].zero_()
+        start = stop

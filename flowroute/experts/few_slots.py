@@ -17,9 +17,10 @@ def applies(x: Tensor, slots: Slots, weights: Weights) -> bool:
     up, weight = weights.up, slots.weight
     if not 0 < slots.index.shape[0] * up.shape[1] * up.shape[2] <= _MOST_ELEMENTS:
         return False
+    if torch.is_grad_enabled() or x.itemsize < 4 or not up.is_contiguous():
+        return False
     is_weighted = weight is not None and weight.dtype == x.dtype and weight.is_cpu
-    is_plain = slots.keep is None and slots.index.dtype == torch.int64
-    return is_weighted and is_plain and x.itemsize >= 4 and not torch.is_grad_enabled()
+    return is_weighted and slots.keep is None and slots.index.dtype == torch.int64
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
@@ -29,7 +30,7 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
     if min(numbers) < 0 or max(numbers) >= n_experts:
         refuse_first_bad_index(slots, n_experts)
     up, down, up_bias, down_bias = weights.map(lambda x: x.index_select(0, slots.index))
-    pre = torch.bmm(x.view(n_rows, 1, dim), up.view(n_rows, -1, dim).mT).view(n_slots, -1)
+    pre = torch.bmm(x.unsqueeze(1), up.view(n_rows, -1, dim).mT).view(n_slots, -1)
     hidden = activation.function(pre if up_bias is None else pre.add_(up_bias))
     y = torch.bmm(hidden.view(n_slots, 1, -1), down.mT).view(n_rows, slots.k, -1)
     if down_bias is not None:

@@ -7,7 +7,7 @@ be evenly spaced in the stack. Neighbours are, and so are any two. Costs here ar
 
 from typing import NamedTuple
 
-_CALL_WORK = 1 << 20  # the multiply-adds that take as long as the calls for one more run
+_CALL_WORK = 1 << 21  # the multiply-adds that take as long as the calls for one more run
 _READING = 4  # rows: what reading an expert's weights costs, even if it has no rows
 
 

@@ -1,0 +1,112 @@
+"""The CPU path pads experts to multiply them together, and that changes no result."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from flowroute import FlowError, GroupedMLP
+from flowroute.experts import blocks, few_slots, runs
+
+from ..helpers import gradients
+from .test_grouped import inputs, slot_by_slot
+
+COUNTS = st.lists(st.one_of(st.just(0), st.integers(0, 9), st.integers(0, 900)), min_size=1)
+
+
+@given(
+    counts=COUNTS,
+    row_work=st.sampled_from([1 << 10, 1 << 14, 1 << 17, 1 << 24]),
+    most_rows=st.sampled_from([0, 7, 600, 1 << 20]),
+    threads=st.sampled_from([1, 2, 16]),
+)
+def test_each_busy_expert_is_in_one_run_that_holds_its_rows(counts, row_work, most_rows, threads):
+    planned = runs.batched(counts, row_work, most_rows, threads)
+    members = [expert for run in planned for expert in run.experts]
+    assert len(members) == len(set(members))
+    assert {e for e, count in enumerate(counts) if count} <= set(members)
+    for experts, rows in planned:
+        assert rows == max(counts[e] for e in experts) > 0
+        assert len(experts) == 1 or len(experts) * rows <= most_rows
+
+
+def test_small_experts_share_a_run_but_are_not_padded_to_a_far_busier_one():
+    assert runs.batched([30, 0, 28, 33], 1 << 14, 9999, 2) == [(range(4), 33)]
+    apart = [(range(4), 33), (range(4, 5), 900)]
+    assert runs.batched([30, 0, 28, 33, 900], 1 << 14, 9999, 2) == apart
+
+
+def test_large_experts_are_paired_by_their_rows_for_two_threads_only():
+    counts = [100, 20, 0, 98, 21]
+    assert runs.batched(counts, 1 << 22, 9999, 2) == [(range(0, 4, 3), 100), (range(1, 5, 3), 21)]
+    for threads in (1, 8):
+        planned = runs.batched(counts, 1 << 22, 9999, threads)
+        assert sorted(planned, key=lambda run: run.experts[0]) == runs.one_by_one(counts)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+@pytest.mark.parametrize("call_work", [1, 1 << 13, 1 << 21])
+@pytest.mark.parametrize("block_elements", [700, 1 << 21])
+@pytest.mark.parametrize("dropping", [False, True])
+def test_any_plan_for_skewed_routes_equals_a_slot_by_slot_loop(
+    monkeypatch, threads, call_work, block_elements, dropping
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(runs, "_CALL_WORK", call_work)
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    experts = GroupedMLP(4, 6, 12, bias=dropping, dtype=torch.float64)
+    x, _, weight = inputs(experts, rows=25)
+    index = ((torch.randperm(12) + 1.0) ** -1.5).expand(25, 12).multinomial(2)
+    arguments = (x, index, weight, weight > 0.2 if dropping else None)
+    actual, expected = experts(*arguments), slot_by_slot(experts, *arguments)
+    sources = [x, weight, *experts.parameters()]
+    assert_close(actual, expected)
+    assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+@pytest.mark.parametrize("block_elements", [100, 1 << 21])
+@pytest.mark.parametrize("where", ["input", "gradient", "weights", "an idle expert"])
+@pytest.mark.parametrize("row", [0, 5])
+def test_a_nan_reaches_nothing_through_the_padding(monkeypatch, block_elements, where, row):
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    experts = GroupedMLP(3, 4, 5, bias=True)
+    x, _, weight = inputs(experts, rows=6, k=1)
+    index, grad = torch.tensor([[0], [1], [1], [1], [3], [4]]), torch.randn(6, 3)
+    expert = 2 if where == "an idle expert" else int(index[row])
+    with torch.no_grad():
+        if where in ("input", "gradient"):
+            (x if where == "input" else grad)[row] = torch.nan
+        else:
+            experts.gate_up_proj[expert] = experts.down_proj[expert] = torch.nan
+    sources = [x, weight, *experts.parameters()]
+    actual, expected = experts(x, index, weight), slot_by_slot(experts, x, index, weight)
+    assert_close(actual, expected, equal_nan=True)
+    grads = [torch.autograd.grad(out, sources, grad) for out in (actual, expected)]
+    assert_close(*grads, equal_nan=True)
+    assert all(tensor[1].isfinite().all() for tensor in grads[0])
+
+
+@pytest.mark.parametrize("block_elements", [1, 1 << 21])
+def test_the_output_may_be_changed_in_place(monkeypatch, block_elements):
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    experts = GroupedMLP(3, 4, 5)
+    x, index, weight = inputs(experts)
+    actual, expected = experts(x, index, weight).mul_(2), 2 * experts(x, index, weight)
+    assert_close(gradients(actual, [x]), gradients(expected, [x]))
+
+
+@pytest.mark.parametrize(("gated", "bias"), [(True, False), (True, True), (False, True)])
+@pytest.mark.parametrize(("rows", "k"), [(1, 1), (1, 4), (5, 3)])
+@torch.no_grad()
+def test_inference_on_a_few_slots_equals_a_slot_by_slot_loop(monkeypatch, gated, bias, rows, k):
+    taken, run = [], few_slots.run
+    monkeypatch.setattr(few_slots, "run", lambda *args: taken.append(1) or run(*args))
+    experts = GroupedMLP(3, 4, 5, gated=gated, bias=bias)
+    x, index, weight = inputs(experts, rows, k)
+    x = x.t().contiguous().t()
+    assert_close(experts(x, index, weight), slot_by_slot(experts, x, index, weight))
+    for bad, fault in [(-1, "is negative"), (5, "is too large")]:
+        with pytest.raises(FlowError, match=f"index {bad} for row 0.* {fault}"):
+            experts(x, torch.full_like(index, bad), weight)
+    assert len(taken) == 3
