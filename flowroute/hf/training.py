@@ -18,7 +18,7 @@ from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
 from ..saving.pretrained import prepare_models_around
 from .micro_batch import MicroBatch
-from .own_loss import require_no_own_loss
+from .own_loss import require_balanced
 from .trainer_hooks import console_callbacks, require_data_parallel, trainer_with, wrap, wrapping
 
 Method = Callable[..., Any]
@@ -108,8 +108,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
                 )
             self._loads.add(paired(trainer.model, rec))  # even if empty: all ranks must update
             if _has_trained(rec):
-                if own_loss is None:
-                    require_no_own_loss(rec)
+                require_balanced(rec, own_loss)
                 self._training.add(rec, in_full=True)
                 aux_loss = rec.aux_loss if own_loss is None else add(rec.aux_loss, own_loss)
                 loss = loss + aux_loss.to(loss.device) / trainer.current_gradient_accumulation_steps

@@ -253,6 +253,11 @@ def test_a_balance_loss_that_is_left_to_the_model_and_never_computed_is_refused(
         check(with_router_logits, cls=computing(by_backbone))
 
 
+def test_a_reentrant_checkpoint_is_refused_if_it_would_cut_the_models_own_loss(check):
+    with pytest.raises(FlowError, match=r"own `aux_loss`.*use_reentrant=False"):
+        check(with_router_logits, **REENTRANT)
+
+
 def test_lora(check):
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False
