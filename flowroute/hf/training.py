@@ -19,7 +19,14 @@ from ..routing.recording.updates import Loads
 from ..saving.pretrained import prepare_models_around
 from .micro_batch import MicroBatch
 from .own_loss import require_balanced
-from .trainer_hooks import console_callbacks, require_data_parallel, trainer_with, wrap, wrapping
+from .trainer_hooks import (
+    console_callbacks,
+    require_current_optimizer,
+    require_data_parallel,
+    trainer_with,
+    wrap,
+    wrapping,
+)
 
 Method = Callable[..., Any]
 
@@ -75,6 +82,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
                     "flowroute.hf.convert(model) on a mixture of experts, or "
                     "flowroute.patterns.upcycle(model, n_experts) on a dense model."
                 )
+        require_current_optimizer(trainer)
         prepare_models_around(trainer.model)  # its layers may have been put in by assignment
         self._reset()
         # The Trainer can't save a checkpoint if the one that it resumed from lacked this entry.

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import Trainer
 
-from flowroute import FlowError, MixtureOfDepths, MoE, record
+from flowroute import FlowError, MixtureOfDepths, MoE, patterns, record
 from flowroute.hf import RoutingCallback, convert
 from flowroute.routing.recording.log import OPEN_RECORDS
 
@@ -401,6 +401,26 @@ def test_the_callback_can_be_added_and_removed_later(tmp_path):
 def test_a_model_without_a_routed_layer_is_refused(check):
     with pytest.raises(FlowError, match=r"flowroute.hf.convert\(model\).*upcycle"):
         check(dense_llama)
+
+
+def test_an_optimizer_from_before_the_pruning_is_refused(check):
+    trainer = check(data=DATA[:1])
+    patterns.prune_experts(trainer.model, DATA[:1], 3)
+    with pytest.raises(FlowError, match=r"layers\.0\.mlp\.moe.*Make a new Trainer"):
+        trainer.train()
+    check(lambda: trainer.model, data=DATA[:1])
+
+
+@pytest.mark.parametrize("kind", ["some", "copies", "placeholder"])
+def test_an_optimizer_need_not_hold_the_experts_themselves(tmp_path, kind):
+    model = llama()
+    held = {
+        "some": [model.lm_head.weight],
+        "copies": list(llama().parameters()),
+        "placeholder": [torch.zeros(1, 1)],
+    }
+    optimizers = torch.optim.SGD(held[kind]), None
+    assert trainer_for(model, DATA[:1], tmp_path, with_={"optimizers": optimizers}).train()
 
 
 def test_a_second_callback_is_refused(check):
