@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 from ..errors import FlowError, shape_or_kind
 
@@ -26,8 +27,14 @@ def _mask_of(arguments: Mapping[str, Any], labels: Any) -> Tensor | None:
     inputs = [arguments.get(side + name) for name in ("input_ids", "inputs_embeds")]
     shape = next((x.shape[:2] for x in inputs if isinstance(x, Tensor)), None)
     mask = _read(arguments.get(side + "attention_mask"))
+    if mask is not None and shape is not None:
+        end = mask.shape[1]  # a cache's tokens come first
+        if any(isinstance(x, Cache) and x.is_compileable for x in arguments.values()):
+            # A static cache's free places come last.
+            end = max(int(mask.any(0).cumsum(0).argmax()) + 1, shape[1])
+        return mask[:, :end][:, -shape[1] :].expand(shape[0], -1)
     if mask is not None:
-        return mask if shape is None else mask[:, -shape[-1] :].expand(shape[0], -1)  # past a cache
+        return mask
     # The collators give a decoder no mask. Its padding is what follows the last label.
     is_decoder = has_two_stacks or arguments.get("encoder_hidden_states") is not None
     if is_decoder and isinstance(labels, Tensor) and labels.shape == shape:

@@ -352,6 +352,21 @@ def test_an_evaluation_that_generates_counts_each_real_token_of_the_encoder(tmp_
     assert imbalance == pytest.approx(entry.imbalance)
 
 
+def test_an_evaluation_that_generates_has_the_same_figures_with_a_static_cache(tmp_path):
+    def figures(**options):
+        config = transformers.GenerationConfig(max_new_tokens=3, pad_token_id=0, **options)
+        args = transformers.Seq2SeqTrainingArguments(
+            tmp_path, use_cpu=True, predict_with_generate=True, generation_config=config
+        )
+        trainer = transformers.Seq2SeqTrainer(mixtral(), args, callbacks=[RoutingCallback()])
+        data = [{key: x[row].flip(0) for key, x in DATA[0].items()} for row in range(3)]
+        return {key: x for key, x in trainer.predict(data).metrics.items() if "routing" in key}
+
+    expected = figures()
+    assert expected
+    assert figures(cache_implementation="static") == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize("place", ["before", "forward", "after", "backward"])
 def test_an_interrupted_run_leaves_nothing_behind(tmp_path, place):
     def interrupt(where):
