@@ -6,6 +6,7 @@ weighted output. Each expert runs once on each of its rows, as in any forward pa
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from .._interrupts import deferring_interrupts, deliver_interrupt
 from .._random import OwnGenerator
+from .._torch import unwrap
 from ..errors import FlowError, kind_of, locate
 from ..flow.comparing import as_example
 from ..routing import streams
@@ -24,6 +26,7 @@ from ..routing.routed import Keywords
 from ..routing.switch import Switch
 
 _SLOTS_AT_ONCE = 4096  # enough for fast products, where all slots would take k times the memory
+_IGNORED_LABEL = -100
 
 
 def contributions(
@@ -39,11 +42,12 @@ def contributions(
     with evaluating(model):
         for number, batch in enumerate(batches):
             args, kwargs = as_example(batch)
+            named = _with_decoder_mask(_by_name(model, args) | kwargs)
             try:
                 # The generator's mode also runs compiled modules eagerly, so that they are seen.
                 with deferring_interrupts(), torch.no_grad(), contextlib.ExitStack() as stack:
                     for meter in meters.values():
-                        stack.enter_context(meter.watching(kwargs))
+                        stack.enter_context(meter.watching(named))
                     stack.enter_context(OwnGenerator())
                     model(*args, **kwargs)
             except Exception as error:
@@ -153,6 +157,23 @@ def _squares(output: Any) -> Tensor:
         for x in streams.tensors_in(output)
     ]
     return torch.stack([torch.linalg.vector_norm(x, dim=1) for x in lengths]).square().sum(0)
+
+
+def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
+    """The positional inputs, under the names that `forward` has for them."""
+    parameters = inspect.signature(unwrap(model).forward).parameters.values()
+    names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    return dict(zip(names, args, strict=False))
+
+
+def _with_decoder_mask(batch: dict[str, Any]) -> dict[str, Any]:
+    """The collators give a decoder no mask. Its padding is what follows the last label."""
+    labels = batch.get("labels")
+    has_tokens = isinstance(labels, Tensor) and labels.ndim == 2
+    if not has_tokens or batch.get("decoder_attention_mask") is not None:
+        return batch
+    mask = (batch["labels"] != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
+    return batch | {"decoder_attention_mask": mask}
 
 
 def _decoder_of(model: Any) -> set[int]:

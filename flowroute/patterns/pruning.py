@@ -39,7 +39,7 @@ def prune_experts(
 
     Args:
         batches: Each is an input, a tuple of inputs or a dict of keywords. They are read once. An
-            `attention_mask` among the keywords keeps padding out of the sums.
+            `attention_mask` among them keeps padding out of the sums.
         keep: How many experts each mixture keeps. A router's groups each keep an equal number.
         where: Gets the path of a mixture, and says whether to prune it.
 

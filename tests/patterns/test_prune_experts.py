@@ -201,6 +201,22 @@ def test_a_decoder_goes_by_its_own_mask():
     assert_close(scores_of(model, [padded]), scores_of(model, [bare]), rtol=1e-4, atol=1e-6)
 
 
+def test_a_decoder_without_a_mask_goes_by_its_labels():
+    model, ids = built("t5", **T5, num_hidden_layers=1), torch.randint(1, 20, (1, 6))
+    P.upcycle(model, 4)
+    padded = {"input_ids": ids, "decoder_input_ids": ids}
+    padded["labels"] = ids.masked_fill(torch.arange(6) >= 3, -100)
+    bare = {"input_ids": ids, "decoder_input_ids": ids[:, :3]}
+    assert_close(scores_of(model, [padded]), scores_of(model, [bare]), rtol=1e-4, atol=1e-6)
+
+
+def test_a_mask_in_a_tuple_counts_as_the_keyword_does():
+    model, x = masked(stacked(), lambda layer, x: layer(x)), torch.randn(3, 10, 8)
+    mask = torch.arange(10) < torch.tensor([[10], [4], [1]])
+    expected = slow_scores(model.layer, x[mask])
+    assert_close(scores_of(model, [(x, mask)])["layer"], expected, rtol=1e-4, atol=1e-6)
+
+
 def test_each_group_keeps_equally_many():
     layer, x = stacked(TopKRouter(8, 8, 2, n_groups=2, k_groups=1), n=8), torch.randn(99, 8)
     layer.branches.down_proj.data[:4] *= 100
