@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._interrupts import deferring_interrupts
 from .._paths import modules_by_path
+from .._peft import inactive_copies
 from .._torch import children_of, is_dtensor, is_fsdp_managed, parameters_in
 from ..errors import FlowError, kind_of, locate, require_size
 from ..routers import TopKRouter
@@ -116,8 +117,14 @@ def _require_prunable(model: nn.Module, mixtures: dict[str, Switch], keep: int) 
         )
     children = [child for module in modules for child in children_of(module).values()]
     uses = Counter(map(id, [*children, *parameters_in(modules)]))
+    copied = set(inactive_copies(model).values())
     for path, layer in mixtures.items():
         with _blaming(path):
+            if layer in copied:
+                raise FlowError(
+                    "It is in peft's `modules_to_save`, and the base model's copy would keep all "
+                    f"its experts. Call merge_and_unload() first, or {_LEAVE_OUT}."
+                )
             _require_own_weights(layer, uses)
             _require_room(layer.router, keep)
             trial = _weakest(layer, torch.ones(len(layer.branch_keys()), device="cpu"), keep)

@@ -271,6 +271,13 @@ def test_a_change_of_branches_does_not_drop_the_routers_adapter(kind):
         g.remove_branch("switch", 0)
 
 
+def test_a_trained_copy_of_a_mixture_is_pruned_only_once_it_is_merged():
+    model, x = adapted(around(MoE(8, 12, 4)), saving("1")), torch.randn(32, 8)
+    with pytest.raises(FlowError, match=r"modules_to_save.*merge_and_unload"):
+        flowroute.patterns.prune_experts(model, [x], 3)
+    assert len(flowroute.patterns.prune_experts(model.merge_and_unload(), [x], 3)["1"]) == 3
+
+
 def test_lora_on_stacked_weights_is_offloaded_with_its_wrapper():
     model, x = shaken(adapted(around(MoE(8, 6, 4)), lora(ROUTER + STACKS))), torch.randn(9, 8)
     expected = with_aux_loss(model, x)
