@@ -89,6 +89,17 @@ def test_a_model_that_takes_no_count_of_tokens(check):
     check(make, task=by_batches)
 
 
+def test_a_classifier_whose_losses_the_trainer_is_told_to_average(check):
+    def make():
+        config = transformers.LlamaConfig(**SIZES, pad_token_id=0)
+        model = transformers.LlamaForSequenceClassification(config)
+        model.model, model.accepts_loss_kwargs = llama().model, False
+        return model
+
+    data = [batch | {"labels": torch.tensor([0, 1, 0])} for batch in DATA]
+    check(make, data, task=lambda model, batch, group: model(**batch).loss)
+
+
 def test_a_stream_that_ends_in_the_middle_of_a_step(check):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
