@@ -86,6 +86,8 @@ def save_pretrained(
     finally:
         if writes and file.is_file():
             _mark(file, model, layout)
+    if writes and not kwargs.get("distributed_checkpoint"):
+        _remove_replaced_weights(file.parent, kwargs.get("variant"))
     if will_push and writes:
         options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
         model.push_to_hub(kwargs.get("repo_id", file.parent.name), **options)
@@ -94,6 +96,21 @@ def save_pretrained(
 
 _CONFIG = "config.json"
 _HUB_OPTIONS = ("commit_message", "create_pr", "max_shard_size", "private", "token")
+
+
+def weight_files(variant: str | None) -> tuple[str, str]:
+    """The names of the one file of weights, and of the index that shards have in its place."""
+    infix = "" if variant is None else f".{variant}"
+    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+
+
+def _remove_replaced_weights(folder: Path, variant: str | None) -> None:
+    """A save in shards leaves the one file of an earlier save, and loaders prefer that file."""
+    whole, index = (folder / name for name in weight_files(variant))
+    if whole.is_file() and index.is_file():
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        # A save in one file removes the earlier shards, but not their index.
+        (whole if all((folder / name).is_file() for name in shards) else index).unlink()
 
 
 def _mark(file: Path, model: Any, layout: Description) -> None:

@@ -356,3 +356,11 @@ def test_a_trainer_resumes_and_its_checkpoints_load(family, tmp_path):
     assert_same(hf.from_pretrained(tmp_path / "checkpoint-4"), model)
     assert_close(trained(other, halfway).state_dict(), expected)
     assert_close(dict(trained(hf.from_pretrained(halfway), halfway).state_dict()), dict(expected))
+
+
+@pytest.mark.parametrize("variant", [None, "fp32"])
+def test_a_folder_gives_the_weights_of_the_last_save_whatever_the_shards(variant, tmp_path):
+    model = upcycled("llama")
+    for size in ("1GB", 2000, "1GB"):
+        shaken(model).save_pretrained(tmp_path, max_shard_size=size, variant=variant)
+        assert_same(hf.from_pretrained(tmp_path, variant=variant), model)
