@@ -118,7 +118,7 @@ def _mark(file: Path, model: Any, layout: Description) -> None:
     config.pop(KEY, None)
     if not _builds_its_layers(model, layout):
         config |= {KEY: layout, GUARD_KEY: GUARD}
-    elif is_stock(type(model.config)) and "model" not in config:
+    elif _has_stock_type(model.config) and "model" not in config:
         # The model's class finds its configuration one level down, and the `Auto` classes don't.
         config = {"model_type": KEY, "model": config}
     file.write_text(json.dumps(config, indent=2, default=repr) + "\n", encoding="utf-8")
@@ -126,6 +126,12 @@ def _mark(file: Path, model: Any, layout: Description) -> None:
 
 def is_stock(cls: type) -> bool:
     return cls.__module__.startswith("transformers.")
+
+
+def _has_stock_type(config: Any) -> bool:
+    """A subclass of a stock configuration may have kept the `model_type` of its family."""
+    stock = {getattr(cls, "model_type", "") for cls in type(config).__mro__ if is_stock(cls)}
+    return is_stock(type(config)) or config.model_type in stock - {""}
 
 
 def is_stock_mixture(module: nn.Module) -> bool:
@@ -140,9 +146,9 @@ def _builds_its_layers(model: Any, layout: Description) -> bool:
     try:
         with torch.device("meta"):
             fresh = class_of(model)(copy.deepcopy(model.config))
-    except TypeError:  # it takes further arguments, which its `from_pretrained` passes on
-        return True
-    return layout_of(fresh.to(model.dtype)) == layout
+        return layout_of(fresh.to(model.dtype)) == layout
+    except Exception:  # it may take further arguments, and a description is right in any case
+        return False
 
 
 def layout_of(model: Any) -> Description | None:

@@ -364,3 +364,37 @@ def test_a_folder_gives_the_weights_of_the_last_save_whatever_the_shards(variant
     for size in ("1GB", 2000, "1GB"):
         shaken(model).save_pretrained(tmp_path, max_shard_size=size, variant=variant)
         assert_same(hf.from_pretrained(tmp_path, variant=variant), model)
+
+
+class WithArgument(LlamaForCausalLM):
+    def __init__(self, config, n_experts):
+        super().__init__(config)
+        if n_experts:
+            patterns.upcycle(self, n_experts)
+
+
+@pytest.mark.parametrize("n_experts", [0, 3])
+def test_a_class_that_takes_further_arguments_is_described(n_experts, tmp_path):
+    model = WithArgument(tiny("llama").config, n_experts).eval()
+    if not n_experts:
+        patterns.upcycle(model, 3)
+    loaded = reloaded(shaken(model), tmp_path, model_class=WithArgument, n_experts=n_experts)
+    assert_same(loaded, model)
+    with pytest.raises(ValueError, match="flowroute.hf.from_pretrained"):
+        WithArgument.from_pretrained(tmp_path, n_experts=0)
+
+
+class OwnConfig(transformers.LlamaConfig):
+    pass
+
+
+class WithOwnConfig(Upcycling):
+    config_class = OwnConfig
+
+
+def test_a_configuration_that_keeps_its_familys_type_does_not_load_as_that_family(tmp_path):
+    model = shaken(WithOwnConfig(OwnConfig(**SMALL)).eval())
+    model.save_pretrained(tmp_path)
+    assert_same(WithOwnConfig.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match="flowroute"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
