@@ -42,7 +42,8 @@ def prepare_models_around(part: nn.Module) -> None:
     for cls in classes:
         classes += cls.__subclasses__()
     inside = set(map(id, part.modules()))
-    for model in (x for x in gc.get_referrers(*classes) if issubclass(type(x), base)):
+    candidates = *part.modules(), *gc.get_referrers(*classes)  # it omits what `gc.freeze` froze
+    for model in (x for x in candidates if issubclass(type(x), base)):
         if id(model) in inside or _holds(model, part):
             prepare(model)
 

@@ -1,6 +1,7 @@
 """`save_pretrained` of a model with flowroute layers, and `hf.from_pretrained`."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
@@ -398,3 +399,13 @@ def test_a_configuration_that_keeps_its_familys_type_does_not_load_as_that_famil
     assert_same(WithOwnConfig.from_pretrained(tmp_path), model)
     with pytest.raises(ValueError, match="flowroute"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_that_the_garbage_collector_has_frozen_is_described(tmp_path):
+    model = two_layers("llama")
+    gc.freeze()
+    try:
+        patterns.upcycle(model, 3)
+    finally:
+        gc.unfreeze()
+    assert_same(reloaded(shaken(model), tmp_path), model)
