@@ -136,6 +136,11 @@ def _rebuild(layout: Description, model: Any) -> None:
         layers = {move(path): x["layer"] for x in layout["layers"] for path in x["paths"]}
         flows = {move(path): members for path, members in layout["flows"].items()}
         _put_layers(model, layers, flows)
+        rebuilt = layout_of(model) or {}
+        for entry in (x for x in ("flows", "wiring") if x in layout):
+            saved, made = {move(k): x for k, x in layout[entry].items()}, rebuilt.get(entry, {})
+            for path in (x for x in (*saved, *made) if saved.get(x) != made.get(x)):
+                raise UnknownPartError(f"{path!r} is a flow that `upcycle` alone does not make")
     except UnknownPartError as error:
         raise FlowError(f"In this folder, {error}. {_REBUILD}") from None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -161,9 +166,6 @@ def _put_layers(model: Any, layers: dict[str, Description], flows: dict[str, Any
         if layer.get("copy_of") == ConvertedMoE.__name__:
             model.set_submodule(path, converted(model.get_submodule(path)))
         model.set_submodule(path, build(layer, path, functools.partial(_nearby, model, path)))
-    rebuilt = (layout_of(model) or {}).get("flows", {})
-    for path in (x for x in (*flows, *rebuilt) if flows.get(x) != rebuilt.get(x)):
-        raise UnknownPartError(f"{path!r} is a flow that `upcycle` alone does not make")
 
 
 def _path_in(model: Any, path: str) -> str:

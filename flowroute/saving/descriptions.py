@@ -17,6 +17,7 @@ from ..errors import FlowError
 from ..experts.grouped import GroupedMLP
 from ..experts.mlps import GatedMLP
 from ..experts.moe import MoE
+from ..flow.flow import Flow
 from ..routers import ExpertChoiceRouter, GumbelRouter, SinkhornRouter, ThresholdRouter, TopKRouter
 from ..routers.simple import FixedRouter
 from ..routers.unapplied import WatchedScorer, defaults_of, set_default
@@ -133,7 +134,7 @@ def _construct(cls: Any, options: dict[str, Any], parts: dict[str, Any]) -> Any:
 def _copy(name: str, settings: str, path: str, nearby: list[nn.Module]) -> Any:
     """A copy of the first such module, without its children."""
     like = (x for x in nearby if type(x).__name__ == name and _settings_of(x) == settings)
-    if (original := next(like, None)) is None:
+    if (original := next(like, None)) is None or isinstance(original, Flow):
         raise UnknownPartError(f"{path!r} is a {name}, which only your own code can make")
     module = shallow_copy(original)
     for child in list(children_of(module)):

@@ -155,17 +155,27 @@ def _builds_its_layers(model: Any, layout: Description) -> bool:
 def layout_of(model: Any) -> Description | None:
     """What flowroute has put into the model, with equal layers listed together. None if nothing."""
     dtype, layers, flows, last = model.dtype, dict[str, Description](), {}, None
+    wiring = {}
     for path, module in modules_by_path(model):
         if last is not None and path.startswith(f"{last}."):
             continue
         if isinstance(module, Flow):
             flows[path] = {name: class_of(x).__name__ for name, x in members_of(module)}
+            wiring[path] = _connections_of(module)
         elif isinstance(module, Routed):
             last, layer = path, describe(module, dtype)
             layers.setdefault(repr(layer), {"paths": [], "layer": layer})["paths"].append(path)
     if not layers and not flows:
         return None
-    return {"format": FORMAT, "layers": list(layers.values()), "flows": flows}
+    return {"format": FORMAT, "layers": list(layers.values()), "flows": flows, "wiring": wiring}
+
+
+def _connections_of(flow: Flow) -> list[str]:
+    """Inputs go by position, since a release of `transformers` may rename them."""
+    graph = flow.graph
+    inputs = {name: f"input {number}" for number, name in enumerate(graph.inputs)}
+    results = [(port, f"output {name or 0}") for name, port in graph.outputs.items()]
+    return sorted(f"{inputs.get(port, port)} -> {end}" for port, end in [*graph.edges, *results])
 
 
 def members_of(flow: Flow) -> list[tuple[str, nn.Module]]:

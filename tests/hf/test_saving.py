@@ -409,3 +409,28 @@ def test_a_model_that_the_garbage_collector_has_frozen_is_described(tmp_path):
     finally:
         gc.unfreeze()
     assert_same(reloaded(shaken(model), tmp_path), model)
+
+
+def test_a_flow_that_was_only_rewired_needs_rebuild(tmp_path):
+    def change(model):
+        patterns.upcycle(model, 3)
+        with model.transformer.h[0].mlp.edit() as g:
+            g.set_result("hidden_states")
+
+    model = two_layers("gpt2")
+    change(model)
+    with pytest.raises(FlowError, match="transformer.h.0.mlp.*is a flow.*rebuild="):
+        reloaded(shaken(model), tmp_path)
+    assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
+
+
+def test_a_converted_block_whose_shared_expert_was_upcycled_needs_rebuild(tmp_path):
+    def change(model):
+        patterns.upcycle(model, 3)
+        hf.convert(model)
+
+    model = two_layers("deepseek_v3", first_k_dense_replace=1)
+    change(model)
+    with pytest.raises(FlowError, match="mlp.shared' is a Flow, which only your own code"):
+        reloaded(shaken(model), tmp_path)
+    assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
