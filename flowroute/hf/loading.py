@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..errors import FlowError, count_of, first_line, kind_of
 from ..flow.members import prefixes_of
@@ -15,6 +16,7 @@ from ..patterns.upcycling import upcycle
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, layout_of, prepare
 from .blocks import converted
+from .folders import read_config, unreadable_weights, weight_names
 from .router_logits import ConvertedMoE
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -47,53 +49,35 @@ def from_pretrained(
     if rebuild is not None and not callable(rebuild):
         raise FlowError(f"`rebuild` is {kind_of(rebuild)}. Pass a function that changes a model.")
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    stored = _read_config(folder, hub)
-    layout, is_described = stored.pop(KEY, None), stored.pop(GUARD_KEY, None) is not None
-    if rebuild is None and is_described and layout is not None:
+    stored, names = read_config(folder, hub), weight_names(folder, hub, options.get("variant"))
+    has_mixtures = any(".branches." in name for name in names)
+    layout, is_guarded = stored.pop(KEY, None), stored.pop(GUARD_KEY, None) is not None
+    # A configuration that is saved by itself loses the guard, and may since be of a stock model.
+    layout = layout if is_guarded or has_mixtures else None
+    if rebuild is None and layout is not None:
         rebuild = functools.partial(_rebuild, layout)
-    (saved_class, *_) = stored.get("architectures") or [None]
+    classes = stored.get("architectures")
+    saved_class = classes[0] if classes and isinstance(classes, list) else None
     cls = _stock_class(saved_class) if model_class is None else _checked(model_class)
 
     loading = {k: options.pop(k) for k in ("dtype", "quantization_config") if k in options}
     config, options = cls.config_class.from_dict(stored, return_unused_kwargs=True, **options)
     wants_info = options.pop("output_loading_info", False)
     may_resize = options.pop("ignore_mismatched_sizes", False)
-    model, info = _with_step(cls, rebuild).from_pretrained(
-        folder,
-        config=config,
-        use_safetensors=True,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # they are judged below
-        **hub | loading | options,
-    )
+    try:
+        model, info = _with_step(cls, rebuild).from_pretrained(
+            folder,
+            config=config,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are judged below
+            **hub | loading | options,
+        )
+    except (FileNotFoundError, SafetensorError) as error:
+        raise unreadable_weights(folder, error) from error
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize)
     prepare(model)
     return (model, info) if wants_info else model
-
-
-def _read_config(folder: Any, hub: dict[str, Any]) -> dict[str, Any]:
-    try:
-        stored, _ = PreTrainedConfig.get_config_dict(folder, **hub)
-    except (OSError, ValueError, TypeError) as error:
-        raise FlowError(
-            f"The config.json of {str(folder)!r} can't be read: {first_line(error)}. Pass a folder "
-            "that save_pretrained wrote."
-        ) from error
-    if not stored:
-        raise FlowError(
-            f"{str(folder)!r} has no config.json. Pass a folder that save_pretrained wrote. For an "
-            "adapter, load its base model, and then use PeftModel.from_pretrained."
-        )
-    return _without_code(stored["model"] if stored.get("model_type") == KEY else stored)
-
-
-def _without_code(config: dict[str, Any]) -> dict[str, Any]:
-    """These entries may name Python files, or kernels on the hub."""
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key != "auto_map" and "attn_implementation" not in key and "experts_impl" not in key
-    }
 
 
 def _stock_class(name: object) -> Any:

@@ -434,3 +434,48 @@ def test_a_converted_block_whose_shared_expert_was_upcycled_needs_rebuild(tmp_pa
     with pytest.raises(FlowError, match="mlp.shared' is a Flow, which only your own code"):
         reloaded(shaken(model), tmp_path)
     assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
+
+
+def test_a_configuration_that_an_editor_saved_again_is_read(tmp_path):
+    model, file = upcycled("llama"), tmp_path / "config.json"
+    model.save_pretrained(tmp_path)
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same(hf.from_pretrained(tmp_path), model)
+
+
+def test_a_description_without_its_guard_is_used_if_the_weights_are_of_mixtures(tmp_path):
+    model = upcycled("llama")
+    model.save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    config.save_pretrained(tmp_path)
+    assert_same(hf.from_pretrained(tmp_path), model)
+    dense = LlamaForCausalLM(config)
+    assert not mixtures_in(reloaded(dense, tmp_path))
+
+
+def test_an_index_that_names_a_pickle_is_refused(tmp_path):
+    upcycled("llama").save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.save(weights, tmp_path / "weights.bin")
+    (tmp_path / "model.safetensors").rename(tmp_path / "unused")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "weights.bin")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(FlowError, match="'weights.bin', which is no safetensors file"):
+        hf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", b"[1]"),
+        ("model.safetensors", b"cut short"),
+        ("model.safetensors.index.json", b"{}"),
+        ("model-00001-of-00002.safetensors", b"cut short"),
+        ("model-00001-of-00002.safetensors", None),
+    ],
+)
+def test_a_damaged_or_missing_file_is_refused(name, content, tmp_path):
+    upcycled("llama").save_pretrained(tmp_path, max_shard_size=20_000)
+    (tmp_path / name).write_bytes(content) if content else (tmp_path / name).unlink()
+    with pytest.raises(FlowError, match="can't be read"):
+        hf.from_pretrained(tmp_path)
