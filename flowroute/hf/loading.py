@@ -1,8 +1,10 @@
 """`from_pretrained`: the model that `flowroute/saving` described, with its weights."""
 
 import functools
+import json
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import transformers
@@ -10,11 +12,12 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
+from .._paths import below
 from ..errors import FlowError, count_of, first_line, kind_of
 from ..flow.members import prefixes_of
 from ..patterns.upcycling import upcycle
 from ..saving.descriptions import Description, UnknownPartError, build
-from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, layout_of, prepare
+from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of, prepare
 from .blocks import converted
 from .folders import read_config, unreadable_weights, weight_names
 from .router_logits import ConvertedMoE
@@ -24,6 +27,7 @@ _REBUILD = (
     "Pass rebuild=, a function that changes a new model as you changed this one, such as "
     "rebuild=flowroute.hf.convert or rebuild=lambda model: patterns.upcycle(model, 8, k=2)."
 )
+_STOCK = "The folder has no flowroute mixture. Load it without rebuild=, and then change the model."
 
 
 def from_pretrained(
@@ -48,24 +52,28 @@ def from_pretrained(
     """
     if rebuild is not None and not callable(rebuild):
         raise FlowError(f"`rebuild` is {kind_of(rebuild)}. Pass a function that changes a model.")
+    if "config" in options or not options.pop("use_safetensors", True):
+        raise FlowError(
+            "from_pretrained reads only the folder's own config.json and safetensors. Leave out "
+            "`config` and `use_safetensors`. Pass an entry to change as a keyword: use_cache=False."
+        )
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     stored, names = read_config(folder, hub), weight_names(folder, hub, options.get("variant"))
     has_mixtures = any(".branches." in name for name in names)
     layout, is_guarded = stored.pop(KEY, None), stored.pop(GUARD_KEY, None) is not None
     # A configuration that is saved by itself loses the guard, and may since be of a stock model.
     layout = layout if is_guarded or has_mixtures else None
-    if rebuild is None and layout is not None:
-        rebuild = functools.partial(_rebuild, layout)
+    step = functools.partial(_rebuild, layout) if rebuild is None and layout else rebuild
     classes = stored.get("architectures")
     saved_class = classes[0] if classes and isinstance(classes, list) else None
-    cls = _stock_class(saved_class) if model_class is None else _checked(model_class)
+    cls = _stock_class(saved_class) if model_class is None else _checked(model_class, stored)
 
     loading = {k: options.pop(k) for k in ("dtype", "quantization_config") if k in options}
     config, options = cls.config_class.from_dict(stored, return_unused_kwargs=True, **options)
     wants_info = options.pop("output_loading_info", False)
     may_resize = options.pop("ignore_mismatched_sizes", False)
     try:
-        model, info = _with_step(cls, rebuild).from_pretrained(
+        model, info = _with_step(cls, step).from_pretrained(
             folder,
             config=config,
             use_safetensors=True,
@@ -75,7 +83,10 @@ def from_pretrained(
         )
     except (FileNotFoundError, SafetensorError) as error:
         raise unreadable_weights(folder, error) from error
-    _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize)
+    remedy = _STOCK if rebuild and names and not has_mixtures else _REBUILD
+    _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize, remedy)
+    if rebuild and layout:
+        _warn_of_other_options(model, layout)
     prepare(model)
     return (model, info) if wants_info else model
 
@@ -90,10 +101,16 @@ def _stock_class(name: object) -> Any:
     return cls
 
 
-def _checked(cls: Any) -> Any:
+def _checked(cls: Any, stored: dict[str, Any]) -> Any:
     if not (isinstance(cls, type) and issubclass(cls, PreTrainedModel)):
         raise FlowError(
             f"model_class is {cls!r}. Pass the class of one model, such as LlamaForCausalLM."
+        )
+    family, saved = cls.config_class.model_type, stored.get("model_type")
+    if is_stock(cls.config_class) and family and saved and family != saved:
+        raise FlowError(
+            f"{cls.__name__} is of the family {family!r}, but the folder is of {saved!r}, which "
+            "may compute something else from the same weights. Pass a class of that family."
         )
     return cls
 
@@ -167,7 +184,9 @@ def _nearby(model: nn.Module, path: str) -> list[nn.Module]:
     return [module for holder in holders for module in holder.modules()]
 
 
-def _require_whole(model: Any, info: dict[str, Any], has_new_head: bool, may_resize: bool) -> None:
+def _require_whole(
+    model: Any, info: dict[str, Any], has_new_head: bool, may_resize: bool, remedy: str
+) -> None:
     def is_of_new_head(key: str) -> bool:
         in_base = model.base_model is model or key.startswith(f"{model.base_model_prefix}.")
         return has_new_head and not in_base and ".branches." not in key
@@ -188,5 +207,31 @@ def _require_whole(model: Any, info: dict[str, Any], has_new_head: bool, may_res
     if said:
         raise FlowError(
             f"The model would not be the one that was saved: the folder {'; it '.join(said)}. "
-            f"{_REBUILD}"
+            f"{remedy}"
         )
+
+
+def _warn_of_other_options(model: Any, layout: Description) -> None:
+    """The weights can't show that `rebuild` forgot an option, such as a router's k."""
+    try:
+        saved = {_path_in(model, path): x for path, x in _options_in(layout)}
+    except (AttributeError, LookupError, TypeError):  # `rebuild` is the remedy for that
+        return
+    for path, options in _options_in(json.loads(json.dumps(layout_of(model), default=repr))):
+        for name, value in saved.get(path, {}).items():
+            if options.get(name, value) != value:
+                warnings.warn(
+                    f"{path!r} was saved with {name}={value!r}, but `rebuild` made it with "
+                    f"{name}={options[name]!r}. Change `rebuild` to get the saved model.",
+                    stacklevel=3,
+                )
+                return
+
+
+def _options_in(layout: Description | None) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The class and the options of each described module, by its path."""
+    found = [(path, x["layer"]) for x in (layout or {}).get("layers", ()) for path in x["paths"]]
+    for path, part in found:
+        found += [(below(path, x["name"]), x) for x in part.get("parts", ())]
+        own = {"class": part.get("class") or part["copy_of"], "settings": part.get("settings", "")}
+        yield path, own | part.get("options", {})

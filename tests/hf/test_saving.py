@@ -479,3 +479,26 @@ def test_a_damaged_or_missing_file_is_refused(name, content, tmp_path):
     (tmp_path / name).write_bytes(content) if content else (tmp_path / name).unlink()
     with pytest.raises(FlowError, match="can't be read"):
         hf.from_pretrained(tmp_path)
+
+
+def test_a_rebuild_that_forgets_an_option_draws_a_warning(tmp_path, recwarn):
+    upcycled("llama", k=3).save_pretrained(tmp_path)
+    hf.from_pretrained(tmp_path, rebuild=lambda model: patterns.upcycle(model, 4, k=3))
+    assert not [x for x in recwarn if "rebuild" in str(x.message)]
+    with pytest.warns(UserWarning, match="moe.router' was saved with k=3.*with k=2"):
+        hf.from_pretrained(tmp_path, rebuild=lambda model: patterns.upcycle(model, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model_class": LlamaForCausalLM}, "family 'llama', but the folder is of 'granite'"),
+        ({"config": transformers.GraniteConfig()}, "Leave out `config`"),
+        ({"use_safetensors": False}, "Leave out .*`use_safetensors`"),
+        ({"rebuild": lambda model: patterns.upcycle(model, 3)}, "Load it without rebuild="),
+    ],
+)
+def test_an_argument_that_does_not_fit_the_folder_is_refused(options, words, tmp_path):
+    tiny("granite").save_pretrained(tmp_path)
+    with pytest.raises(FlowError, match=words):
+        hf.from_pretrained(tmp_path, **{"use_safetensors": True} | options)
