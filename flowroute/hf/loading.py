@@ -71,6 +71,8 @@ def from_pretrained(
     loading = {k: options.pop(k) for k in ("dtype", "quantization_config") if k in options}
     config, options = cls.config_class.from_dict(stored, return_unused_kwargs=True, **options)
     wants_info = options.pop("output_loading_info", False)
+    if any("_orig_mod." in name for name in names):  # a part was wrapped by `torch.compile`
+        options.setdefault("key_mapping", {r"\._orig_mod\.": "."})
     may_resize = options.pop("ignore_mismatched_sizes", False)
     try:
         model, info = _with_step(cls, step).from_pretrained(

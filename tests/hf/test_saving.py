@@ -502,3 +502,12 @@ def test_an_argument_that_does_not_fit_the_folder_is_refused(options, words, tmp
     tiny("granite").save_pretrained(tmp_path)
     with pytest.raises(FlowError, match=words):
         hf.from_pretrained(tmp_path, **{"use_safetensors": True} | options)
+
+
+def test_a_model_whose_layers_were_compiled_comes_back(tmp_path):
+    model = upcycled("llama")
+    expected, layers = copy.deepcopy(model), model.model.layers
+    layers[0] = torch.compile(layers[0], backend="eager")
+    layers[1].mlp = torch.compile(layers[1].mlp, backend="eager")
+    loaded = reloaded(model, tmp_path / "first")
+    assert_same(reloaded(loaded, tmp_path / "second"), expected)
