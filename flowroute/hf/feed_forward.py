@@ -103,6 +103,11 @@ def _mixture(layer: Any, hidden_act: str) -> Mixture:
     mlp = None if shared is None else _dense(shared, hidden_act)
     shared_hidden = 0 if mlp is None else len(mlp.up_proj)
     rule = Rule(len(down), down.shape[2], **_choice_of(router), shared_hidden=shared_hidden)
+    if router.weight.dtype != down.dtype:
+        raise ObstacleError(
+            f"its router is {router.weight.dtype} and its experts are {down.dtype}, but a stock "
+            "model has one type for both, as after model.to(dtype)"
+        )
     bias = getattr(router, "balance_bias", None)
     return Mixture(rule, router.weight, bias, gate_up, down, mlp, shared_gate, router.balance_coef)
 

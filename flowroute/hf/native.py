@@ -129,6 +129,8 @@ def _build(family: Family, source: Any, blocks: dict[str, Dense | Mixture], layo
     if (cls := getattr(transformers, family.prefix + head, None)) is None:
         raise ObstacleError(f"it has no class {family.prefix}{head}")
     config = _config(cls.config_class, family.options(layout), layout, list(blocks.values()))
+    if source.dtype == torch.float64:  # which their grouped_mm does not take
+        config._experts_implementation = "eager"
     with torch.device("meta"):
         native = cls(config)
 

@@ -164,3 +164,15 @@ def with_router(router):
 def test_what_no_family_can_express_is_refused_by_its_obstacle(make, words):
     with pytest.raises(FlowError, match=words):
         hf.to_native(make())
+
+
+def test_float64_is_exported():
+    model = upcycled("llama", config={"intermediate_size": 8}).double()
+    assert_close(hf.to_native(model)(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_router_of_another_type_than_its_experts_is_refused():
+    model = upcycled("llama").bfloat16()
+    mixtures_in(model)[1].router.float()
+    with pytest.raises(FlowError, match="layers.1.mlp.*router is torch.float32.*model.to"):
+        hf.to_native(model)
