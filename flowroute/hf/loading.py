@@ -85,7 +85,7 @@ def from_pretrained(
         )
     except (FileNotFoundError, SafetensorError) as error:
         raise unreadable_weights(folder, error) from error
-    remedy = _STOCK if rebuild and names and not has_mixtures else _REBUILD
+    remedy = _STOCK if rebuild and names and not (has_mixtures or layout) else _REBUILD
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize, remedy)
     if rebuild and layout:
         _warn_of_other_options(model, layout)
