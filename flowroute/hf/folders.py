@@ -11,6 +11,11 @@ from transformers.utils.hub import cached_file
 from ..errors import FlowError, first_line
 from ..saving.pretrained import KEY, weight_files
 
+_OPTIONAL = {
+    "_raise_exceptions_for_missing_entries": False,
+    "_raise_exceptions_for_connection_errors": False,
+}
+
 
 class _Reader(PreTrainedConfig):
     @classmethod
@@ -33,6 +38,12 @@ def read_config(folder: Any, hub: dict[str, Any]) -> dict[str, Any]:
             f"{str(folder)!r} has no config.json. Pass a folder that save_pretrained wrote. For an "
             "adapter, load its base model, and then use PeftModel.from_pretrained."
         )
+    # `transformers` would load the adapter too, and then not tell which weights the model lacks.
+    if cached_file(folder, "adapter_config.json", **hub | _OPTIONAL):
+        raise FlowError(
+            f"{str(folder)!r} holds both a model and an adapter. Move the adapter's files to a "
+            "folder of their own. Load the model, and then use PeftModel.from_pretrained."
+        )
     return stored
 
 
@@ -48,7 +59,7 @@ def _without_code(config: dict[str, Any]) -> dict[str, Any]:
 def weight_names(folder: Any, hub: dict[str, Any], variant: str | None) -> list[str]:
     """It is empty if the folder has neither one file nor an index, as in a distributed save."""
     whole, index = weight_files(variant)
-    optional = hub | {"_raise_exceptions_for_missing_entries": False}
+    optional = hub | _OPTIONAL
     try:
         if file := cached_file(folder, whole, **optional):
             with safe_open(file, framework="pt") as tensors:

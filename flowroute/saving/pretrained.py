@@ -111,7 +111,9 @@ def _remove_replaced_weights(folder: Path, variant: str | None) -> None:
     if whole.is_file() and index.is_file():
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
         # A save in one file removes the earlier shards, but not their index.
-        (whole if all((folder / name).is_file() for name in shards) else index).unlink(missing_ok=True)
+        (whole if all((folder / name).is_file() for name in shards) else index).unlink(
+            missing_ok=True
+        )
 
 
 def _mark(file: Path, model: Any, layout: Description) -> None:

@@ -511,3 +511,10 @@ def test_a_model_whose_layers_were_compiled_comes_back(tmp_path):
     layers[1].mlp = torch.compile(layers[1].mlp, backend="eager")
     loaded = reloaded(model, tmp_path / "first")
     assert_same(reloaded(loaded, tmp_path / "second"), expected)
+
+
+def test_a_folder_that_also_holds_an_adapter_is_refused(tmp_path):
+    upcycled("llama").save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(FlowError, match="both a model and an adapter"):
+        hf.from_pretrained(tmp_path)
