@@ -108,8 +108,9 @@ def _checked(cls: Any, stored: dict[str, Any]) -> Any:
         raise FlowError(
             f"model_class is {cls!r}. Pass the class of one model, such as LlamaForCausalLM."
         )
-    family, saved = cls.config_class.model_type, stored.get("model_type")
-    if is_stock(cls.config_class) and family and saved and family != saved:
+    config_class: Any = cls.config_class
+    family, saved = config_class.model_type, stored.get("model_type")
+    if is_stock(config_class) and family and saved and family != saved:
         raise FlowError(
             f"{cls.__name__} is of the family {family!r}, but the folder is of {saved!r}, which "
             "may compute something else from the same weights. Pass a class of that family."

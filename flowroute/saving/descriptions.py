@@ -70,7 +70,7 @@ def describe(module: Any, dtype: torch.dtype) -> Description:
 def _options_of(module: Any, cls: type) -> dict[str, Any]:
     parameters = inspect.signature(cls).parameters.values()
     names = [x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
-    options = {name: getattr(module, name, None) for name in names}
+    options: dict[str, Any] = {name: getattr(module, name, None) for name in names}
     if "bias" in options:
         options["bias"] = getattr(module, "down_proj_bias", options["bias"]) is not None
     if getattr(module, "balance_bias", None) is not None:
