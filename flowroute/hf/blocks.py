@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._paths import modules_by_path
+from .._peft import active_module
 from .._torch import HOOKS, children_of, class_of, unwrap, without_autocast
 from ..errors import FlowError, locate
 from ..experts.moe import MoE
@@ -85,6 +86,11 @@ def converted(block: nn.Module) -> MoE:
         )
     source: Any = block
     gate, experts = source.gate if hasattr(source, "gate") else source.router, source.experts
+    if any(active_module(part) is not unwrap(part) for part in (gate, experts)):
+        raise FlowError(
+            f"The router or the experts of this {family} are inside an adapter. Convert the model "
+            "before you add the adapter, or merge the adapter first."
+        )
     weights = weights_of(experts)
     if not has_default_gate(experts) or not all(
         w is None or type(w) is nn.Parameter for w in weights

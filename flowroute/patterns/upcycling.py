@@ -91,10 +91,16 @@ def upcycle(
     if rewrite.count:
         prepare_models_around(flow)
     upcycler.left.warn("The MLP at", "upcycled")
+    if upcycler.wanted and not any(upcycler.wanted.values()):
+        warnings.warn(
+            "`where` chose none of the MLPs. It gets the path of an MLP's first linear layer, "
+            f"such as {next(iter(upcycler.wanted))!r}.",
+            stacklevel=2,
+        )
     if not upcycler.settled:
         warnings.warn(
             "No MLP was found: linear, activation, linear, or the gated form of that. For another "
-            "form, write a pattern for `rewrite`.",
+            "form, write a pattern for `rewrite`. If the layers have adapters, merge those first.",
             stacklevel=2,
         )
     return rewrite.count
@@ -106,6 +112,7 @@ class _Upcycler:
     ) -> None:
         self._rewrite, self._mixture, self._where = rewrite, mixture, where
         self.left = Skipped()
+        self.wanted: dict[str, bool] = {}  # what `where` said of each MLP
         self.settled = {  # the layers that need no second look, to begin with those of experts
             id(part)
             for module in rewrite.model.owners.modules
@@ -211,7 +218,10 @@ class _Upcycler:
         path, layers = next(iter(linears)), list(linears.values())
         is_open = self._are_open(layers)
         self.settled.update(map(id, layers))
-        if not is_open or not self._where(path):
+        if not is_open:
+            return False
+        self.wanted[path] = bool(self._where(path))
+        if not self.wanted[path]:
             return False
         if not all(map(is_plain, layers)):
             obstacle = _HOOKED

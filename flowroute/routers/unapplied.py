@@ -199,7 +199,8 @@ def _refusal(router: WatchedScorer, unapplied: list[str]) -> FlowError:
         f"A {type(router).__name__} with {given} has been trained for {_PATIENCE} steps, in which "
         "that had no effect. To apply it, run the model in `with record(model) as rec:`. Then a "
         "loss needs `rec.aux_loss` added to your own (in a pipeline, `rec.attach_aux_loss`), and a "
-        "bias needs `update_routers(model, rec)` after each optimizer step. To train without it, "
+        "bias needs `update_routers(model, rec)` after each optimizer step. In a `transformers` "
+        "Trainer, `flowroute.hf.RoutingCallback()` does all of that. To train without it, "
         f"set {zeros}. If your loop does all that, the switch hides this router: a module around "
         "it must pass on `losses` and `update_from_load`, and a `run` must keep its `scores`."
     )

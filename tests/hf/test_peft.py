@@ -325,3 +325,10 @@ def test_lora_trains_a_language_model_with_checkpointing(source):
         gradients.append([x.grad for x in one.parameters() if x.requires_grad])
     assert len(with_gradients(model)) == 8
     assert_close(*gradients)
+
+
+def test_a_block_with_an_adapter_on_its_experts_is_not_converted():
+    options = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(tiny("qwen3_moe"), options)
+    with pytest.raises(FlowError, match=r"inside an adapter.*merge the adapter first"):
+        flowroute.hf.convert(model)

@@ -30,6 +30,8 @@ def test_a_model_is_trained_pruned_saved_and_shared(family, tmp_path):
     expected = model(IDS, output_router_logits=family in MATCHED)
     model.save_pretrained(tmp_path / "ours")
     model = hf.from_pretrained(tmp_path / "ours")
+    for parameter in model.parameters():  # BLAS rounds by alignment, which a mapped file lacks
+        parameter.data = parameter.data.clone()
     assert torch.equal(model(IDS).logits, expected.logits)
 
     hf.to_native(model).save_pretrained(tmp_path / "shared")

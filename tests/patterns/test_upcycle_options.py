@@ -210,3 +210,9 @@ def test_an_mlp_that_an_option_does_not_fit_is_named_and_nothing_changes(options
         P.upcycle(model, 2, **options)
     assert not mixtures(model)
     assert P.upcycle(model, 2, where=lambda path: path != "3.up", **options) == 1
+
+
+def test_a_where_that_chooses_nothing_hears_what_the_paths_look_like():
+    model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
+    with pytest.warns(UserWarning, match="`where` chose none of the MLPs.*such as '0'"):
+        assert P.upcycle(model, 2, where=lambda path: path.endswith("mlp")) == 0
