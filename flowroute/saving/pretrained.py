@@ -42,7 +42,8 @@ def prepare_models_around(part: nn.Module) -> None:
     for cls in classes:
         classes += cls.__subclasses__()
     inside = set(map(id, part.modules()))
-    for model in (x for x in gc.get_referrers(*classes) if issubclass(type(x), base)):
+    candidates = *part.modules(), *gc.get_referrers(*classes)  # it omits what `gc.freeze` froze
+    for model in (x for x in candidates if issubclass(type(x), base)):
         if id(model) in inside or _holds(model, part):
             prepare(model)
 
@@ -86,6 +87,8 @@ def save_pretrained(
     finally:
         if writes and file.is_file():
             _mark(file, model, layout)
+    if writes and not kwargs.get("distributed_checkpoint"):
+        _remove_replaced_weights(file.parent, kwargs.get("variant"))
     if will_push and writes:
         options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
         model.push_to_hub(kwargs.get("repo_id", file.parent.name), **options)
@@ -96,12 +99,29 @@ _CONFIG = "config.json"
 _HUB_OPTIONS = ("commit_message", "create_pr", "max_shard_size", "private", "token")
 
 
+def weight_files(variant: str | None) -> tuple[str, str]:
+    """The names of the one file of weights, and of the index that shards have in its place."""
+    infix = "" if variant is None else f".{variant}"
+    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+
+
+def _remove_replaced_weights(folder: Path, variant: str | None) -> None:
+    """A save in shards leaves the one file of an earlier save, and loaders prefer that file."""
+    whole, index = (folder / name for name in weight_files(variant))
+    if whole.is_file() and index.is_file():
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        # A save in one file removes the earlier shards, but not their index.
+        (whole if all((folder / name).is_file() for name in shards) else index).unlink(
+            missing_ok=True
+        )
+
+
 def _mark(file: Path, model: Any, layout: Description) -> None:
     config = json.loads(file.read_bytes())
     config.pop(KEY, None)
     if not _builds_its_layers(model, layout):
         config |= {KEY: layout, GUARD_KEY: GUARD}
-    elif is_stock(type(model.config)) and "model" not in config:
+    elif _has_stock_type(model.config) and "model" not in config:
         # The model's class finds its configuration one level down, and the `Auto` classes don't.
         config = {"model_type": KEY, "model": config}
     file.write_text(json.dumps(config, indent=2, default=repr) + "\n", encoding="utf-8")
@@ -109,6 +129,12 @@ def _mark(file: Path, model: Any, layout: Description) -> None:
 
 def is_stock(cls: type) -> bool:
     return cls.__module__.startswith("transformers.")
+
+
+def _has_stock_type(config: Any) -> bool:
+    """A subclass of a stock configuration may have kept the `model_type` of its family."""
+    stock = {getattr(cls, "model_type", "") for cls in type(config).__mro__ if is_stock(cls)}
+    return is_stock(type(config)) or config.model_type in stock - {""}
 
 
 def is_stock_mixture(module: nn.Module) -> bool:
@@ -123,25 +149,35 @@ def _builds_its_layers(model: Any, layout: Description) -> bool:
     try:
         with torch.device("meta"):
             fresh = class_of(model)(copy.deepcopy(model.config))
-    except TypeError:  # it takes further arguments, which its `from_pretrained` passes on
-        return True
-    return layout_of(fresh.to(model.dtype)) == layout
+        return layout_of(fresh.to(model.dtype)) == layout
+    except Exception:  # it may take further arguments, and a description is right in any case
+        return False
 
 
 def layout_of(model: Any) -> Description | None:
     """What flowroute has put into the model, with equal layers listed together. None if nothing."""
     dtype, layers, flows, last = model.dtype, dict[str, Description](), {}, None
+    wiring = {}
     for path, module in modules_by_path(model):
         if last is not None and path.startswith(f"{last}."):
             continue
         if isinstance(module, Flow):
             flows[path] = {name: class_of(x).__name__ for name, x in members_of(module)}
+            wiring[path] = _connections_of(module)
         elif isinstance(module, Routed):
             last, layer = path, describe(module, dtype)
             layers.setdefault(repr(layer), {"paths": [], "layer": layer})["paths"].append(path)
     if not layers and not flows:
         return None
-    return {"format": FORMAT, "layers": list(layers.values()), "flows": flows}
+    return {"format": FORMAT, "layers": list(layers.values()), "flows": flows, "wiring": wiring}
+
+
+def _connections_of(flow: Flow) -> list[str]:
+    """Inputs go by position, since a release of `transformers` may rename them."""
+    graph = flow.graph
+    inputs = {name: f"input {number}" for number, name in enumerate(graph.inputs)}
+    results = [(port, f"output {name or 0}") for name, port in graph.outputs.items()]
+    return sorted(f"{inputs.get(port, port)} -> {end}" for port, end in [*graph.edges, *results])
 
 
 def members_of(flow: Flow) -> list[tuple[str, nn.Module]]:

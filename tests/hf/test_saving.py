@@ -1,6 +1,7 @@
 """`save_pretrained` of a model with flowroute layers, and `hf.from_pretrained`."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
@@ -356,3 +357,164 @@ def test_a_trainer_resumes_and_its_checkpoints_load(family, tmp_path):
     assert_same(hf.from_pretrained(tmp_path / "checkpoint-4"), model)
     assert_close(trained(other, halfway).state_dict(), expected)
     assert_close(dict(trained(hf.from_pretrained(halfway), halfway).state_dict()), dict(expected))
+
+
+@pytest.mark.parametrize("variant", [None, "fp32"])
+def test_a_folder_gives_the_weights_of_the_last_save_whatever_the_shards(variant, tmp_path):
+    model = upcycled("llama")
+    for size in ("1GB", 2000, "1GB"):
+        shaken(model).save_pretrained(tmp_path, max_shard_size=size, variant=variant)
+        assert_same(hf.from_pretrained(tmp_path, variant=variant), model)
+
+
+class WithArgument(LlamaForCausalLM):
+    def __init__(self, config, n_experts):
+        super().__init__(config)
+        if n_experts:
+            patterns.upcycle(self, n_experts)
+
+
+@pytest.mark.parametrize("n_experts", [0, 3])
+def test_a_class_that_takes_further_arguments_is_described(n_experts, tmp_path):
+    model = WithArgument(tiny("llama").config, n_experts).eval()
+    if not n_experts:
+        patterns.upcycle(model, 3)
+    loaded = reloaded(shaken(model), tmp_path, model_class=WithArgument, n_experts=n_experts)
+    assert_same(loaded, model)
+    with pytest.raises(ValueError, match="flowroute.hf.from_pretrained"):
+        WithArgument.from_pretrained(tmp_path, n_experts=0)
+
+
+class OwnConfig(transformers.LlamaConfig):
+    pass
+
+
+class WithOwnConfig(Upcycling):
+    config_class = OwnConfig
+
+
+def test_a_configuration_that_keeps_its_familys_type_does_not_load_as_that_family(tmp_path):
+    model = shaken(WithOwnConfig(OwnConfig(**SMALL)).eval())
+    model.save_pretrained(tmp_path)
+    assert_same(WithOwnConfig.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match="flowroute"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_that_the_garbage_collector_has_frozen_is_described(tmp_path):
+    model = two_layers("llama")
+    gc.freeze()
+    try:
+        patterns.upcycle(model, 3)
+    finally:
+        gc.unfreeze()
+    assert_same(reloaded(shaken(model), tmp_path), model)
+
+
+def test_a_flow_that_was_only_rewired_needs_rebuild(tmp_path):
+    def change(model):
+        patterns.upcycle(model, 3)
+        with model.transformer.h[0].mlp.edit() as g:
+            g.set_result("hidden_states")
+
+    model = two_layers("gpt2")
+    change(model)
+    with pytest.raises(FlowError, match="transformer.h.0.mlp.*is a flow.*rebuild="):
+        reloaded(shaken(model), tmp_path)
+    assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
+
+
+def test_a_converted_block_whose_shared_expert_was_upcycled_needs_rebuild(tmp_path):
+    def change(model):
+        patterns.upcycle(model, 3)
+        hf.convert(model)
+
+    model = two_layers("deepseek_v3", first_k_dense_replace=1)
+    change(model)
+    with pytest.raises(FlowError, match="mlp.shared' is a Flow, which only your own code"):
+        reloaded(shaken(model), tmp_path)
+    assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
+
+
+def test_a_configuration_that_an_editor_saved_again_is_read(tmp_path):
+    model, file = upcycled("llama"), tmp_path / "config.json"
+    model.save_pretrained(tmp_path)
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same(hf.from_pretrained(tmp_path), model)
+
+
+def test_a_description_without_its_guard_is_used_if_the_weights_are_of_mixtures(tmp_path):
+    model = upcycled("llama")
+    model.save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    config.save_pretrained(tmp_path)
+    assert_same(hf.from_pretrained(tmp_path), model)
+    dense = LlamaForCausalLM(config)
+    assert not mixtures_in(reloaded(dense, tmp_path))
+
+
+def test_an_index_that_names_a_pickle_is_refused(tmp_path):
+    upcycled("llama").save_pretrained(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.save(weights, tmp_path / "weights.bin")
+    (tmp_path / "model.safetensors").rename(tmp_path / "unused")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "weights.bin")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(FlowError, match="'weights.bin', which is no safetensors file"):
+        hf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", b"[1]"),
+        ("model.safetensors", b"cut short"),
+        ("model.safetensors.index.json", b"{}"),
+        ("model-00001-of-00002.safetensors", b"cut short"),
+        ("model-00001-of-00002.safetensors", None),
+    ],
+)
+def test_a_damaged_or_missing_file_is_refused(name, content, tmp_path):
+    upcycled("llama").save_pretrained(tmp_path, max_shard_size=20_000)
+    (tmp_path / name).write_bytes(content) if content else (tmp_path / name).unlink()
+    with pytest.raises(FlowError, match="can't be read"):
+        hf.from_pretrained(tmp_path)
+
+
+def test_a_rebuild_that_forgets_an_option_draws_a_warning(tmp_path, recwarn):
+    upcycled("llama", k=3).save_pretrained(tmp_path)
+    hf.from_pretrained(tmp_path, rebuild=lambda model: patterns.upcycle(model, 4, k=3))
+    assert not [x for x in recwarn if "rebuild" in str(x.message)]
+    with pytest.warns(UserWarning, match="moe.router' was saved with k=3.*with k=2"):
+        hf.from_pretrained(tmp_path, rebuild=lambda model: patterns.upcycle(model, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model_class": LlamaForCausalLM}, "family 'llama', but the folder is of 'granite'"),
+        ({"config": transformers.GraniteConfig()}, "Leave out `config`"),
+        ({"use_safetensors": False}, "Leave out .*`use_safetensors`"),
+        ({"rebuild": lambda model: patterns.upcycle(model, 3)}, "Load it without rebuild="),
+    ],
+)
+def test_an_argument_that_does_not_fit_the_folder_is_refused(options, words, tmp_path):
+    tiny("granite").save_pretrained(tmp_path)
+    with pytest.raises(FlowError, match=words):
+        hf.from_pretrained(tmp_path, **{"use_safetensors": True} | options)
+
+
+def test_a_model_whose_layers_were_compiled_comes_back(tmp_path):
+    model = upcycled("llama")
+    expected, layers = copy.deepcopy(model), model.model.layers
+    layers[0] = torch.compile(layers[0], backend="eager")
+    layers[1].mlp = torch.compile(layers[1].mlp, backend="eager")
+    loaded = reloaded(model, tmp_path / "first")
+    assert_same(reloaded(loaded, tmp_path / "second"), expected)
+
+
+def test_a_folder_that_also_holds_an_adapter_is_refused(tmp_path):
+    upcycled("llama").save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(FlowError, match="both a model and an adapter"):
+        hf.from_pretrained(tmp_path)

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import Trainer
 
-from flowroute import FlowError, MixtureOfDepths, MoE, record
+from flowroute import FlowError, MixtureOfDepths, MoE, patterns, record
 from flowroute.hf import RoutingCallback, convert
 from flowroute.routing.recording.log import OPEN_RECORDS
 
@@ -87,6 +87,17 @@ def test_a_model_that_takes_no_count_of_tokens(check):
         return model
 
     check(make, task=by_batches)
+
+
+def test_a_classifier_whose_losses_the_trainer_is_told_to_average(check):
+    def make():
+        config = transformers.LlamaConfig(**SIZES, pad_token_id=0)
+        model = transformers.LlamaForSequenceClassification(config)
+        model.model, model.accepts_loss_kwargs = llama().model, False
+        return model
+
+    data = [batch | {"labels": torch.tensor([0, 1, 0])} for batch in DATA]
+    check(make, data, task=lambda model, batch, group: model(**batch).loss)
 
 
 def test_a_stream_that_ends_in_the_middle_of_a_step(check):
@@ -253,6 +264,11 @@ def test_a_balance_loss_that_is_left_to_the_model_and_never_computed_is_refused(
         check(with_router_logits, cls=computing(by_backbone))
 
 
+def test_a_reentrant_checkpoint_is_refused_if_it_would_cut_the_models_own_loss(check):
+    with pytest.raises(FlowError, match=r"own `aux_loss`.*use_reentrant=False"):
+        check(with_router_logits, **REENTRANT)
+
+
 def test_lora(check):
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False
@@ -347,6 +363,21 @@ def test_an_evaluation_that_generates_counts_each_real_token_of_the_encoder(tmp_
     assert imbalance == pytest.approx(entry.imbalance)
 
 
+def test_an_evaluation_that_generates_has_the_same_figures_with_a_static_cache(tmp_path):
+    def figures(**options):
+        config = transformers.GenerationConfig(max_new_tokens=3, pad_token_id=0, **options)
+        args = transformers.Seq2SeqTrainingArguments(
+            tmp_path, use_cpu=True, predict_with_generate=True, generation_config=config
+        )
+        trainer = transformers.Seq2SeqTrainer(mixtral(), args, callbacks=[RoutingCallback()])
+        data = [{key: x[row].flip(0) for key, x in DATA[0].items()} for row in range(3)]
+        return {key: x for key, x in trainer.predict(data).metrics.items() if "routing" in key}
+
+    expected = figures()
+    assert expected
+    assert figures(cache_implementation="static") == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.mark.parametrize("place", ["before", "forward", "after", "backward"])
 def test_an_interrupted_run_leaves_nothing_behind(tmp_path, place):
     def interrupt(where):
@@ -396,6 +427,26 @@ def test_the_callback_can_be_added_and_removed_later(tmp_path):
 def test_a_model_without_a_routed_layer_is_refused(check):
     with pytest.raises(FlowError, match=r"flowroute.hf.convert\(model\).*upcycle"):
         check(dense_llama)
+
+
+def test_an_optimizer_from_before_the_pruning_is_refused(check):
+    trainer = check(data=DATA[:1])
+    patterns.prune_experts(trainer.model, DATA[:1], 3)
+    with pytest.raises(FlowError, match=r"layers\.0\.mlp\.moe.*Make a new Trainer"):
+        trainer.train()
+    check(lambda: trainer.model, data=DATA[:1])
+
+
+@pytest.mark.parametrize("kind", ["some", "copies", "placeholder"])
+def test_an_optimizer_need_not_hold_the_experts_themselves(tmp_path, kind):
+    model = llama()
+    held = {
+        "some": [model.lm_head.weight],
+        "copies": list(llama().parameters()),
+        "placeholder": [torch.zeros(1, 1)],
+    }
+    optimizers = torch.optim.SGD(held[kind]), None
+    assert trainer_for(model, DATA[:1], tmp_path, with_={"optimizers": optimizers}).train()
 
 
 def test_a_second_callback_is_refused(check):
