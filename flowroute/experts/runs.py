@@ -46,9 +46,9 @@ def batched(counts: list[int], row_work: int, most_rows: int, threads: int) -> l
         first = last = alone.pop()
         rows = counts[first]
         # Two large experts would leave a third thread idle.
-        if alone and 2 * rows <= most_rows and (threads <= 2 or rows <= call):
-            if rows - counts[alone[-1]] <= call + 2 * _cost_of_sharing(rows, threads):
-                first, last = sorted((first, alone.pop()))
+        may_pair = alone and 2 * rows <= most_rows and (threads <= 2 or rows <= call)
+        if may_pair and rows - counts[alone[-1]] <= call + 2 * _cost_of_sharing(rows, threads):
+            first, last = sorted((first, alone.pop()))
         runs.append(Run(range(first, last + 1, last - first or 1), rows))
     return runs
 

@@ -32,9 +32,10 @@ def test_each_busy_expert_is_in_one_run_that_holds_its_rows(counts, row_work, mo
 
 
 def test_small_experts_share_a_run_but_are_not_padded_to_a_far_busier_one():
-    assert runs.batched([30, 0, 28, 33], 1 << 14, 9999, 2) == [(range(4), 33)]
-    apart = [(range(4), 33), (range(4, 5), 900)]
-    assert runs.batched([30, 0, 28, 33, 900], 1 << 14, 9999, 2) == apart
+    counts = [30, 0, 28, 33] * 4
+    assert runs.batched(counts, 1 << 14, 9999, 2) == [(range(16), 33)]
+    apart = [(range(16), 33), (range(16, 17), 900)]
+    assert runs.batched([*counts, 900], 1 << 14, 9999, 2) == apart
 
 
 def test_large_experts_are_paired_by_their_rows_for_two_threads_only():
