@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ._torch import is_func_transformed, is_jit_tracing
+from ._torch import is_func_transformed, is_jit_tracing, is_vmapped
 from .errors import FlowError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -200,6 +200,16 @@ def _outline(value: Any, depth: int) -> Any:
         members = [getattr(value, name, None) for name in value.__dataclass_fields__]
     inner = [_outline(x, depth - 1) for x in itertools.islice(members, 64 if depth else 0)]
     return type(value), *inner
+
+
+def refuse_vmap(choice: Tensor) -> None:
+    """Call it when reading `choice` has failed, so that a call that succeeds pays nothing."""
+    if is_vmapped(choice):
+        raise FlowError(
+            "torch.vmap can't map over a routing that depends on the mapped input, since each "
+            "input would send other rows to each branch. Pass the inputs as one batch, and set "
+            "row_dims if they have rows of their own. For per-sample gradients, use a Python loop."
+        ) from None
 
 
 def refuse_jit_trace(what: str) -> None:

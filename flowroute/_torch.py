@@ -432,6 +432,16 @@ def is_func_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_vmapped(tensor: torch.Tensor) -> bool:
+    """Whether `torch.vmap` maps over it, perhaps around other transforms."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
 def is_capturing(tensor: torch.Tensor) -> bool:
     """Whether a CUDA graph is being captured, in which nothing may be read from the device."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

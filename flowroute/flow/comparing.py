@@ -11,8 +11,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..errors import FlowError, first_line, kind_of
+from ..routing import columns
+from ..routing.objects import attributes_of
 from ..routing.streams import flatten, leaves_like, map_tensors, path_to
-from .shapes.model_copy import attributes_of
 from .shapes.passes import Example
 from .shapes.real import run_copy, why_not_real
 
@@ -91,13 +92,20 @@ def _faults(
             fault = _difference(old.detach(), new.detach(), tolerance)
         elif type(old) is not type(new) or (isinstance(old, (int, float, str)) and old != new):
             fault = f"was {kind_of(old)}, and is another"
-        else:  # an object, such as a dataclass, may hold tensors
+        elif columns.is_strings(old) or columns.is_table(old):
+            fault = None if _texts(old) == _texts(new) else "has other strings"
+        else:  # an object may hold tensors
             where = f"{name}{path_to(before, position)}"
             inner = [{} if callable(x) else attributes_of(x) for x in (old, new)]
             yield from _faults(inner[0], inner[1], tolerance, where, depth - 1) if depth else ()
             continue
         if fault:
             yield f"{name}{path_to(before, position)} {fault}"
+
+
+def _texts(entries: Any) -> list[Any]:
+    """A tokenizer's `Encoding`s, which may stand among strings, can't be compared."""
+    return [x for x in entries if isinstance(x, (str, list, tuple))]
 
 
 def _difference(old: Tensor, new: Tensor, tolerance: float | None) -> str | None:

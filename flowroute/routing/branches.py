@@ -97,11 +97,20 @@ def _check_branch_name(name: object, container: nn.ModuleDict) -> None:
         raise FlowError(f"The branch name {name!r} is taken by nn.ModuleDict. Choose another.")
 
 
+class _Names:
+    """The branches' names in order. Branches that were given in a list have their numbers."""
+
+    # Unlike a property, this gives way to an attribute of the same name that a subclass sets.
+    def __get__(self, module: "HasBranches | None", owner: type) -> list[Key]:
+        return self if module is None else module.branch_keys()  # type: ignore[return-value]
+
+
 class HasBranches(Routed):
     """A module with a `router` and `branches`: a switch or a gate."""
 
     router: Any
     branches: Any
+    names = _Names()
 
     def called_parts(self) -> dict[str, nn.Module]:
         if not isinstance(self.branches, (nn.ModuleList, nn.ModuleDict)):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
+from .._frames import refuse_vmap
 from .._torch import pytree
 from ..errors import FlowError, count_of, kind_of, suggest
 from .streams import Shape, describe_rows
@@ -102,27 +103,35 @@ def whole_batch_choice(routing: Any, keys: Sequence[Key]) -> int | None:
         # A compiled graph can't branch on a tensor's value, so there each row gets that value.
         if torch.compiler.is_compiling() or routing.numel() != 1:
             return None
-        value = routing.item()
+        try:
+            value = routing.item()
+        except RuntimeError:
+            refuse_vmap(routing)
+            raise
     elif isinstance(routing, str):
         if routing in keys:
             return keys.index(routing)
-        if isinstance(keys[0], str):
-            remedy = suggest(routing, map(str, keys))
-        else:
-            remedy = "The branches are a list: return a number, or name them with a dict."
-        raise FlowError(f"The router chose {routing!r}, but no branch has that name. {remedy}")
+        refuse_name(routing, keys, "")
     else:
         try:
             value = operator.index(routing)
         except TypeError:
             what = "no index (None)" if routing is None else kind_of(routing)
             raise FlowError(
-                f"The router returned {what}. Return an int, a branch's name, a tensor with one "
-                "index per row, or a Routing."
+                f"The router returned {what}. Return an int, a branch's name, a Routing, or a "
+                "tensor, list or NumPy array with one entry per row."
             ) from None
     if isinstance(value, complex) or not 0 <= value < len(keys) or value != int(value):
         _refuse_value(value, "the whole batch (from row 0)", len(keys))
     return int(value)
+
+
+def refuse_name(name: str, keys: Sequence[Key], place: str) -> NoReturn:
+    if isinstance(keys[0], str):
+        remedy = suggest(name, map(str, keys))
+    else:
+        remedy = "The branches are a list: return a number, or name them with a dict."
+    raise FlowError(f"The router chose {name!r}{place}, but no branch has that name. {remedy}")
 
 
 def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots:

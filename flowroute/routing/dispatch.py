@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._frames import refuse_vmap
 from .._torch import check, is_any_autocast_on, is_exporting, is_transformed, without_autocast
 from .choice import Counts, Slots, refuse_first_bad_index
 
@@ -51,7 +52,11 @@ def count_mask(mask: Tensor) -> Counts:
     if torch.compiler.is_compiling():
         bins = mask.long()
         return Counts(bins, _read_counts(bins, 2), None)
-    chosen = int(mask.sum())
+    try:
+        chosen = int(mask.sum())
+    except RuntimeError:
+        refuse_vmap(mask)
+        raise
     return Counts(mask.to(torch.uint8), [mask.shape[0] - chosen, chosen], None)
 
 
@@ -61,7 +66,11 @@ def _count(bins: Tensor, bad: int) -> list[int]:
 
 
 def _read_counts(bins: Tensor, n_bins: int) -> list[int]:
-    counts: list[int] = count_slots(bins, n_bins).tolist()
+    try:
+        counts: list[int] = count_slots(bins, n_bins).tolist()
+    except RuntimeError:
+        refuse_vmap(bins)
+        raise
     if torch.compiler.is_compiling():  # they are symbols, and must be known to be sizes
         for size in counts:
             check(size >= 0)

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._frames import refuse_vmap
 from .._peft import active_module
 from ..errors import FlowError, count_of, kind_of, locate
 from . import dispatch, streams, untrained
+from .answers import as_tensor
 from .choice import Routing
 from .idle_gradients import attach_zero_grads, runs_when_idle, skips_idle_branches
 from .ranks import is_distributed
@@ -46,7 +48,7 @@ class Stepwise(Routed):
         """The condition gets copies, since it may work in place."""
         name, kwargs = self.deciding_name(), keywords.deciding
         if kwargs:
-            kwargs = streams.cloned_among(_updated(kwargs, per_row), self.per_row + self.whole)
+            kwargs = streams.cloned_among(_updated(kwargs, per_row), self.whole, self.per_row)
         return call_part(self._child(name), f"`{name}`", streams.cloned(stream), kwargs, n_rows)
 
     def _ask(
@@ -56,6 +58,8 @@ class Stepwise(Routed):
         try:
             return read_decision(value, n_rows)
         except FlowError as error:
+            if n_rows == 1:
+                _refuse_unseen_rows(value, self.deciding_name())
             locate(error, f"`{self.deciding_name()}`")
             raise
 
@@ -93,6 +97,17 @@ class Stepwise(Routed):
             log.report(self, steps, exits.row_shape, choice, states=states, has_losses=False)
 
 
+def _refuse_unseen_rows(decision: Any, name: str) -> None:
+    """A stream that can't be split counts as one row, and then the condition is not to blame."""
+    if isinstance(decision, Tensor) and decision.dtype == torch.bool and decision.ndim == 1:
+        raise FlowError(
+            f"The stream shows 1 row, but `{name}` decided for {len(decision)}. If the batch has "
+            "more rows, the stream is of a kind that can't be split: pass its tensors in a "
+            "dataclass, a dict or a tuple. Otherwise return one bool for each row that is still "
+            "in, and list a keyword that has rows in `per_row`."
+        ) from None
+
+
 def _updated(kwargs: dict[str, Any], per_row: dict[str, Any]) -> dict[str, Any]:
     """`kwargs`, with just the rows that are still in."""
     return {name: per_row.get(name, value) for name, value in kwargs.items()}
@@ -110,6 +125,8 @@ def call_idly(part: Any, role: str, stream: Any, kwargs: dict[str, Any]) -> Any:
 
 def read_decision(value: Any, n_rows: int) -> bool | Tensor:
     """One bool for all rows, or [rows] of them."""
+    if not isinstance(value, (Tensor, bool)):
+        value = as_tensor(value, None)
     if isinstance(value, Tensor):
         if value.dtype != torch.bool:
             raise FlowError(
@@ -158,7 +175,12 @@ class Exits:
         # A graph can't branch on a tensor's value, so there each step runs, on however few rows.
         compiling = torch.compiler.is_compiling()
         if not done.ndim and not compiling:
-            return self.leave(bool(done), step, carried)
+            try:
+                is_done = bool(done)
+            except RuntimeError:
+                refuse_vmap(done)
+                raise
+            return self.leave(is_done, step, carried)
         has_rows = [part is not None and not (type(part) is dict and not part) for part in carried]
         for part in itertools.compress(carried, has_rows):
             if row_fault(part, self.count) and any(x is not None for x in streams.flatten(part)[0]):

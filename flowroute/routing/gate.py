@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._callables import may_work_in_place, require_callable
 from ..errors import FlowError, shape_or_kind
-from . import streams
+from . import columns, streams
+from .answers import as_tensor
 from .branches import Branches, HasBranches, StackedBranches, branch_container
 from .choice import Routing
 from .dispatch import narrow_to
@@ -39,7 +40,7 @@ class Gate(HasBranches):
         # Each part gets a copy, since one that works in place would change what the others see.
         if may_work_in_place(router):
             asked = cloned(stream), cloned_among(keywords.deciding, keywords.whole)
-        weights = _checked(call_part(router, "the router", *asked, n_rows), len(keys))
+        weights = _checked(call_part(router, "the router", *asked, n_rows), len(keys), stream)
         outputs = {
             key: call_part(branch, f"branch {key!r}", cloned(stream), keywords.whole, n_rows)
             for key, branch in zip(keys, self._parts(), strict=True)
@@ -47,7 +48,9 @@ class Gate(HasBranches):
         return mix(outputs, weights)
 
 
-def _checked(weights: Any, n_branches: int) -> Tensor:
+def _checked(weights: Any, n_branches: int, stream: Any) -> Tensor:
+    if not isinstance(weights, Tensor):
+        weights = as_tensor(weights, stream, floats=_widest_float(stream))
     if isinstance(weights, Routing):
         raise FlowError(
             "The router chose branches, as a switch's does. Use .switch(), or a router that "
@@ -61,29 +64,51 @@ def _checked(weights: Any, n_branches: int) -> Tensor:
     return weights
 
 
+def _widest_float(stream: Any) -> torch.dtype:
+    """Python's and NumPy's floats are float64, which would widen every product."""
+    is_double = any(x.dtype == torch.float64 for x in streams.tensors_in(stream))
+    return torch.float64 if is_double else torch.float32
+
+
 def mix(outputs: dict[Any, Any], weights: Tensor) -> Any:
-    (first_key, first), rows = next(iter(outputs.items())), weights.shape[:-1]
+    (first_key, first), rows = next(iter(outputs.items())), tuple(weights.shape[:-1])
     leaves, structure = streams.flatten(first)
-    if not all(
-        x is None or (isinstance(x, Tensor) and x.shape[: len(rows)] == rows) for x in leaves
-    ):
-        raise FlowError(
-            f"The router's weights are for {streams.describe_rows(tuple(rows))}, but branch "
-            f"{first_key!r} returned {_sketch(first)}. Return tensors that begin with those rows."
-        )
-    columns = []
+    shapes = list(map(_shape, leaves))
+    for leaf, shape in zip(leaves, shapes, strict=True):
+        if leaf is not None and (shape is None or shape[: len(rows)] != rows):
+            raise FlowError(
+                f"The router's weights are for {streams.describe_rows(rows)}, but branch "
+                f"{first_key!r} returned {_sketch(first)}. Return tensors that begin with those "
+                "rows."
+            )
+    by_branch = []
     for key, output in outputs.items():
         others = streams.leaves_like(structure, output)
-        if others is None or list(map(_sketch, others)) != list(map(_sketch, leaves)):
+        if others is None or not all(map(_are_alike, leaves, others)):
             raise FlowError(
                 f"Branches {first_key!r} and {key!r} return outputs that differ in shape or "
                 f"structure: {_sketch(first)} and {_sketch(output)}. Make them agree."
             )
-        columns.append(others)
-    mixed = [
-        None if parts[0] is None else _mix(parts, weights) for parts in zip(*columns, strict=True)
-    ]
+        by_branch.append(others)
+    mixed: list[Any] = []
+    for parts in zip(*by_branch, strict=True):
+        if isinstance(parts[0], Tensor):
+            mixed.append(_mix(parts, weights))
+        else:
+            mixed.append(None if parts[0] is None else columns.agreed(parts))
     return streams.unflatten(mixed, structure)
+
+
+def _shape(leaf: Any) -> streams.Shape | None:
+    if isinstance(leaf, Tensor):
+        return tuple(leaf.shape)
+    return columns.shape_of(leaf) if leaf is not None and columns.is_column(leaf) else None
+
+
+def _are_alike(leaf: Any, other: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return isinstance(other, Tensor) and leaf.shape == other.shape
+    return other is None if leaf is None else columns.fit(leaf, other)
 
 
 def _mix(parts: tuple[Tensor, ...], weights: Tensor) -> Tensor:
@@ -95,5 +120,5 @@ def _mix(parts: tuple[Tensor, ...], weights: Tensor) -> Tensor:
     return narrow_to(total, dtype)
 
 
-def _sketch(output: Any) -> Any:
-    return streams.map_tensors(lambda x: list(x.shape), output)
+def _sketch(output: Any) -> str:
+    return streams.outline(output, lambda x: repr(x if (s := _shape(x)) is None else list(s)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import FlowError, count_of, shape_or_kind
-from . import streams
+from . import columns, streams
 from .choice import Routing
 from .dispatch import scale
 from .early_exit import Exits, has_one_per_row
@@ -38,7 +38,7 @@ class WeightedSteps:
         exits = self._exits
         self._check_step(x, step)
         if step == self._limit:
-            chance = torch.zeros(exits.count, device=streams.tensors_in(x)[0].device)
+            chance = torch.zeros(exits.count, device=self._device(x))
         else:
             chance = self._chance(x, per_row)
         spent = torch.zeros_like(chance) if self._spent is None else self._spent
@@ -66,6 +66,10 @@ class WeightedSteps:
         scores = torch.stack([blank, *columns], dim=-1).reshape(*shape, len(columns) + 1)
         index = _on(first.device, self._exits.steps()).expand(shape)
         return Routing(index, scores=scores)
+
+    def _device(self, x: Any) -> torch.device:
+        tensors = streams.tensors_in(x) if self._spent is None else [self._spent]
+        return tensors[0].device if tensors else torch.device("cpu")
 
     def _chance(self, x: Any, per_row: Any) -> Tensor:
         count = self._exits.count
@@ -117,8 +121,14 @@ def _like(mean: Any, x: Any) -> Any:
     """The mean is summed in float32 or wider, and returned in the body's type."""
     (sums, structure), leaves = streams.flatten(mean), streams.flatten(x)[0]
     pairs = zip(sums, leaves, strict=True)
-    return streams.unflatten([a if a is None else a.to(b.dtype) for a, b in pairs], structure)
+    return streams.unflatten(
+        [a.to(b.dtype) if isinstance(a, Tensor) else a for a, b in pairs], structure
+    )
 
 
-def _has_mean(leaf: Tensor | None) -> bool:
-    return leaf is not None and (leaf.is_floating_point() or leaf.is_complex())
+def _has_mean(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return leaf.is_floating_point() or leaf.is_complex()
+    if leaf is not None:
+        columns.as_labels(leaf)  # refuses NumPy's floats, which should have a mean and can't
+    return False

@@ -27,6 +27,7 @@ from .._torch import (
     parameters_in,
 )
 from ..errors import FlowError, kind_of
+from .columns import is_column
 from .ranks import is_distributed
 from .routed import Idle, Routed
 from .split_merge import Groups
@@ -215,11 +216,15 @@ def _can_have_gradient(leaf: Any) -> bool:
 
 def _refuse_hidden_tensors(leaves: list[Any]) -> None:
     for leaf in leaves:
-        if leaf is not None and not isinstance(leaf, (Tensor, int, float, str)):
+        if (
+            leaf is not None
+            and not isinstance(leaf, (Tensor, int, float, str))
+            and not is_column(leaf)
+        ):
             raise FlowError(
                 f"The branch returned {kind_of(leaf)}, which has no visible tensor to carry the "
-                "zero gradients of idle branches. Return tensors, alone or in a tuple, list or "
-                "dict, or pass idle='skip'."
+                "zero gradients of idle branches. Return tensors, alone or in a tuple, list, "
+                "dict or dataclass, or pass idle='skip'."
             )
 
 

@@ -157,7 +157,7 @@ class Routed(nn.Module):
             )
         require_one_of(idle, "idle", get_args(Idle))
         self.row_dims, self.idle = row_dims, idle
-        self.per_row, self.whole = _names(per_row, "per_row"), _names(whole, "whole")
+        self.per_row, self.whole = listed_names(per_row, "per_row"), listed_names(whole, "whole")
         if both := [name for name in self.per_row if name in self.whole]:
             raise FlowError(f"{both[0]!r} is in both `per_row` and `whole`. List it in only one.")
 
@@ -228,7 +228,7 @@ def _name_is_taken(cls: type, name: str) -> FlowError:
     )
 
 
-def _names(names: Iterable[str], option: str) -> tuple[str, ...]:
+def listed_names(names: Iterable[str], option: str) -> tuple[str, ...]:
     listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
     for name in listed:
         if not isinstance(name, str):

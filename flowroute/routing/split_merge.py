@@ -6,13 +6,14 @@ This file walks a stream's containers and checks shapes. `dispatch.py` moves eac
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._torch import is_exporting_to_onnx
 from ..errors import FlowError, count_of, kind_of
-from . import dispatch, streams
+from . import columns, dispatch, streams
 from .choice import Key, read_slots, whole_batch_choice
 from .streams import Shape
 
@@ -84,7 +85,12 @@ def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
     if streams.is_flat_tuple(stream) and len(stream) > 0:
         return list(zip(*[dispatch.dispatch(x, plan) for x in stream], strict=True))
     leaves, structure = streams.flatten(stream)
-    parts = [None if leaf is None else dispatch.dispatch(leaf, plan) for leaf in leaves]
+    parts: list[Sequence[Any] | None] = []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            parts.append(dispatch.dispatch(leaf, plan))
+        else:
+            parts.append(None if leaf is None else columns.split(leaf, plan.rows, plan.counts))
     return [
         streams.unflatten([None if part is None else part[number] for part in parts], structure)
         for number in range(len(plan.counts))
@@ -101,19 +107,30 @@ def merge_rows(outputs: dict[Key, Any], groups: Groups) -> Any:
     return streams.restore_row_dims(output, groups.row_shape)
 
 
+class _Branch(NamedTuple):
+    """Gives the two outputs of a branch their names in ONNX."""
+
+    rows: Tensor
+    output: Any
+
+
 def by_branch(outputs: dict[Key, Any], groups: Groups, keys: Sequence[Key]) -> dict[Key, Any]:
     """For `combine=False`: the numbers of each branch's rows, and its weighted output."""
     plan, weight = groups.plan, groups.weight
-    device = next((x.device for x in streams.tensors_in(groups.source)), None)
+    stream = groups.source[0]
+    tensors = [stream] if isinstance(stream, Tensor) else streams.tensors_in(groups.source)
+    device = tensors[0].device if tensors else None
+    # `torch.export.save` refuses a named tuple of ours, and a program must load without us.
+    pair: Any = _Branch._make if is_exporting_to_onnx() else tuple
     if plan is None:
         rows = torch.arange(math.prod(groups.row_shape), device=device)
-        return {key: (rows, _weighted(output, weight)) for key, output in outputs.items()}
+        return {key: pair((rows, _weighted(output, weight))) for key, output in outputs.items()}
     row_parts = plan.rows.to(device).clone().split_with_sizes(plan.counts)  # backward needs ours
     weight_parts: Sequence[Tensor | None] = [None] * len(keys)
     if weight is not None:
         weight_parts = dispatch.kept_weights(weight, plan).split_with_sizes(plan.counts)
     return {
-        key: (rows, _weighted(outputs[key], weights))
+        key: pair((rows, _weighted(outputs[key], weights)))
         for key, rows, weights in zip(keys, row_parts, weight_parts, strict=True)
         if key in outputs
     }
@@ -127,8 +144,8 @@ def check_rows(output: Any, n_rows: int, key: Key) -> None:
     if fault:
         raise FlowError(
             f"Branch {key!r} got {count_of(n_rows, 'row')} and returned {fault}. A branch must "
-            "return tensors with one row for each row that it gets, alone or in a tuple, list or "
-            "dict."
+            "return tensors with one row for each row that it gets, alone or in a container such "
+            "as a tuple, a dict or a dataclass. NumPy arrays and lists of strings will do too."
         )
 
 
@@ -136,17 +153,18 @@ def row_fault(output: Any, n_rows: int) -> str | None:
     """What `output` has in place of tensors with that many rows, or None."""
     leaves = output if streams.is_flat_tuple(output) else streams.flatten(output)[0]
     if all(leaf is None for leaf in leaves):
-        return "no tensor"
+        # A list of strings for no rows is an empty list.
+        return "no tensor" if leaves or n_rows else None
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             if leaf.ndim and leaf.size(0) == n_rows:
                 continue
-            found = count_of(leaf.size(0), "row") if leaf.ndim else "a scalar"
-            found += f" (shape {tuple(leaf.shape)})"
-        elif leaf is None:
+        elif leaf is None or (columns.is_column(leaf) and columns.shape_of(leaf)[:1] == (n_rows,)):
             continue
-        else:
-            found = kind_of(leaf)
+        found = kind_of(leaf)
+        if isinstance(leaf, Tensor) or columns.is_column(leaf):
+            shape = columns.shape_of(leaf)
+            found = f"{count_of(shape[0], 'row') if shape else 'a scalar'} (shape {shape})"
         path = streams.path_to(output, position)
         return f"{found} at output{path}" if path else found
     return None
@@ -157,7 +175,7 @@ def _weighted(output: Any, weight: Tensor | None) -> Any:
     if weight is None:
         return output
     return streams.map_tensors(
-        lambda x: dispatch.narrow_to(dispatch.scale(x, weight), x.dtype), output
+        lambda x: dispatch.narrow_to(dispatch.scale(x, weight), x.dtype), output, columns.as_labels
     )
 
 
@@ -168,7 +186,7 @@ def join(outputs: Mapping[Key, Any], plan: dispatch.Plan, weight: Tensor | None)
         return dispatch.combine(parts, plan, weight)
     (first_key, first), *others = outputs.items()
     leaves, structure = streams.flatten(first)
-    columns = [[leaf] for leaf in leaves]
+    by_leaf = [[leaf] for leaf in leaves]
     for key, output in others:
         other_leaves = streams.leaves_like(structure, output)
         if other_leaves is None or not all(map(_fit, leaves, other_leaves)):
@@ -177,11 +195,17 @@ def join(outputs: Mapping[Key, Any], plan: dispatch.Plan, weight: Tensor | None)
                 f"structure or device: {difference(first, output)}. Make them agree, or pass "
                 "combine=False to get each branch's output separately."
             )
-        for column, leaf in zip(columns, other_leaves, strict=True):
-            column.append(leaf)
-    joined = [
-        None if column[0] is None else dispatch.combine(column, plan, weight) for column in columns
-    ]
+        for parts, leaf in zip(by_leaf, other_leaves, strict=True):
+            parts.append(leaf)
+    joined: list[Any] = []
+    for parts in by_leaf:
+        if isinstance(parts[0], Tensor):
+            joined.append(dispatch.combine(parts, plan, weight))
+        elif parts[0] is None:
+            joined.append(None)
+        else:
+            positions = plan.positions.reshape(-1, plan.k)
+            joined.append(columns.combine(parts, positions, is_weighted=weight is not None))
     return streams.unflatten(joined, structure)
 
 
@@ -206,19 +230,21 @@ def _are_like_tensors(parts: list[Any]) -> bool:
 
 
 def _fit(leaf: Any, other: Any) -> bool:
-    return (leaf is None and other is None) or _are_like_tensors([leaf, other])
-
-
-class _Outline:
-    """Stands for a tensor in the `repr` of a container."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __repr__(self) -> str:
-        sizes = ", ".join(["rows", *map(str, self.tensor.shape[1:])])
-        return f"Tensor[{sizes}]" + ("" if self.tensor.is_cpu else f" on {self.tensor.device}")
+    if leaf is None:
+        return other is None
+    return _are_like_tensors([leaf, other]) or columns.fit(leaf, other)
 
 
 def _sketch(output: Any) -> str:
-    return repr(streams.map_tensors(_Outline, output))
+    return streams.outline(output, _sketch_of_leaf)
+
+
+def _sketch_of_leaf(leaf: Any) -> str:
+    if not isinstance(leaf, Tensor) and not columns.is_column(leaf):
+        return repr(leaf)
+    sizes = ", ".join(["rows", *map(str, columns.shape_of(leaf)[1:])])
+    if isinstance(leaf, Tensor):
+        return f"Tensor[{sizes}]" + ("" if leaf.is_cpu else f" on {leaf.device}")
+    return f"{type(leaf).__name__}[{sizes}]" + (
+        f" of {leaf.dtype}" if columns.is_array(leaf) else ""
+    )

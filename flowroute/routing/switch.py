@@ -15,6 +15,7 @@ from .._frames import compiled_by_structure, compiles_parts, refuse_jit_trace, w
 from .._torch import is_fsdp_unit
 from ..errors import FlowError, count_of, kind_of
 from . import shortcut, streams, untrained
+from .answers import as_routing
 from .branches import Branches, HasBranches, StackedBranches, branch_container, keys_and_parts
 from .choice import Key, Routing, read_slots, whole_batch_choice
 from .idle_gradients import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches
@@ -28,12 +29,13 @@ from .split_merge import Groups, by_branch, check_rows, merge_rows, split_rows
 class Switch(HasBranches):
     """Sends a batch, or each of its rows, to the branches that a router picks, and runs only those.
 
-    The stream is the first argument of a call: a tensor, or a tuple, list or dict of tensors.
+    The stream is the first argument of a call: a tensor, or a container such as a tuple, a mapping
+    or a dataclass. Beside tensors, it may hold NumPy arrays and lists of strings.
 
     Args:
         router: A module or function that gets the stream. To choose one branch for the whole batch,
             it returns an int, a branch's name or a tensor of one element. To choose for each row,
-            it returns a tensor with one index per row, or a `Routing`.
+            it returns a `Routing`, or a tensor, list or NumPy array with one entry per row.
         branches: Two or more modules or functions, in a list or a dict by name; or a `GroupedMLP`.
         row_dims: How many leading dimensions count rows: 1 for samples, 2 for the tokens of
             `[B, T, D]`, -1 for all but the last. A branch gets them flattened into one dimension.
@@ -44,6 +46,9 @@ class Switch(HasBranches):
             called on zero rows. "auto": "skip" in one process, and under `torch.distributed`
             whichever of the other two keeps the ranks in step.
         combine: If false, return `{branch: (rows, output)}` for the branches that got rows.
+
+    Attributes:
+        names: The branches' names in order, or their numbers if they were given in a list.
 
     >>> switch = Switch(lambda x: x > 0, [torch.neg, torch.sqrt])
     >>> switch(torch.tensor([-1.0, 4.0, -3.0, 9.0]))
@@ -112,7 +117,7 @@ class Switch(HasBranches):
         is_unknown = may_work_in_place(router)  # our own routers only read, and have no layers
         if is_unknown:
             stream = streams.cloned(stream)
-            kwargs = streams.cloned_among(kwargs, self.per_row + self.whole) if kwargs else kwargs
+            kwargs = streams.cloned_among(kwargs, self.whole, self.per_row) if kwargs else kwargs
         try:
             if kwargs and is_unknown:
                 return call_with(router, stream, kwargs)
@@ -124,6 +129,8 @@ class Switch(HasBranches):
     @whole_or_eager
     def _run_routing(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
         refuse_jit_trace("a switch")
+        if not isinstance(routing, (Tensor, Routing, int, str)):
+            routing = as_routing(routing, self.branch_keys(), stream)
         if unlisted := keywords.unlisted:
             if "valid" in unlisted and isinstance(routing, Routing) and routing.valid is not None:
                 unlisted = unlisted | {"valid": None}  # no padding reaches a branch

@@ -15,15 +15,16 @@ from ...experts.depths import MixtureOfDepths
 from ...routers import FixedRouter
 from ...routers.depth import DepthRouter
 from ...routing import keywords, streams
+from ...routing.answers import as_routing
 from ...routing.choice import Routing, read_slots, whole_batch_choice
 from ...routing.early_exit import SoftHalting, read_decision
 from ...routing.loop import step_limit
 from ...routing.routed import Keywords, Routed
 from ...routing.split_merge import check_rows, difference
-from ...routing.switch import Switch
+from ...routing.switch import Switch, has_standard_run
 from ..base import FlowBase
 from .passes import Cost, wrap
-from .specs import UNKNOWN, UnknowableError, has_unknown, spec_of
+from .specs import UNKNOWN, UnknowableError, are_same, has_unknown, spec_of
 
 # Of a loop whose shapes keep changing: in one call, and in all the calls that outer loops make
 _MOST_STEPS_PER_CALL, _MOST_STEPS = 256, 4096
@@ -74,7 +75,9 @@ class _Probe:
         """A choice that we can't follow counts as one for the whole batch, which asks the least."""
         routing = UNKNOWN
         with self._run.noting_failure(self._below("router")):
-            routing = self._run.if_settled(route(*args, **kwargs))
+            answer = self._run.if_settled(route(*args, **kwargs))
+            is_read = has_standard_run(self._module) and not has_unknown(answer)
+            routing = as_routing(answer, self._module.branch_keys(), None) if is_read else answer
         is_one_value = isinstance(routing, Tensor) and not self._run.is_by_row(routing)
         if is_one_value or (not isinstance(routing, Routing) and has_unknown(routing)):
             return 0
@@ -146,7 +149,7 @@ class _Probe:
                 raise UnknowableError("its condition is false at once, for these shapes")
         # Remembered between calls, or each loop would double the steps of the loops inside it.
         inputs = spec_of((x, asked))
-        step, is_steady = 0, inputs in self._steady
+        step, is_steady = 0, any(are_same(inputs, x) for x in self._steady)
         while step < limit:
             # Once a step keeps the shapes, one more stands for all that are left.
             count = limit - step if is_steady else 1
@@ -163,7 +166,7 @@ class _Probe:
                     by_row |= self._is_by_row(x, asked, n_rows)
                 run.cost.add(cost, fewest, tests)
             step += count
-            was_steady, is_steady, results[step] = is_steady, spec_of(x) == before, x
+            was_steady, is_steady, results[step] = is_steady, are_same(spec_of(x), before), x
             self._steady += [inputs] if step == 1 and is_steady and not was_steady else []
             self._n_changing_steps += not is_steady
             is_too_long = step >= _MOST_STEPS_PER_CALL or self._n_changing_steps >= _MOST_STEPS
@@ -265,7 +268,10 @@ def _joined(outputs: dict[Any, Any], nouns: str) -> Any:
                 f"{found}."
             )
         pairs = zip(leaves, streams.leaves_like(structure, output) or [], strict=True)
-        leaves = [a if a is None else a.to(torch.promote_types(a.dtype, b.dtype)) for a, b in pairs]
+        leaves = [
+            a.to(torch.promote_types(a.dtype, b.dtype)) if isinstance(a, Tensor) else a
+            for a, b in pairs
+        ]
     return streams.cloned(streams.unflatten(leaves, structure))
 
 
@@ -274,6 +280,6 @@ def _if_alike(outputs: list[Any]) -> Any:
     specs = list(map(spec_of, outputs))
     if any(map(has_unknown, outputs)):
         return UNKNOWN
-    if any(spec != specs[0] for spec in specs):
+    if not all(are_same(spec, specs[0]) for spec in specs):
         raise UnknowableError("its shape depends on the way that the batch takes")
     return outputs[0]

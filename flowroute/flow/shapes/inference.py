@@ -15,6 +15,7 @@ from ..._paths import below
 from ..._torch import unwrap
 from ...errors import FlowError, MissingKeyError, kind_of, suggest
 from ...graph.wiring import Input, Wiring
+from ...routing import columns
 from ...routing.streams import flatten, unflatten
 from .. import nesting
 from ..base import FlowBase, runs_only_its_graph
@@ -230,12 +231,16 @@ def _with_double_batch(example: Example) -> Iterator[Example]:
         [(at, dims[-1]) for at, dims in alike.items() if dims],
     ]
     for way in dict.fromkeys(map(tuple, ways)):
-        doubled = list(leaves)
+        doubled = [columns.joined([x, x]) if _has_rows(x, size) else x for x in leaves]
         for at, dim in [(first, 0), *way]:
             x = tensors[at]
             shape = (*x.shape[:dim], 2 * size or 2, *x.shape[dim + 1 :])
             doubled[at] = TensorSpec(shape, x.dtype, x.device)
         yield unflatten(doubled, structure)
+
+
+def _has_rows(leaf: Any, size: int) -> bool:
+    return columns.is_column(leaf) and columns.shape_of(leaf)[:1] == (size,)
 
 
 def _check_example(flow: FlowBase, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import operator
 import random
 import sys
 from collections.abc import Callable
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._paths import below
 from ..._torch import HOOKS, children_of, unwrap
+from ...routing.objects import attributes_of
 from ...routing.streams import flatten, unflatten
 
 # How many plain objects deep to copy: in a module's attributes, and in an example
@@ -189,14 +190,6 @@ def _is_plain(cls: Any) -> bool:
     is_built_plainly = cls.__new__ in (object.__new__, dict.__new__, list.__new__)
     is_ordered = issubclass(cls, collections.OrderedDict)
     return is_built_plainly and not is_ordered and not hasattr(cls, "__del__")
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """Those in its `__dict__`, and those in its slots."""
-    members = (x for cls in type(value).__mro__ for x in vars(cls).values())
-    slots = [x.__name__ for x in members if type(x) is MemberDescriptorType]
-    filled = {x: getattr(value, x) for x in slots if x[:2] != "__" and hasattr(value, x)}
-    return filled | dict(getattr(value, "__dict__", {}))
 
 
 def is_generator(value: object) -> bool:

@@ -9,11 +9,12 @@ from torch import Tensor
 from ..._torch import is_lazy
 from ...errors import printable
 from ...routing.choice import Routing
-from ...routing.streams import flatten, leaves_like, unflatten
+from ...routing.objects import StandIn
+from ...routing.streams import flatten, leaves_like, outline, unflatten
 
 
 @dataclass(frozen=True, repr=False)
-class TensorSpec:
+class TensorSpec(StandIn):
     """A tensor's shape, with None for a free dimension, and its dtype and device."""
 
     shape: tuple[int | None, ...]
@@ -30,7 +31,7 @@ class UnknowableError(Exception):
     """A fake pass has met something that it can't do without real data."""
 
 
-class _Unknown:
+class _Unknown(StandIn):
     """Takes the place of a value that a fake pass could not compute."""
 
     def __bool__(self) -> NoReturn:
@@ -62,6 +63,12 @@ def _spec_of_leaf(leaf: Any) -> Any:
     return None if leaf is UNKNOWN else type(leaf)
 
 
+def are_same(spec: Any, other: Any) -> bool:
+    """As `==`, which a user's container need not define."""
+    leaves, structure = flatten(spec)
+    return leaves == leaves_like(structure, other)
+
+
 def with_free_dimensions(spec: Any, other: Any) -> Any:
     """`spec`, free wherever it differs from what the same port had at other sizes. Or else None."""
     leaves, structure = flatten(spec)
@@ -81,16 +88,11 @@ def _merged(a: Any, b: Any) -> Any:
     return TensorSpec(shape, a.dtype, a.device)
 
 
-class _Text(str):
-    __repr__ = str.__str__
-
-
 def describe(spec: Any) -> str:
     """One line, such as "(float32[*, 8], int)"."""
     if isinstance(spec, Routing):
         return f"Routing {describe(spec.index)}"
-    leaves, structure = flatten(spec)
-    return printable(repr(unflatten([_Text(_describe_leaf(leaf)) for leaf in leaves], structure)))
+    return printable(outline(spec, _describe_leaf))
 
 
 def _describe_leaf(leaf: Any) -> str:

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from ..._torch import HOOKS
 from ..._traced import package_of
-from ..shapes.model_copy import ModelCopy, attributes_of, is_generator
+from ...routing.objects import attributes_of
+from ..shapes.model_copy import ModelCopy, is_generator
 from .namespace import Namespace
 
 _LIBRARIES = {"torch", "flowroute", "numpy", "einops", *sys.stdlib_module_names}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...errors import FlowError
-from .. import streams
+from .. import columns, streams
 from ..choice import Routing
 from .all_reduce import RankReducer
 from .log import RecordedCall, detached
@@ -122,9 +122,12 @@ def _states_of(call: RecordedCall) -> list[Any]:
     return [streams.restore_row_dims(state, call.row_shape) for state in full[1:]]
 
 
-def _updated(earlier: Tensor | None, rows: Tensor, later: Tensor | None, n: int) -> Tensor | None:
+def _updated(earlier: Any, rows: Tensor, later: Any, n: int) -> Any:
     if later is None:
         return None
+    if not isinstance(later, Tensor):
+        places = torch.arange(n).index_copy(0, rows.cpu(), n + torch.arange(len(rows)))
+        return columns.taken(columns.joined([earlier, later]), places.tolist())
     if earlier is None or earlier.shape[1:] != later.shape[1:]:
         earlier = later.new_zeros((n, *later.shape[1:]))
     dtype = torch.promote_types(earlier.dtype, later.dtype)

@@ -148,7 +148,7 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, curre
             f"{describe_rows(call.row_shape)}. Replay on the batch that was recorded."
         )
     recorded = call.routing
-    device = next(x.device for x in tensors_in(stream))
+    device = next((x.device for x in tensors_in(stream)), recorded.index.device)
     if not isinstance(current, Routing):
         current = Routing(recorded.index.to(device))
     # Copies, since autograd can't keep what was recorded under `inference_mode`.
