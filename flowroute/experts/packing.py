@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import callee_of
+from .._frames import refuse_vmap
 from .._torch import assert_on_device, check, class_of, is_fake, require_on_device
 from ..errors import FlowError, kind_of, shape_or_kind
 from ..routing import dispatch, keywords, streams
@@ -33,7 +34,8 @@ _NEEDS_A_MASK = (
 )
 _IN_A_GRAPH = "a graph has a fixed number of calls", "compile without fullgraph"
 _ON_RANKS = "other ranks wait for each call", "shard the MixtureOfDepths in place of the block"
-_FIXED = Tensor | int | float | str | None
+_SCALARS = int | float | str | None
+_FIXED = Tensor | _SCALARS
 _NO_TOKEN = (
     "The block gave NaN for a sequence in which no token runs, and that would reach its gradients. "
     "Attend with scaled_dot_product_attention, which gives zeros there, or train in training mode."
@@ -49,10 +51,11 @@ class Tokens:
     """
 
     def __init__(self, x: Tensor, slots: Slots, most: int | None) -> None:
-        assert slots.weight is not None
         self.x, self._slots, self._most = x, slots, most
-        self._bins = dispatch.bins_of(slots.index, slots.keep, 2).reshape(slots.row_shape)
-        self.chosen, self.weight = self._bins == 0, slots.weight.reshape(slots.row_shape)  # [B, T]
+        bins = dispatch.bins_of(slots.index, slots.keep, 2).reshape(slots.row_shape)
+        self._bins = bins if bins.device == x.device else bins.to(x.device)
+        weight = x.new_ones(slots.row_shape) if slots.weight is None else slots.weight
+        self.chosen, self.weight = self._bins == 0, weight.reshape(slots.row_shape)  # [B, T]
         self.counts = self.chosen.sum(1)  # [B]
         self.order = dispatch.stable_order((~self.chosen).long())  # [B, T]: the chosen first
         self.has_padding = slots.keep is not None
@@ -62,7 +65,11 @@ class Tokens:
     def lengths(self) -> list[int]:
         """The different counts, rising. This is the one read from the device."""
         is_bad = ((self._bins < 0) | (self._bins == 2)).any()
-        has_bad, *counts = torch.cat([is_bad.long()[None], self.counts]).tolist()
+        try:
+            has_bad, *counts = torch.cat([is_bad.long()[None], self.counts]).tolist()
+        except RuntimeError:
+            refuse_vmap(self.counts)
+            raise
         if has_bad:
             refuse_first_bad_index(self._slots, 2)
         lengths = sorted(set(counts)) or [0]
@@ -88,16 +95,37 @@ class Tokens:
 
 
 def run_block(
-    block: nn.Module, tokens: Tokens, per_row: dict[str, Any], whole: dict[str, Any], residual: bool
+    block: nn.Module,
+    tokens: Tokens,
+    per_row: dict[str, Any],
+    per_pair: tuple[str, ...],
+    whole: dict[str, Any],
+    residual: bool,
 ) -> Tensor:
-    """The sequences, with the block's output times its weight added to each chosen token."""
+    """The sequences, with the block's output times its weight added to each chosen token.
+
+    `per_pair` names those of the `whole` keywords that have an entry for each pair of tokens.
+    """
+    pairs: dict[str, Tensor | None] = {}
+    if per_pair:
+        pairs = {
+            name: _checked_pairs(name, whole[name], tokens.x) for name in per_pair if name in whole
+        }
+        whole = {name: value for name, value in whole.items() if name not in pairs}
     x, everyone = tokens.x, torch.arange(tokens.x.shape[0], device=tokens.x.device)
 
     def run(sequences: Tensor, k: int, is_idle: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The place of each of these sequences' first k tokens, and its new value."""
         place = sequences[:, None], tokens.order[sequences].narrow(1, 0, k)
         runs, before = tokens.chosen[place], x[place]  # [b, k] and [b, k, D]
-        kwargs = streams.map_tensors(lambda value: value[place], per_row) | whole
+        kwargs = (
+            streams.map_tensors(
+                lambda value: value[place], per_row, lambda array: _at(array, place)
+            )
+            | whole
+        )
+        for name, value in pairs.items():
+            kwargs[name] = None if value is None else _between(value, *place)
         if tokens.is_ragged:
             kwargs = kwargs | _masks(block, runs, kwargs.get(_TORCHS_MASK), tokens.has_padding)
         out = _call(block, before.masked_fill(~runs[..., None], 0), kwargs, is_idle)
@@ -115,21 +143,51 @@ def run_block(
         *place, after = run(everyone, tokens.width())
     elif not (lengths := tokens.lengths())[-1]:
         if not is_waited_for:
-            unused = [tokens.weight, per_row, whole, *parameters_of(block)]
+            unused = [tokens.weight, per_row, pairs, whole, *parameters_of(block)]
             return attach_zero_grads(x.clone(), unused if torch.is_grad_enabled() else [])  # type: ignore[no-any-return]
         *place, after = run(everyone, min(x.shape[1], 1), is_idle=True)
     elif len(lengths) == 1 or _ignores_fillers(block):
         *place, after = run(everyone, lengths[-1])
     else:
         _refuse_caches(block, whole)
-        groups = []
+        groups, may_have_rows = [], False
+        for value in whole.values():
+            may_have_rows |= not isinstance(value, _SCALARS)
         for k in filter(None, lengths):
             members = everyone[tokens.counts == k]
             # A `whole` keyword may have an entry for each sequence, so with one they all go along.
-            found = [part[members] for part in run(everyone, k)] if whole else run(members, k)
+            found = (
+                [part[members] for part in run(everyone, k)] if may_have_rows else run(members, k)
+            )
             groups.append([part.flatten(0, 1) for part in found])
         *place, after = map(torch.cat, zip(*groups, strict=True))
     return x.index_put(tuple(place), after)
+
+
+def _checked_pairs(name: str, value: Any, x: Tensor) -> Tensor | None:
+    """[B or 1, ..., T, T] -> [B, ..., T, T]"""
+    if value is None:
+        return None
+    n_sequences, length = x.shape[:2]
+    fits = isinstance(value, Tensor) and value.ndim >= 3 and value.shape[-2:] == (length, length)
+    if not fits or (value.shape[0] != 1 and value.shape[0] != n_sequences):
+        raise FlowError(
+            f"{name!r} is in `per_pair`, so it needs the shape [{n_sequences} or 1, ..., {length}, "
+            f"{length}], but got {shape_or_kind(value)}. A mask that also covers the tokens in a "
+            "cache can't be used: turn the cache off."
+        )
+    return value.expand(n_sequences, *value.shape[1:])  # type: ignore[no-any-return]
+
+
+def _between(pairs: Tensor, sequences: Tensor, places: Tensor) -> Tensor:
+    """[B, ..., T, T] -> [b, ..., k, k], for `sequences` [b, 1] and their `places` [b, k]."""
+    chosen = pairs[sequences[..., None], ..., places[:, :, None], places[:, None, :]]
+    return chosen.movedim((1, 2), (-2, -1))
+
+
+def _at(array: Any, place: tuple[Tensor, Tensor]) -> Any:
+    """As `tensor[place]`, for a NumPy array."""
+    return array[place[0].cpu().numpy(), place[1].cpu().numpy()]
 
 
 def _ignores_fillers(block: nn.Module) -> bool:

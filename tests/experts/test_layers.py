@@ -152,7 +152,7 @@ def test_mixture_of_depths_replays_its_choice():
         (lambda: MixtureOfDepths(4, abs, share=1.5), "share is 1.5"),
         (lambda: MixtureOfDepths(4, abs)(torch.ones(2, 4)), r"\[B, T, D\]"),
         (lambda: MixtureOfDepths(4, nn.Linear(4, 1))(torch.ones(2, 3, 4)), "returned shape"),
-        (lambda: MixtureOfDepths(4, abs).run(torch.ones(2, 3, 4), 0), "its own router"),
+        (lambda: MixtureOfDepths(4, abs).run(torch.ones(2, 3, 4), 2), "too large for 2"),
     ],
 )
 def test_mistakes_are_refused(mistake, words):
