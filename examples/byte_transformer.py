@@ -20,6 +20,7 @@ VARIANTS = ("dense", "top-k", "loss-free", "hash", "expert-choice", "mixture-of-
 DIM, HIDDEN, HEADS, LAYERS, CONTEXT, BATCH = 64, 192, 4, 4, 64, 16
 QUICK_STEPS, QUICK_BATCHES = 20, 4
 COUNTED_BATCHES = 16  # how many batches the FLOPs are counted on
+PROMPT, SAMPLED_BYTES, QUICK_BYTES = b"The value of the ", 160, 8
 
 
 def load_text() -> tuple[bytes, bytes]:
@@ -122,6 +123,17 @@ def bits_per_byte(model: nn.Module, batches: Tensor) -> float:
     return statistics.mean(next_byte_loss(model, batch).item() for batch in batches) / log(2)
 
 
+@torch.no_grad()
+def sample(model: nn.Module, prompt: bytes, count: int, seed: int) -> bytes:
+    """Continue the prompt. In evaluation no router looks at later bytes, which don't exist yet."""
+    model.eval()
+    text, generator = list(prompt), torch.Generator().manual_seed(seed)
+    for _ in range(count):
+        logits = model(torch.tensor([text[-CONTEXT:]]))[0, -1]
+        text.append(int(torch.multinomial((logits / 0.7).softmax(-1), 1, generator=generator)))
+    return bytes(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
@@ -147,6 +159,8 @@ def main() -> None:
             train(model, batches, label)
             scores[variant].append(bits_per_byte(model, held_out))
             print(f"{label}: {scores[variant][-1]:.4f} bits per byte", flush=True)
+            text = sample(model, PROMPT, QUICK_BYTES if args.quick else SAMPLED_BYTES, seed)
+            print(f"{label} writes {text!r}", flush=True)
             # Expert choice and mixture of depths route differently in evaluation, so count both.
             costs[variant] = summary(model.train(), example), summary(model.eval(), example)
 

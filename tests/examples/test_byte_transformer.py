@@ -18,9 +18,13 @@ every_variant = pytest.mark.parametrize("variant", example.VARIANTS)
 
 
 @pytest.fixture(scope="module")
-def table():
+def printed():
+    return run_here("byte_transformer.py", "--quick")
+
+
+@pytest.fixture(scope="module")
+def table(printed):
     """The rows that a quick run prints, by variant."""
-    printed = run_here("byte_transformer.py", "--quick")
     pattern = r"^([a-z-]+) +[\d,]+ +([\d,]+) +[\d,]+ +([\d.]+) +-$"
     rows = re.findall(pattern, printed, re.MULTILINE)
     assert tuple(row[0] for row in rows) == example.VARIANTS
@@ -65,6 +69,17 @@ def test_no_variant_sees_later_bytes_or_other_windows_in_evaluation(variant, ids
     changed[0, :half] = ids[0, :half]
     difference = (model.eval()(ids) - model(changed))[0, :half].abs().max()
     assert difference < 1e-5  # groups of another size may round differently
+
+
+def test_the_mixture_of_depths_writes_past_its_context_and_skips_bytes(printed, ids):
+    assert f"mixture-of-depths, seed 0 writes {example.PROMPT!r}"[:-1] in printed
+    model, prompt = example.Transformer("mixture-of-depths"), bytes(ids[0, :-2].tolist())
+    model(ids)  # in training mode, for the cutoffs
+    with record(model) as rec:
+        text = example.sample(model, prompt, 5, seed=0)
+    assert text[:-5] == prompt
+    assert text == example.sample(model, prompt, 5, seed=0)
+    assert all(rec[path].counts.min() > 0 for path in rec)
 
 
 def test_no_long_line_is_on_both_sides_of_the_split(texts):
