@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .inspection.drawing import draw
     from .inspection.plots import plot_load, plot_load_over_time
     from .inspection.summary import profile, summary
+    from .saving.onnx import export_onnx
 
 __all__ = [
     "Cascade",
@@ -41,6 +42,7 @@ __all__ = [
     "Switch",
     "capture",
     "draw",
+    "export_onnx",
     "from_module",
     "patterns",
     "plot_load",
@@ -57,6 +59,7 @@ __all__ = [
 # What a model does not need in order to run is imported when it is first used.
 _FUNCTIONS = {
     "draw": ".inspection.drawing",
+    "export_onnx": ".saving.onnx",
     "from_module": ".flow.tracing.convert",
     "plot_load": ".inspection.plots",
     "plot_load_over_time": ".inspection.plots",

@@ -1,1 +1,1 @@
-"""Saving a `transformers` model with flowroute layers. `flowroute.hf` loads what this writes."""
+"""Saving a model for other libraries: as a `transformers` folder, or in ONNX."""

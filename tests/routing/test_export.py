@@ -21,6 +21,7 @@ from flowroute import (
     MoE,
     SoftMoE,
     Switch,
+    export_onnx,
 )
 from flowroute.routers import ArgmaxRouter, ExpertChoiceRouter, InputRouter, TopKRouter
 from flowroute.routing.dispatch import stable_order
@@ -129,6 +130,42 @@ def test_onnx_export_takes_the_model_itself(tmp_path):
     torch.onnx.export(flow, (x[:3],), path, dynamic_shapes={"x": {0: "batch"}}, verbose=False)
     (out,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(out), flow(x))
+
+
+def test_onnx_outputs_have_their_names_also_without_combining(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    heads = Switch(is_positive, {"a": nn.Linear(4, 2), "b": nn.Linear(4, 3)}, combine=False)
+    flow = FlowBuilder().through(nn.Linear(4, 4), name="first").through(heads, name="pick").build()
+    with flow.edit() as g:
+        g.add_output("heads", "pick")
+        g.add_output("x", "x")  # an input's name, and its value
+        g.add_output("gt", "first")  # the name of a value inside the graph
+        g.add_output("again", "first")  # the same value again
+    path, x = tmp_path / "flow.onnx", torch.randn(9, 4)
+    export_onnx(flow.eval(), (x[:3],), path, dynamic_shapes={"x": {0: "batch"}}, verbose=False)
+    session, out = onnxruntime.InferenceSession(path), flow(x)
+    expected = {"x_out": x, "gt": out["gt"], "again": out["gt"]}
+    for name, (rows, output) in out["heads"].items():
+        expected |= {f"heads.{name}.rows": rows, f"heads.{name}.output": output}
+    assert len(session.get_outputs()) == len(expected) == 7
+    found = map(torch.from_numpy, session.run(list(expected), {"x": x.numpy()}))
+    assert_close(dict(zip(expected, found, strict=True)), expected)
+    assert type(reloaded(torch.export.export(heads, (x,)))(x)["a"]) is tuple
+
+
+@pytest.mark.parametrize(
+    ("function", "names"), [(abs, ["output"]), (lambda x: (-x, None, [x + 1]), ["0", "2.0"])]
+)
+def test_onnx_outputs_with_no_key_go_by_position(function, names):
+    pytest.importorskip("onnxscript")
+    program = export_onnx(chain(function).eval(), (torch.ones(2),), verbose=False)
+    assert [output.name for output in program.model.graph.outputs] == names
+
+
+@pytest.mark.parametrize("option", ["output_names", "dynamo", "external_data"])
+def test_an_onnx_option_that_could_not_act_is_refused(option):
+    with pytest.raises(FlowError, match=option):
+        export_onnx(chain(abs), (torch.ones(2),), **{option: False})
 
 
 def test_a_saved_program_runs_without_flowroute(tmp_path):
