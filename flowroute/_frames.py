@@ -31,6 +31,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 _set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
 
+_DYNAMO_READS_DICTS = torch.__version__ >= "2.13"
+
 _serial = itertools.count(1)
 # By the module's id, and then by name: a function and its copy. An entry goes when its module does.
 _copies: dict[int, dict[str, tuple[Any, Any]]] = {}
@@ -53,6 +55,17 @@ def _skipped(function: F, callees: Any) -> F:
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def constant_in_graphs(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its slow import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def can_list_attributes() -> bool:
+    """False while the Dynamo of an earlier torch traces, since it can't read a `__dict__`."""
+    return _DYNAMO_READS_DICTS or not is_dynamo_compiling()
 
 
 def untraced(**getters: Callable[[], Any]) -> Any:

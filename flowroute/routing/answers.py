@@ -17,6 +17,8 @@ from .streams import tensors_in
 
 def as_routing(answer: Any, keys: Sequence[Key], stream: Any) -> Any:
     """Names become numbers. Any other kind of answer stays, for the switch to read or refuse."""
+    if torch.compiler.is_compiling() and is_array(answer):  # Dynamo holds it as a tensor
+        return torch.as_tensor(answer)
     if is_instance(answer, "numpy", "generic") or (is_array(answer) and not answer.ndim):
         value = answer.item()
         return torch.tensor(value, dtype=torch.float64) if type(value) is float else value

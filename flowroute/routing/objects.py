@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._frames import can_list_attributes, constant_in_graphs
 from .._torch import is_instance, pytree
 from .columns import is_column, is_table
 
@@ -86,7 +87,7 @@ def _opened(value: Any, holders: tuple[int, ...]) -> Any:
 def _can_be_rebuilt(value: Any) -> bool:
     """Whether it is a dataclass or a mapping whose attributes and items are all of its state."""
     cls: Any = type(value)
-    if isinstance(value, (Tensor, StandIn, nn.Module)):
+    if isinstance(value, (Tensor, StandIn, nn.Module)) or not can_list_attributes():
         return False
     if not hasattr(cls, "__dataclass_fields__") and not isinstance(value, Mapping):
         return False
@@ -118,10 +119,15 @@ def _is_setting(owner: Any, name: str, value: Any) -> bool:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Those in its `__dict__`, and those in its slots."""
-    members = (x for cls in type(value).__mro__ for x in vars(cls).values())
-    slots = [x.__name__ for x in members if type(x) is MemberDescriptorType]
-    filled = {x: getattr(value, x) for x in slots if x[:2] != "__" and hasattr(value, x)}
+    filled = {x: getattr(value, x) for x in _slots_of(type(value)) if hasattr(value, x)}
     return filled | dict(getattr(value, "__dict__", {}))
+
+
+@constant_in_graphs
+def _slots_of(cls: type) -> tuple[str, ...]:
+    members = (x for base in cls.__mro__ for x in vars(base).values())
+    slots = [x.__name__ for x in members if type(x) is MemberDescriptorType]
+    return tuple(name for name in slots if not name.startswith("__"))
 
 
 def _rebuilt(children: Iterable[Any], shell: Shell) -> Any:

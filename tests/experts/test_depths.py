@@ -129,5 +129,5 @@ def test_a_llama_generates_the_same_for_a_padded_batch_as_for_each_prompt_alone(
     both = model.eval().generate(ids, attention_mask=mask, **options)
     assert_close(both[:1], model.generate(ids[:1], **options))
     assert_close(both[1:, 2:], model.generate(ids[1:, 2:], **options))
-    with pytest.raises(FlowError, match="cache"):
+    with pytest.raises(FlowError, match="is a DynamicCache|turn the cache off"):
         model.generate(ids, attention_mask=mask, use_cache=True, **options)

@@ -414,13 +414,14 @@ def test_names_follow_the_branches_and_give_way_to_a_subclasss_own():
     assert flow.s.names == "mine"
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_dataclass_of_tensors_compiles(fullgraph):
-    branches = [lambda b: Batch(b.x + 1), lambda b: Batch(b.x / 2)]
-    switch, batch = Switch(lambda b: b.x[:, 0] > 1, branches), Batch(batch_of(4).x)
-    out = torch.compile(switch, backend="eager", fullgraph=fullgraph)(batch)
+def test_a_dataclass_of_tensors_compiles():
+    fullgraph = torch.__version__ >= "2.13"
+    branches = [lambda b, config: Batch(b.x + config.x), lambda b: Batch(b.x / 2)]
+    switch, batch = Switch(InputRouter("to"), branches, whole="config"), Batch(batch_of(4).x)
+    keywords = {"to": MIXED.numpy(), "config": Frozen(1, "no rows", None)}
+    out = torch.compile(switch, backend="eager", fullgraph=fullgraph)(batch, **keywords)
     assert type(out) is Batch
-    assert_close(out.x, switch(batch).x)
+    assert_close(out.x, switch(batch, **keywords).x)
 
 
 def test_strings_compile_with_graph_breaks_and_are_refused_in_one_graph():
