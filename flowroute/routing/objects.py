@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._frames import can_list_attributes, constant_in_graphs
+from .._frames import constant_in_graphs
 from .._torch import is_instance, pytree
 from .columns import is_column, is_table
 
@@ -87,7 +87,7 @@ def _opened(value: Any, holders: tuple[int, ...]) -> Any:
 def _can_be_rebuilt(value: Any) -> bool:
     """Whether it is a dataclass or a mapping whose attributes and items are all of its state."""
     cls: Any = type(value)
-    if isinstance(value, (Tensor, StandIn, nn.Module)) or not can_list_attributes():
+    if isinstance(value, (Tensor, StandIn, nn.Module)):
         return False
     if not hasattr(cls, "__dataclass_fields__") and not isinstance(value, Mapping):
         return False

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._frames import can_list_attributes
 from .._torch import pytree
 from ..errors import FlowError, count_of, kind_of
 from . import columns, objects
@@ -56,7 +57,15 @@ def leaves_like(structure: Any, stream: Any) -> list[Any] | None:
 
 
 def tensors_in(stream: Any) -> list[Tensor]:
-    return [leaf for leaf in flatten(stream)[0] if isinstance(leaf, Tensor)]
+    if isinstance(stream, Tensor):
+        return [stream]
+    # A `whole` keyword may be any object, and must not break a graph.
+    leaves = flatten(stream)[0] if can_list_attributes() else pytree.tree_leaves(stream)
+    tensors = []
+    for leaf in leaves:  # a comprehension would be one more call
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+    return tensors
 
 
 def is_flat_tuple(stream: Any) -> bool:
