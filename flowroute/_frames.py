@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ._torch import is_func_transformed, is_jit_tracing
+from ._torch import is_func_transformed, is_jit_tracing, is_vmapped
 from .errors import FlowError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,6 +30,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # The callback is what Python hands each new frame to. It is None outside of compiled code.
 callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 _set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
+
+_DYNAMO_READS_DICTS = torch.__version__ >= "2.13"
 
 _serial = itertools.count(1)
 # By the module's id, and then by name: a function and its copy. An entry goes when its module does.
@@ -53,6 +55,17 @@ def _skipped(function: F, callees: Any) -> F:
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def constant_in_graphs(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its slow import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def can_list_attributes() -> bool:
+    """False while the Dynamo of an earlier torch traces, since it can't read a `__dict__`."""
+    return _DYNAMO_READS_DICTS or not is_dynamo_compiling()
 
 
 def untraced(**getters: Callable[[], Any]) -> Any:
@@ -200,6 +213,16 @@ def _outline(value: Any, depth: int) -> Any:
         members = [getattr(value, name, None) for name in value.__dataclass_fields__]
     inner = [_outline(x, depth - 1) for x in itertools.islice(members, 64 if depth else 0)]
     return type(value), *inner
+
+
+def refuse_vmap(choice: Tensor) -> None:
+    """Call it when reading `choice` has failed, so that a call that succeeds pays nothing."""
+    if is_vmapped(choice):
+        raise FlowError(
+            "torch.vmap can't map over a routing that depends on the mapped input, since each "
+            "input would send other rows to each branch. Pass the inputs as one batch, and set "
+            "row_dims if they have rows of their own. For per-sample gradients, use a Python loop."
+        ) from None
 
 
 def refuse_jit_trace(what: str) -> None:
