@@ -24,6 +24,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.small_calls
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.experts
+	$(BIN)/python -m benchmarks.experts_grid
 	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop

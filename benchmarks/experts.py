@@ -7,7 +7,7 @@ import argparse
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,9 +62,18 @@ def saved_mib(forward: Callable[[], Tensor], ours: GroupedMLP) -> float:
     return sum(sizes.values()) / 2**20
 
 
+class Result(NamedTuple):
+    seconds: float
+    faster_peer: str
+    speed_up: float
+    share_of_dense: float | None
+    saved: list[float]  # MiB, by the peer and by us
+
+
 def measure(
-    case: tuple[int, ...], skewed: bool, train: bool, args: argparse.Namespace
-) -> list[str]:
+    case: tuple[int, ...], skewed: bool, train: bool, args: argparse.Namespace, in_full: bool = True
+) -> Result:
+    """Unless `in_full`, leave out the dense rate and the memory."""
     tokens, dim, hidden, n, k = case
     torch.manual_seed(0)
     place = {"device": args.device, "dtype": getattr(torch, args.dtype)}
@@ -72,7 +81,9 @@ def measure(
     x = torch.randn(tokens, dim, **place, requires_grad=train)
     index, weight = routes(tokens, n, k, skewed)
     index, weight = index.to(args.device), weight.to(**place).requires_grad_(train)
-    modules = {"ours": ours} | {name: peer(name, ours) for name in PEERS}
+    # For each expert, `eager` fills a gradient of the whole stack. That is hopeless with many.
+    peers = PEERS if n <= 8 or not train else ("grouped_mm",)
+    modules = {"ours": ours} | {name: peer(name, ours) for name in peers}
     forwards = {name: functools.partial(m, x, index, weight) for name, m in modules.items()}
     grad, square = torch.randn_like(x), torch.randn(1024, 1024, device=args.device)
 
@@ -85,21 +96,17 @@ def measure(
 
     with torch.no_grad():
         tolerance = 1e-4 if args.dtype == "float32" else 2e-2
-        torch.testing.assert_close(forwards["ours"](), forwards["eager"](), rtol=0, atol=tolerance)
+        torch.testing.assert_close(forwards["ours"](), forwards[peers[0]](), rtol=0, atol=tolerance)
     contenders = {name: step(forward) for name, forward in forwards.items()}
-    contenders["dense"] = lambda: square @ square
+    if in_full:
+        contenders["dense"] = lambda: square @ square
     with torch.set_grad_enabled(train):
         times = interleave(contenders, args.seconds, args.device, clear_gradients, args.rounds)
-    best = min(PEERS, key=lambda name: statistics.median(times[name]))
+    best = min(peers, key=lambda name: statistics.median(times[name]))
     flops = 6 * tokens * k * dim * hidden * (3 if train else 1)
-    saved = [f"{saved_mib(forwards[name], ours):.0f}" for name in (best, "ours")] if train else []
-    return [
-        f"{statistics.median(times['ours']) * 1e3:.4g} ms",
-        best,
-        f"{ratio(times, best, 'ours'):.2f}",
-        f"{flops / (2 * 1024**3) / ratio(times, 'ours', 'dense'):.0%}",
-        " / ".join(saved),
-    ]
+    share = flops / (2 * 1024**3) / ratio(times, "ours", "dense") if in_full else None
+    saved = [saved_mib(forwards[name], ours) for name in (best, "ours") if train and in_full]
+    return Result(statistics.median(times["ours"]), best, ratio(times, best, "ours"), share, saved)
 
 
 def main() -> None:
@@ -120,10 +127,14 @@ def main() -> None:
     for case in CASES:
         for kind in args.routes or ["uniform", "skewed"]:
             for mode in args.passes or ["train", "infer"]:
-                cells = measure(case, kind == "skewed", mode == "train", args)
-                print(
-                    f"| {' | '.join([', '.join(map(str, case)), kind, mode, *cells])} |", flush=True
-                )
+                result = measure(case, kind == "skewed", mode == "train", args)
+                line = [", ".join(map(str, case)), kind, mode, f"{result.seconds * 1e3:.4g} ms"]
+                line += [result.faster_peer, f"{result.speed_up:.2f}"]
+                line += [
+                    f"{result.share_of_dense:.0%}",
+                    " / ".join(f"{x:.3g}" for x in result.saved),
+                ]
+                print(f"| {' | '.join(line)} |", flush=True)
 
 
 if __name__ == "__main__":

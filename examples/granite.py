@@ -54,6 +54,18 @@ def generate(model: Any, prompt: Tensor, n_tokens: int) -> tuple[list[int], floa
     return tokens, clock[1] - clock[0], (clock[-1] - clock[1]) / (n_tokens - 1)
 
 
+def speed_up(runs: dict[str, list[Any]], column: int) -> float:
+    """Over the faster of the stock implementations: the median of the ratios within a round."""
+    return min(
+        statistics.median(
+            theirs[column] / ours[column]
+            for theirs, ours in zip(results, runs["flowroute"], strict=True)
+        )
+        for name, results in runs.items()
+        if name != "flowroute"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
@@ -86,6 +98,7 @@ def main() -> None:
         prefill = statistics.median(seconds for _, seconds, _ in results)
         decoding = statistics.median(seconds for _, _, seconds in results)
         print(f"{name:<12}{prompt.shape[1] / prefill:>20.1f}{1 / decoding:>21.2f}")
+    print(f"{'speed-up':<12}{speed_up(runs, 1):>20.2f}{speed_up(runs, 2):>21.2f}")
     if len({tuple(tokens) for results in runs.values() for tokens, _, _ in results}) > 1:
         raise SystemExit("The implementations gave different tokens.")
     print("\nAll gave the same tokens.")

@@ -77,8 +77,6 @@ class RoutingMonitor(_Recording):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training, self._n_steps = Window(), 0
 
-    on_train_end = on_train_start  # a window holds parts of records, which can't be pickled
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._begin(pl_module)
 
@@ -103,7 +101,7 @@ class RoutingMonitor(_Recording):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         super().on_exception(trainer, pl_module)
-        self._unlogged, self._training, self._evaluations = None, Window(), []
+        self._unlogged = None
 
     def _catch_up(self, trainer: Trainer) -> None:
         """Early stopping and checkpoints are about to look, however seldom the loggers do."""

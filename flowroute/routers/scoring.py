@@ -87,7 +87,7 @@ class LinearScorer(ResetsMissing, RouterTraits):
         return self._logits(stream)
 
     def _logits(self, stream: Tensor) -> Tensor:
-        weight = self.weight
+        weight: Tensor = self.weight
         if not stream.dtype == weight.dtype == torch.float32:
             dtype = self._wide(stream)
             stream, weight = stream.to(dtype), weight.to(dtype)

@@ -351,9 +351,8 @@ def test_saved_choices_are_small_and_need_no_code_to_load(x):
 
 
 @torch.no_grad()
-def test_a_record_is_not_saved_with_the_models_weights(x):
-    rec = recorded(MoE(8, 8, 4), x)
-    for save in (lambda: torch.save(rec, io.BytesIO()), lambda: pickle.dumps(rec[""])):
-        with pytest.raises(FlowError, match=r"Save `rec.choices\(\)`"):
-            save()
-    assert_close(copy.deepcopy(rec).choices(), rec.choices())
+def test_a_model_that_has_kept_its_record_can_be_saved_and_copied(x):
+    model = MoE(8, 8, 4)
+    model.last = recorded(model, x)
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert_close(twin.last.choices(), model.last.choices())

@@ -40,4 +40,4 @@ def is_hopper(device: torch.device) -> bool:
 
 def shared_memory(device: torch.device) -> int:
     """The most bytes that one program may ask for."""
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)  # type: ignore[attr-defined]

@@ -4,12 +4,11 @@ Each figure is a sum over calls, and stays on the device. A read adds only the c
 since the last read, so an open record may be read after every step.
 """
 
-import copy
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,18 +54,6 @@ class Stats:
         self._has_gradients = self._had_rows = False
         self._totals: dict[Figure, tuple[int, Tensor]] = {}  # with the number of calls in each
         self._mapped: dict[Any, list[Any]] = {}
-
-    def __reduce__(self) -> NoReturn:
-        raise FlowError(
-            "A record can't be saved, since it refers to the model's layers and their weights. "
-            "Save `rec.choices()`, which `replay` takes too, or the figures that you need."
-        )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Else `__reduce__` would refuse to copy a model that has kept its last record."""
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
 
     def calls(self) -> list[RecordedCall]:
         for logged in self.log.calls_of(self.module)[len(self._calls) :]:
