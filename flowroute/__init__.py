@@ -7,6 +7,7 @@ from . import routers
 from .errors import FlowError
 from .experts.depths import MixtureOfDepths
 from .experts.grouped import GroupedMLP
+from .experts.linear import GroupedLinear
 from .experts.moe import MoE
 from .experts.soft import SoftMoE
 from .flow.builder import FlowBuilder
@@ -33,6 +34,7 @@ __all__ = [
     "Flow",
     "FlowBuilder",
     "FlowError",
+    "GroupedLinear",
     "GroupedMLP",
     "Loop",
     "MixtureOfDepths",

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from .._paths import below, modules_by_path
 from ..errors import FlowError, kind_of
-from ..experts.grouped import GroupedMLP
+from ..experts.stacked import StackedExperts
 from ..routing import branches
 from . import folders, optimizers
 from .guards import require_one_model, require_shape
@@ -98,7 +98,7 @@ def _room_for(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = get_model_state_dict(model)
     modules = dict(modules_by_path(model, with_repeats=True))
     owners = {key: modules.get(key.rpartition(".")[0]) for key in own}
-    is_experts = {key: isinstance(owner, GroupedMLP) for key, owner in owners.items()}
+    is_experts = {key: isinstance(owner, StackedExperts) for key, owner in owners.items()}
     # Experts first: their router differs too, but says less of why.
     for key in sorted(own, key=lambda key: not is_experts[key]):
         if isinstance(own[key], Tensor) and hasattr(stored.get(key), "size"):

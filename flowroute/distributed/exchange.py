@@ -1,7 +1,7 @@
 """Running experts that are spread over ranks. It is one dispatch inside another.
 
 The outer one has the ranks for branches. A row goes once to each rank that holds any of its
-experts, along with its slots. The inner one is that of any `GroupedMLP`, on the rows that
+experts, along with its slots. The inner one is that of any stacked experts, on the rows that
 arrived, and one weighted sum per row comes back. In the shapes here:
 
     local       the experts of one rank
@@ -68,11 +68,11 @@ def run_sharded(
     activation: Activation,
     layer: int,
 ) -> Tensor:
-    """`GroupedMLP.forward` for weights that are DTensors. Every rank of their mesh calls it."""
-    mesh, n_experts = _mesh_of(weights), weights.up.shape[0]
+    """The experts' `forward` for weights that are DTensors. Every rank of their mesh calls it."""
+    mesh, n_experts = _mesh_of(weights), weights.down.shape[0]
     group, n_ranks, n_local = mesh.get_group(), mesh.size(), n_experts // mesh.size()
     weights = weights.map(lambda stack: _local(stack, x, n_ranks))
-    check_input(x, weights.up)
+    check_input(x, weights.first())
     slots = slots_of(x, index, weight, keep, n_experts)
     n_rows, dtype = math.prod(slots.row_shape), working_dtype(x)
 
@@ -100,7 +100,7 @@ def run_sharded(
 
     with without_autocast(x.device.type):  # which would widen the sum on CUDA
         out = dispatch.combine([outward.reversed().send(sums, False)], outer, None)
-    return out if x.ndim == 2 else out.reshape(x.shape)
+    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], out.shape[1])
 
 
 def _mesh_of(weights: Weights) -> Any:
@@ -112,7 +112,7 @@ def _mesh_of(weights: Weights) -> Any:
                 "The weights of sharded experts are no longer split by expert over one mesh. Call "
                 "the module, not its `forward`, and load weights without assign=True."
             )
-    return weights.up.device_mesh  # type: ignore[attr-defined]
+    return weights.down.device_mesh  # type: ignore[attr-defined]
 
 
 def _local(stack: Any, x: Any, n_ranks: int) -> Tensor:

@@ -11,18 +11,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from .._paths import below, modules_by_path
 from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit, running_ddp, set_ignored_by_ddp
 from ..errors import FlowError, count_of
-from ..experts.grouped import GroupedMLP, is_sharded
+from ..experts.stacked import StackedExperts, is_sharded
 from ..routing.ranks import is_distributed
 
 _SAMPLED = 16  # values of each parameter
 _RECIPE = "fully_shard(model, mesh=mesh, ignored_params=expert_parameters(model))"
 
 
-def sharded_layers(model: nn.Module) -> dict[str, GroupedMLP]:
+def sharded_layers(model: nn.Module) -> dict[str, StackedExperts]:
     return {
         path: module
         for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, GroupedMLP) and is_sharded(module)
+        if isinstance(module, StackedExperts) and is_sharded(module)
     }
 
 
@@ -52,7 +52,7 @@ class AveragingCheck:
             f"The gradients of {short[0]!r}{more} are not averaged over all {len(everyone)} ranks, "
             f"but over {actual}, so the ranks' copies would drift apart. "
             f"expert_parallel shards the experts alone. On one mesh, go on with {_RECIPE}. "
-            "On two, shard each GroupedMLP over the other dimension, and the model over all ranks. "
+            "On two, shard the experts over the other dimension, and the model over all ranks. "
             "If you average them yourself, pass check=False to expert_parallel."
         )
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._paths import modules_by_path
 from .._torch import is_fsdp_managed, never_compiled
 from ..errors import FlowError, count_of, kind_of
-from ..experts.grouped import GroupedMLP, set_sharded_runner, stacks_of
+from ..experts.stacked import StackedExperts, set_sharded_runner, stacks_of
 from . import guards
 from .exchange import run_sharded
 
@@ -24,7 +24,7 @@ _layer_numbers = itertools.count()
 
 
 def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
-    """Shard each `GroupedMLP` in `model` over the ranks of a 1-D `mesh`, and return the model.
+    """Shard each `GroupedMLP` and `GroupedLinear` in `model` over a 1-D `mesh`. Return the model.
 
     With n experts on w ranks, the first rank keeps the first n / w experts, and so on. The values
     come from the first rank's model. The experts' parameters become DTensors under the same names,
@@ -66,7 +66,7 @@ def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 
 class _Runner:
-    """What a sharded `GroupedMLP` calls to run its experts on the ranks that hold them."""
+    """What sharded experts call to run on the ranks that hold them."""
 
     def __init__(self, layer: int, averaging: guards.AveragingCheck | None) -> None:
         self._layer, self._averaging = layer, averaging
@@ -105,15 +105,18 @@ def _check_mesh(mesh: Any) -> None:
         raise FlowError(f"Rank {dist.get_rank()} is not in the mesh. Pass one that holds it.")
 
 
-def _layers_to_shard(model: nn.Module, mesh: DeviceMesh) -> dict[str, GroupedMLP]:
+def _layers_to_shard(model: nn.Module, mesh: DeviceMesh) -> dict[str, StackedExperts]:
     modules = dict(modules_by_path(model))
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise guards.no_ddp()
-    layers = {path: module for path, module in modules.items() if isinstance(module, GroupedMLP)}
+    layers = {
+        path: module for path, module in modules.items() if isinstance(module, StackedExperts)
+    }
     if not layers:
         raise FlowError(
-            "The model holds no GroupedMLP, and only those are sharded. Stack a switch's branches "
-            "with patterns.group_branches, or convert a transformers block with hf.from_block."
+            "The model holds no GroupedMLP or GroupedLinear, and only those are sharded. Stack a "
+            "switch's branches with patterns.group_branches, or convert a transformers block with "
+            "hf.from_block."
         )
     others = {
         id(parameter): path
@@ -127,7 +130,7 @@ def _layers_to_shard(model: nn.Module, mesh: DeviceMesh) -> dict[str, GroupedMLP
     return layers
 
 
-def _fault(experts: GroupedMLP, n_ranks: int, others: dict[int, str]) -> str | None:
+def _fault(experts: StackedExperts, n_ranks: int, others: dict[int, str]) -> str | None:
     if parametrize.is_parametrized(experts):
         return "are parametrized. Merge that in with remove_parametrizations first."
     stacks = stacks_of(experts).values()
@@ -146,7 +149,7 @@ def _fault(experts: GroupedMLP, n_ranks: int, others: dict[int, str]) -> str | N
     return None
 
 
-def _agree_on(layers: dict[str, GroupedMLP], mesh: DeviceMesh) -> list[int]:
+def _agree_on(layers: dict[str, StackedExperts], mesh: DeviceMesh) -> list[int]:
     """A number for each layer, once it is certain that all ranks have the same layers."""
     outline = [
         (path, name, tuple(stack.shape), stack.dtype, "meta" if stack.is_meta else "real")

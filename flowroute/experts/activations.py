@@ -40,6 +40,14 @@ class _Named(NamedTuple):
     backward: Callable[..., Any]  # (gradient, input, grad_input=where to write)
 
 
+def _identity(pre: Tensor) -> Tensor:
+    return pre
+
+
+def _identity_backward(grad: Tensor, pre: Tensor, grad_input: Tensor) -> Tensor:
+    return grad if grad_input is grad else grad_input.copy_(grad)
+
+
 NAMED = {
     "silu": _Named(functional.silu, nn.SiLU, aten.silu_backward.grad_input),
     "gelu": _Named(functional.gelu, nn.GELU, aten.gelu_backward.grad_input),
@@ -51,7 +59,10 @@ NAMED = {
     "relu": _Named(
         torch.relu, nn.ReLU, functools.partial(aten.threshold_backward.grad_input, threshold=0)
     ),
+    "identity": _Named(_identity, nn.Identity, _identity_backward),
 }
+# What a search for MLPs tries. Two linear layers with nothing between them are no MLP.
+NONLINEAR = {name: named for name, named in NAMED.items() if name != "identity"}
 
 
 def checked(activation: str | Unary) -> str | Unary:

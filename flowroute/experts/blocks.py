@@ -56,11 +56,12 @@ def lay_out(counts: Counts, k: int, weights: Weights, positions: Tensor | None =
     numbers = torch.arange(n_slots, device="cpu")
     if positions is None:
         positions = numbers.scatter(0, dispatch.sorted_slots(counts), numbers)
-    _, dim, hidden = weights.down.shape
-    width = weights.up.shape[1]
-    most_rows = _BLOCK_ELEMENTS // (width + dim)
+    _, out_dim, hidden = weights.down.shape
+    _, width, dim = (0, 0, hidden) if weights.up is None else weights.up.shape
+    row_elements = width + max(dim, out_dim) if width else dim + out_dim
+    most_rows = _BLOCK_ELEMENTS // row_elements
     if not counts_flops():
-        row_work = (width + hidden) * dim + _WORK_PER_ELEMENT * (width + dim)
+        row_work = width * dim + hidden * out_dim + _WORK_PER_ELEMENT * row_elements
         planned = runs.batched(sizes, row_work, most_rows, torch.get_num_threads())
     else:
         planned = runs.one_by_one(sizes)

@@ -28,7 +28,7 @@ _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulatin
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     if few_slots.applies(x, slots, weights):
         return few_slots.run(x, slots, weights, activation)
-    counts = dispatch.count(slots, weights.up.shape[0])
+    counts = dispatch.count(slots, weights.down.shape[0])
     layout = lay_out(counts, slots.k, weights)
     weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)
     if weight is None:
@@ -50,7 +50,7 @@ def forward_saving(
     """
     # Nothing reads the rows of dropped slots, but an operator's result repeats.
     make = x.new_zeros if layout.places is None else x.new_empty
-    by_slot = make((weight.shape[0] + 1, weights.up.shape[1]))
+    by_slot = make((weight.shape[0] + 1, weights.saved_width()))
     return _forward(x, weight, weights, layout, activation, by_slot), _without_spare_row(by_slot)
 
 
@@ -62,8 +62,9 @@ def _forward(
     activation: Activation,
     by_slot: Tensor | None = None,
 ) -> Tensor:
-    source, up, down = _source(x, layout), weights.up.mT, weights.down.mT
-    out = _RowSums(layout, x.shape, weight.dtype)
+    source, down = _source(x, layout), weights.down.mT
+    up = None if weights.up is None else weights.up.mT
+    out = _RowSums(layout, (x.shape[0], down.shape[2]), weight.dtype)
     # The weight may go into the sum, or on either side of the down projection: take the narrower.
     scales = None if out.is_at_once else _source(weight, layout).index_select(0, layout.slots)
     scale_hidden = weights.down_bias is None and x.dtype == weight.dtype
@@ -71,10 +72,10 @@ def _forward(
     for block in layout.blocks:
         work = _working_type(x.dtype, sum(block.sizes) // block.n_experts)
         rows = _to(source.index_select(0, block.of(layout.rows)), work)
-        pre = blocks.project(rows, up, block)
+        pre = rows if up is None else blocks.project(rows, up, block)
         if weights.up_bias is not None:
             blocks.add_bias(pre, weights.up_bias, block)
-        if by_slot is not None:
+        if by_slot is not None and up is not None:
             by_slot.index_copy_(0, block.of(layout.slots), _to(pre, x.dtype))
         hidden = activation.function(pre)
         if scales is not None and scale_hidden:
@@ -159,11 +160,12 @@ def backward(
     ]
     needs_pre = needs[0] or needs[2] or needs[4]
     work = _working_type(x.dtype, _ROWS_TO_WIDEN)
-    grad, x = _source(grad, layout), x if grad_up is None else _source(x, layout)
+    grad, up = _source(grad, layout), weights.up
+    x = _source(x, layout) if up is None or grad_up is not None else x
     scales = _to(_source(weight, layout).index_select(0, layout.slots), work)[:, None]
     for block in layout.blocks:
         rows, scale = block.of(layout.rows), block.of(scales)
-        pre = _saved_for(block, by_slot, layout)
+        pre = x.index_select(0, rows) if up is None else _saved_for(block, by_slot, layout)
         grad_y = _to(grad.index_select(0, rows), work)
         hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
         if grad_down is not None:
@@ -189,7 +191,8 @@ def backward(
         if grad_up_bias is not None:
             blocks.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
-            grad_x.add(block, _to(blocks.project(grad_pre, weights.up, by_row), weight.dtype))
+            by_place = grad_pre.contiguous() if up is None else blocks.project(grad_pre, up, by_row)
+            grad_x.add(block, _to(by_place, weight.dtype))
     _zero_where_idle(grad_stacks, layout.counts.per_branch)
     return [
         None if grad_x is None else grad_x.result(),

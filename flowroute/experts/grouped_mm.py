@@ -30,13 +30,13 @@ _MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
 
 def applies(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
     """Whether the operator takes these in the working `dtype`, and reads nothing to the host."""
-    n_experts, dim, hidden = weights.down.shape
+    (n_experts, out_dim, hidden), first = weights.down.shape, weights.first()
     return (
         has_kernel(x.device, dtype)
         and n_experts <= _MOST_EXPERTS
-        and dim % _ALIGN == hidden % _ALIGN == 0
+        and first.shape[2] % _ALIGN == hidden % _ALIGN == out_dim % _ALIGN == 0
         and is_surely(x.shape[0] > 0)
-        and _is_aligned(weights.up)
+        and _is_aligned(first)
         and _is_aligned(weights.down)
     )
 
@@ -62,7 +62,7 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
     if sparse.applies(x, slots, weights):
         plan, ends = sparse.plan_kept(x, slots, weights)
     elif slots.counts is None:
-        order, positions, ends = sort_slots(slots, weights.up.shape[0], x.device)
+        order, positions, ends = sort_slots(slots, weights.down.shape[0], x.device)
         plan = dispatch.Plan([], order, order // k, positions, k, may_drop=False)
     else:  # the host has the counts already, so dropped slots need take no room
         plan = dispatch.plan(slots.counts, k)
@@ -70,7 +70,10 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
         ends = ends.to(x.device, non_blocking=True)
 
     rows = dispatch.gather(x, plan)
-    pre = _product(rows, weights.up.mT, ends, spare)
+    if weights.up is not None:
+        pre = _product(rows, weights.up.mT, ends, spare)
+    else:  # a dropped slot's row may be NaN
+        pre = rows.masked_fill(_is_spare(rows, ends), 0) if spare else rows
     if weights.up_bias is not None:
         pre = pre + _bias(None, weights.up_bias, rows, ends, spare)
     hidden, scale = activation.function(pre), None

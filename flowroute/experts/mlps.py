@@ -30,24 +30,26 @@ class GatedMLP(nn.Module):
 
 
 def unstack(weights: Weights, activation: str | Unary, gated: bool) -> list[nn.Module]:
+    assert weights.up is not None
     modules: list[nn.Module] = []
     for e in range(weights.up.shape[0]):
         if isinstance(activation, str):
             act_fn = activations.NAMED[activation].module()
         else:
             act_fn = as_module(copy.deepcopy(activation), "The activation")
-        down = _linear(weights.down, weights.down_bias, e)
+        down = linear_at(weights.down, weights.down_bias, e)
         if gated:
             hidden = down.in_features
-            gate = _linear(weights.up, weights.up_bias, (e, slice(hidden)))
-            up = _linear(weights.up, weights.up_bias, (e, slice(hidden, None)))
+            gate = linear_at(weights.up, weights.up_bias, (e, slice(hidden)))
+            up = linear_at(weights.up, weights.up_bias, (e, slice(hidden, None)))
             modules.append(GatedMLP(gate, up, down, act_fn))
         else:
-            modules.append(nn.Sequential(_linear(weights.up, weights.up_bias, e), act_fn, down))
+            modules.append(nn.Sequential(linear_at(weights.up, weights.up_bias, e), act_fn, down))
     return modules
 
 
-def _linear(weights: Tensor, biases: Tensor | None, where: Any) -> nn.Linear:
+def linear_at(weights: Tensor, biases: Tensor | None, where: Any) -> nn.Linear:
+    """A layer with a copy of one part of the stacks."""
     out_features, in_features = weights[where].shape
     layer = nn.Linear(in_features, out_features, bias=False, device="meta")
     layer.weight = nn.Parameter(weights[where].detach().clone(), weights.requires_grad)
@@ -68,7 +70,7 @@ def stack(modules: list[nn.Module]) -> tuple[Weights, str | Unary, bool]:
         raise FlowError("There are no MLPs to stack. Pass at least one.")
     parts = [_parts_of(module, number) for number, module in enumerate(modules)]
     for number, other in enumerate(parts):
-        if _layout(other) != _layout(parts[0]):
+        if layout_of([*other.ups, other.down]) != layout_of([*parts[0].ups, parts[0].down]):
             raise FlowError(
                 f"MLPs 0 and {number} differ in shape, type, device, biases or which weights are "
                 "frozen. Stack like ones, or pass these to a Switch as a list."
@@ -104,34 +106,37 @@ def _parts_of(module: nn.Module, number: int) -> _Parts:
         *ups, down = layers
         activation = next(iter(children.values()), None)
         known = {id(p) for layer in layers for p in (layer.weight, layer.bias) if p is not None}
-        fits = all(up.weight.shape == down.weight.shape[::-1] for up in ups)
+        fits = all(up.weight.shape == (down.in_features, ups[0].in_features) for up in ups)
         if fits and known == {id(p) for p in module.parameters()}:
             return _Parts(ups, down, activation)
     raise FlowError(
         f"MLP {number} is a {type(module).__name__} that can't be stacked. Pass "
         "nn.Sequential(Linear, activation, Linear), or a gated MLP of gate_proj, up_proj and "
-        "down_proj, from one width back to the same, with no other layer or parameter."
+        "down_proj, with widths that fit together and no other layer or parameter."
     )
 
 
-def _layout(parts: _Parts) -> list[Any]:
-    tensors = [t for layer in (*parts.ups, parts.down) for t in (layer.weight, layer.bias)]
+def layout_of(layers: list[nn.Linear]) -> list[Any]:
+    """Equal for layers that can share a stack."""
+    tensors = [t for layer in layers for t in (layer.weight, layer.bias)]
     return [t if t is None else (t.shape, t.dtype, t.device, t.requires_grad) for t in tensors]
 
 
-def _stacked(parts: list[_Parts]) -> Weights:
-    def over_experts(layers: list[list[nn.Linear]], name: str) -> Any:
-        present = [getattr(layer, name) for layer in layers[0] if getattr(layer, name) is not None]
-        if not present:
-            return None
-        if len(present) < len(layers[0]) or len({t.requires_grad for t in present}) > 1:
-            raise FlowError(
-                f"The gate and up layers differ in having or freezing a {name}, but would share "
-                "one stack. Make them alike."
-            )
-        joined = [torch.cat([getattr(layer, name).detach() for layer in own]) for own in layers]
-        return nn.Parameter(torch.stack(joined), present[0].requires_grad)
+def over_experts(layers: list[list[nn.Linear]], name: str) -> Any:
+    """The stack of a "weight" or a "bias", or None. Each expert's layers are joined end to end."""
+    present = [getattr(layer, name) for layer in layers[0] if getattr(layer, name) is not None]
+    if not present:
+        return None
+    if len(present) < len(layers[0]) or len({t.requires_grad for t in present}) > 1:
+        raise FlowError(
+            f"The gate and up layers differ in having or freezing a {name}, but would share "
+            "one stack. Make them alike."
+        )
+    joined = [torch.cat([getattr(layer, name).detach() for layer in own]) for own in layers]
+    return nn.Parameter(torch.stack(joined), present[0].requires_grad)
 
+
+def _stacked(parts: list[_Parts]) -> Weights:
     ups, downs = [p.ups for p in parts], [[p.down] for p in parts]
     return Weights(
         *[over_experts(side, name) for name in ("weight", "bias") for side in (ups, downs)]
@@ -153,7 +158,7 @@ def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
 
     # Random weights on the CPU, since its own may be zeros, or on the meta device.
     stand_ins = {id(p): random(*p.shape) for p in module.parameters()}
-    probe = random(8, len(parts.down.weight))
+    probe = random(8, parts.ups[0].in_features)
     probe *= torch.logspace(-1, 1.5, 8, device="cpu")[:, None] * math.sqrt(probe.shape[1])
 
     def project(x: Tensor, layer: nn.Linear) -> Tensor:

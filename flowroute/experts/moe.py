@@ -17,8 +17,9 @@ from ..routing.choice import Routing, real_rows
 from ..routing.routed import Keywords, call_part
 from ..routing.switch import Switch
 from .activations import Backend, Unary
-from .grouped import GroupedMLP, require_float
+from .grouped import GroupedMLP
 from .run import NARROW
+from .stacked import require_float
 
 
 class MoE(Switch):
@@ -32,6 +33,8 @@ class MoE(Switch):
         router: Any router, in place of the default.
         shared: Shared experts, which run on every row and are added to the output. Pass their
             number, or a module. The module gets `valid` if its signature has that keyword.
+        zero_experts: Further choices for the router, numbered from `n_experts`. They return the row
+            as it came, and need no matrix product.
         **router_options: Further options of the default `TopKRouter`.
 
     >>> MoE(16, 32, n_experts=8, k=2, shared=1)(torch.randn(4, 10, 16)).shape
@@ -47,6 +50,7 @@ class MoE(Switch):
         *,
         router: Callable[..., Any] | None = None,
         shared: int | nn.Module = 0,
+        zero_experts: int = 0,
         activation: str | Unary = "silu",
         gated: bool = True,
         bias: bool = False,
@@ -59,8 +63,10 @@ class MoE(Switch):
         kind: dict[str, Any] = {"activation": activation, "gated": gated, "bias": bias, **place}
         require_options(router_options, TopKRouter, via=MoE)
         require_float(dtype)  # before the router meets it
+        n_choices = require_size(n_experts, "n_experts")
+        n_choices += require_size(zero_experts, "zero_experts", at_least=0)
         if router is None:
-            router = TopKRouter(dim, n_experts, 2 if k is None else k, **router_options, **place)
+            router = TopKRouter(dim, n_choices, 2 if k is None else k, **router_options, **place)
         elif router_options:
             raise FlowError(
                 f"{next(iter(router_options))!r} is an option of the default router, but `router` "
@@ -71,7 +77,9 @@ class MoE(Switch):
                 f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k "
                 "on that router, and leave it out here."
             )
-        experts = GroupedMLP(dim, hidden, n_experts, backend=backend, **kind)
+        experts = GroupedMLP(
+            dim, hidden, n_experts, zero_experts=zero_experts, backend=backend, **kind
+        )
         super().__init__(router, experts, row_dims=-1)
         self.shared: nn.Module | None = None
         if isinstance(shared, nn.Module):

@@ -23,7 +23,7 @@ from .blocks import lay_out
 from .plain import Weights, plain_gradients
 from .sorting import Order, counts_of, require_same_choice, signature_of, sort_slots, with_counts
 
-_TENSORS = "Tensor x, Tensor weight, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias"
+_TENSORS = "Tensor x, Tensor weight, Tensor? up, Tensor down, Tensor? up_bias, Tensor? down_bias"
 _OPTIONS = "int k, str activation, bool gated, bool triton"
 _INPUTS = f"{_TENSORS}, Tensor index, Tensor? keep, {_OPTIONS}"
 _SAVED = "Tensor pre, Tensor slots, Tensor positions, Tensor ends, Tensor signature"
@@ -34,7 +34,7 @@ class _Inputs(NamedTuple):
 
     x: Tensor
     weight: Tensor
-    up: Tensor
+    up: Tensor | None
     down: Tensor
     up_bias: Tensor | None
     down_bias: Tensor | None
@@ -76,11 +76,17 @@ def _experts(*inputs: Any) -> tuple[Tensor, ...]:
     return out, pre, *order, signature_of(order.slots, order.ends)
 
 
-def _fake_experts(x: Tensor, weight: Tensor, up: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    n_slots, n_experts = weight.shape[0], up.shape[0]
+def _fake_output(*inputs: Any) -> Tensor:
+    call = _Inputs(*inputs)
+    return call.x.new_empty((call.x.shape[0], call.down.shape[1]))
+
+
+def _fake_experts(*inputs: Any) -> tuple[Tensor, ...]:
+    call = _Inputs(*inputs)
+    x, n_slots, n_experts = call.x, call.weight.shape[0], call.down.shape[0]
     return (
-        x.new_empty(x.shape),
-        x.new_empty((n_slots, up.shape[1])),
+        _fake_output(*inputs),
+        x.new_empty((n_slots, call.weights().saved_width())),
         x.new_empty(n_slots, dtype=torch.int64),
         x.new_empty(n_slots, dtype=torch.int64),
         x.new_empty(n_experts, dtype=torch.int32),
@@ -98,7 +104,7 @@ def _experts_no_grad(*inputs: Any) -> Tensor:
 
 
 def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
-    counts = dispatch.count(call.slots(), call.up.shape[0])
+    counts = dispatch.count(call.slots(), call.down.shape[0])
     slots = dispatch.sorted_slots(counts)
     ends = slots.new_tensor([*itertools.accumulate(counts.per_branch)], dtype=torch.int32)
     order = Order(slots, dispatch.inverse_permutation(slots), ends)
@@ -112,7 +118,7 @@ def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
 
 def _on_triton(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
     x, weights = call.x, call.weights()
-    launch, order = _kernels(x, weights), sort_slots(call.slots(), call.up.shape[0], x.device)
+    launch, order = _kernels(x, weights), sort_slots(call.slots(), call.down.shape[0], x.device)
     options = (call.k, call.activation, call.gated)
     with without_autocast(x.device.type):
         out, pre = launch.forward(x, call.weight, weights, *order, *options)
@@ -205,12 +211,7 @@ class _KeepUnsaved(torch.autograd.Function):
 
 
 define_operator("experts", f"({_INPUTS}) -> (Tensor out, {_SAVED})", _experts, _fake_experts)
-define_operator(
-    "experts_no_grad",
-    f"({_INPUTS}) -> Tensor",
-    _experts_no_grad,
-    lambda x, *_: x.new_empty(x.shape),
-)
+define_operator("experts_no_grad", f"({_INPUTS}) -> Tensor", _experts_no_grad, _fake_output)
 define_operator(
     "experts_backward",
     f"(Tensor grad, {_TENSORS}, {_SAVED}, {_OPTIONS}, bool[] needs) -> Tensor[]",

@@ -14,26 +14,38 @@ from .activations import Activation
 
 
 class Weights(NamedTuple):
-    """The stacked weights. Either projection may be a transposed view."""
+    """The stacked weights. Either projection may be a transposed view.
 
-    up: Tensor  # [experts, 2 * hidden if gated else hidden, dim]
-    down: Tensor  # [experts, dim, hidden]
+    A linear layer has no `up`, and the identity for its activation. Its input takes the place of
+    the pre-activations, so the backward pass needs nothing else.
+    """
+
+    up: Tensor | None  # [experts, 2 * hidden if gated else hidden, dim]
+    down: Tensor  # [experts, out_dim, hidden]
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+    def first(self) -> Tensor:
+        """The projection that gets the input."""
+        return self.down if self.up is None else self.up
+
+    def saved_width(self) -> int:
+        """Of the pre-activations that a fast path saves for each slot."""
+        return 0 if self.up is None else self.up.shape[1]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Weights":
         return Weights._make(None if stack is None else function(stack) for stack in self)
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
-    plan = dispatch.plan(dispatch.count(slots, weights.up.shape[0]), slots.k)
+    plan = dispatch.plan(dispatch.count(slots, weights.down.shape[0]), slots.k)
     return _run_planned(x, slots.weight, weights, plan, activation)
 
 
 def _run_planned(
     x: Tensor, weight: Tensor | None, weights: Weights, plan: dispatch.Plan, activation: Activation
 ) -> Tensor:
-    """[rows, dim] -> [rows, dim], with `weight` [slots]."""
+    """[rows, dim] -> [rows, out_dim], with `weight` [slots]."""
     n_experts = len(plan.counts)
     # One unbind has one backward, where indexing would fill a whole stack of zeros per expert.
     up, down, up_bias, down_bias = (
@@ -41,7 +53,9 @@ def _run_planned(
     )
     rows, outputs = dispatch.dispatch(x, plan), []
     for e in range(n_experts) if activation.runs_when_idle else dispatch.busy_branches(plan.counts):
-        hidden = functional.linear(rows[e], up[e], up_bias[e])  # type: ignore[arg-type]
+        hidden = rows[e]
+        if weights.up is not None:
+            hidden = functional.linear(hidden, up[e], up_bias[e])  # type: ignore[arg-type]
         if activation.name is None:  # the user's, which may have weights and look across rows
             hidden = run_part(activation.function, hidden, {}, plan.counts[e], None)
         else:

@@ -1,7 +1,7 @@
 """Running stacked experts: check the call, and pick one of four paths.
 
-Every path is `run(x, slots, weights, activation)`, from [rows, dim] to [rows, dim]. `x` and the
-weights have one type, except on the plain path, which leaves autocast on.
+Every path is `run(x, slots, weights, activation)`, from [rows, dim] to [rows, out_dim]. `x` and
+the weights have one type, except on the plain path, which leaves autocast on.
 """
 
 import functools
@@ -31,10 +31,10 @@ NARROW = (torch.bfloat16, torch.float16)  # experts of these types take float32 
 
 
 def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
-    """[*rows, dim] -> [*rows, dim]: for each row, the weighted sum of its experts' outputs."""
+    """[*rows, dim] -> [*rows, out_dim]: for each row, the weighted sum of its experts."""
     autocast = autocast_dtype(x.device.type)
-    if x.dtype != weights.up.dtype and autocast is None:
-        return run_experts(x.to(weights.up.dtype), slots, weights, activation).to(x.dtype)
+    if x.dtype != weights.down.dtype and autocast is None:
+        return run_experts(x.to(weights.down.dtype), slots, weights, activation).to(x.dtype)
     flat = x if x.ndim == 2 else x.reshape(math.prod(slots.row_shape), x.shape[-1])
     path = _pick_path(flat, slots, weights, activation)
     if path is plain.run or autocast is None:
@@ -44,7 +44,7 @@ def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activatio
         flat, weights = flat.to(dtype), weights.map(lambda stack: stack.to(dtype))
         with without_autocast(x.device.type):
             out = path(flat, slots, weights, activation)
-    return out if x.ndim == 2 else out.reshape(x.shape)
+    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], out.shape[1])
 
 
 def _pick_path(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Path:
@@ -113,17 +113,20 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
 
 
-def check_input(x: object, up: Tensor) -> None:
-    """Refuse an input that does not suit the weights."""
-    dim = up.shape[2]
+def check_shape(x: object, dim: int) -> None:
     if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != dim:
         found = shape_or_kind(x)
         raise FlowError(f"The experts got {found}. Pass a tensor of shape [*rows, {dim}].")
-    cast = x.dtype != up.dtype and torch.float64 not in (x.dtype, up.dtype)
+
+
+def check_input(x: Tensor, first: Tensor) -> None:
+    """Refuse an input that does not suit the projection that gets it."""
+    check_shape(x, first.shape[2])
+    cast = x.dtype != first.dtype and torch.float64 not in (x.dtype, first.dtype)
     cast = cast and x.is_floating_point() and autocast_dtype(x.device.type) is not None
-    cast = cast or (x.dtype == torch.float32 and up.dtype in NARROW)
-    if x.device != up.device or (x.dtype != up.dtype and not cast):
+    cast = cast or (x.dtype == torch.float32 and first.dtype in NARROW)
+    if x.device != first.device or (x.dtype != first.dtype and not cast):
         raise FlowError(
-            f"The experts are {up.dtype} on {up.device}, but their input is {x.dtype} on "
+            f"The experts are {first.dtype} on {first.device}, but their input is {x.dtype} on "
             f"{x.device}. Convert one of them with .to()."
         )

@@ -24,7 +24,7 @@ def applies(x: Tensor, slots: Slots, weights: Weights) -> bool:
         return False
     if torch.compiler.is_compiling() or is_exporting() or is_fake(x) or x.is_meta:
         return False
-    return 1 < slots.k == weights.up.shape[0] and not is_capturing(x)
+    return 1 < slots.k == weights.down.shape[0] and not is_capturing(x)
 
 
 def plan_kept(x: Tensor, slots: Slots, weights: Weights) -> tuple[dispatch.Plan, Tensor]:
@@ -32,7 +32,7 @@ def plan_kept(x: Tensor, slots: Slots, weights: Weights) -> tuple[dispatch.Plan,
 
     If no slot is kept, the plan has one dropped slot, so that no product is without rows.
     """
-    order, positions, ends = sort_slots(slots, weights.up.shape[0], x.device)
+    order, positions, ends = sort_slots(slots, weights.down.shape[0], x.device)
     kept = order[: max(int(ends[-1]), 1)]
     positions = positions.clamp(max=kept.shape[0])
     return dispatch.Plan([], kept, kept // slots.k, positions, slots.k, may_drop=True), ends

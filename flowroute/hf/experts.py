@@ -43,7 +43,7 @@ def _experts_forward(
     refuse_jit_trace("each row")
     # Under transformers' expert parallelism, one past the last expert marks another rank's slot.
     weights, sharded = weights_of(experts), getattr(experts, "_is_expert_parallel", True)
-    keep = top_k_index != len(weights.up) if sharded else None
+    keep = top_k_index != len(weights.down) if sharded else None
     has_norm = getattr(experts, "has_post_expert_norm", False)
     if has_norm and backend == "triton":
         raise FlowError(
@@ -53,10 +53,10 @@ def _experts_forward(
     if has_norm:
         activation = activation._replace(post_norm=experts._apply_post_expert_norm)
     x = hidden_states
-    if x.dtype != weights.up.dtype and _is_cast_by_hand(x, weights.up):
-        x = x.to(weights.up.dtype)  # as their grouped_mm does
-    check_input(x, weights.up)
-    slots = slots_of(x, top_k_index, top_k_weights, keep, len(weights.up))
+    if x.dtype != weights.down.dtype and _is_cast_by_hand(x, weights.first()):
+        x = x.to(weights.down.dtype)  # as their grouped_mm does
+    check_input(x, weights.first())
+    slots = slots_of(x, top_k_index, top_k_weights, keep, len(weights.down))
     return run_experts(x, slots, weights, activation).to(hidden_states.dtype)
 
 

@@ -117,6 +117,10 @@ def _stacks(experts: Any, hidden_act: str) -> tuple[Any, Any]:
         raise ObstacleError(f"its experts are a {class_of(experts).__name__}")
     if not experts.gated or experts.down_proj_bias is not None:
         raise ObstacleError(f"its experts have {'biases' if experts.gated else 'no gate'}")
+    if experts.zero_experts:
+        raise ObstacleError("it has zero experts")
+    if experts.out_dim != experts.dim:
+        raise ObstacleError("its experts change the width")
     _require_activation(experts.activation, hidden_act)
     return experts.gate_up_proj, experts.down_proj
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from .._torch import children_of, is_lazy, unwrap
-from ..routing.branches import StackedBranches
+from ..experts.stacked import StackedExperts
 from ..routing.routed import Routed
 from .outline import Part
 
@@ -24,8 +24,8 @@ def count_parameters(root: Part, slots: Mapping[str, int]) -> dict[str, tuple[Si
         if names := _alternatives(module):
             k = slots.get(part.path) or getattr(module.deciding_part(), "k", 1)  # type: ignore[operator]
             branches = [inner for inner in used if inner.name in names]
-            if isinstance(stacked := branches[0].module, StackedBranches):
-                whole, n = counted[branches[0].path][0], len(stacked)
+            if isinstance(stacked := branches[0].module, StackedExperts):
+                whole, n = counted[branches[0].path][0], stacked.n_experts
                 share = {key: size * min(k, n) // n for key, size in whole.items()}
                 counted[branches[0].path] = whole, share
             extra = {

@@ -141,7 +141,7 @@ def as_linear(layer: Any, half: int | None = None) -> nn.Linear:
 
 def _named(activation: nn.Module) -> nn.Module:
     """Torch's module for the same function, if it is one that stacked experts run fast."""
-    for named in activations.NAMED.values():
+    for named in activations.NONLINEAR.values():
         if _acts_like(activation, named.function):
             return named.module()
     return copy.deepcopy(activation)

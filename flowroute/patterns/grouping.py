@@ -80,9 +80,11 @@ def _as_mlp(branch: nn.Module) -> nn.Module | None:
 
 
 def stacked(mlps: list[Any]) -> GroupedMLP | None:
+    """MLPs that change the width stay apart, since stored state dicts have their keys."""
     if None in mlps:
         return None
     try:
-        return GroupedMLP.from_modules(mlps)
+        experts = GroupedMLP.from_modules(mlps)
     except FlowError:
         return None
+    return experts if experts.out_dim == experts.dim else None

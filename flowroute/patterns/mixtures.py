@@ -19,8 +19,9 @@ from .._callables import as_module
 from .._random import OwnGenerator
 from .._torch import without_autocast
 from ..errors import FlowError, first_line, kind_of, require_options, require_size
-from ..experts.grouped import GroupedMLP, stacks_of
+from ..experts.grouped import GroupedMLP
 from ..experts.moe import MoE
+from ..experts.stacked import stacks_of
 from ..flow.shapes.real import run_copy
 from ..routers import TopKRouter
 from ..routers.scoring import LinearScorer

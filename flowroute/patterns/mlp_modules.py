@@ -177,7 +177,7 @@ def _forms(run: Run, x: Tensor, children: dict[str, nn.Module]) -> Iterator[_For
         return
     for order in itertools.permutations(parts):
         gate, factor = parts[order[0]], parts[order[1]] if len(order) > 1 else 1
-        opened = {name: named.function(gate) for name, named in activations.NAMED.items()}
+        opened = {name: named.function(gate) for name, named in activations.NONLINEAR.items()}
         own = {
             f".{call.path}": call.output
             for call in run.calls

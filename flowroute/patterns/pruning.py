@@ -148,6 +148,11 @@ def _require_own_weights(layer: Switch, uses: Counter[int]) -> None:
             "It has combine=False, so other code knows its experts by number. Let it combine "
             f"them, or {_LEAVE_OUT}."
         )
+    if getattr(layer.branches, "zero_experts", 0):
+        raise FlowError(
+            "It has zero experts, whose output says nothing of their worth. Remove experts with "
+            f"an edit's remove_branch, or {_LEAVE_OUT}."
+        )
     stacks = [] if is_listed(layer) else resizable_stack(layer).parameters(recurse=False)
     resized = [layer.router, layer.branches, *layer.router.parameters(), *stacks]
     if any(uses[id(x)] > 1 for x in resized):

@@ -36,7 +36,8 @@ class Switch(HasBranches):
         router: A module or function that gets the stream. To choose one branch for the whole batch,
             it returns an int, a branch's name or a tensor of one element. To choose for each row,
             it returns a `Routing`, or a tensor, list or NumPy array with one entry per row.
-        branches: Two or more modules or functions, in a list or a dict by name; or a `GroupedMLP`.
+        branches: Two or more modules or functions, in a list or a dict by name; or a `GroupedMLP`
+            or a `GroupedLinear`.
         row_dims: How many leading dimensions count rows: 1 for samples, 2 for the tokens of
             `[B, T, D]`, -1 for all but the last. A branch gets them flattened into one dimension.
         per_row: The names of keyword arguments that go to the branches, split with the rows.
@@ -198,7 +199,7 @@ class Switch(HasBranches):
         ]
         # Through `__call__`, so that hooks fire, FSDP's too.
         output = self._child("branches")(stream.reshape(n_rows * inner, stream.shape[-1]), *fields)
-        output = output if stream.ndim == 2 else output.reshape(stream.shape)
+        output = output if stream.ndim == 2 else output.reshape(*stream.shape[:-1], output.shape[1])
         log.report(self, routing, rows, choice)
         if not torch.is_grad_enabled() or skips_idle_branches(self.idle):
             return output

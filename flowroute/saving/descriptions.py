@@ -15,8 +15,10 @@ from .._paths import below
 from .._torch import children_of, class_of, shallow_copy, unwrap
 from ..errors import FlowError
 from ..experts.grouped import GroupedMLP
+from ..experts.linear import GroupedLinear
 from ..experts.mlps import GatedMLP
 from ..experts.moe import MoE
+from ..experts.stacked import StackedExperts
 from ..flow.flow import Flow
 from ..routers import ExpertChoiceRouter, GumbelRouter, SinkhornRouter, ThresholdRouter, TopKRouter
 from ..routers.simple import FixedRouter
@@ -28,9 +30,10 @@ Description = dict[str, Any]
 
 _ROUTERS = TopKRouter, GumbelRouter, SinkhornRouter, ThresholdRouter, ExpertChoiceRouter
 _LAYERS = nn.Linear, nn.Dropout, nn.Identity, nn.SiLU, nn.GELU, nn.ReLU
+_STACKS = GroupedMLP, GroupedLinear
 _HOLDERS = Switch, MoE, GatedMLP, nn.Sequential, nn.ModuleList, nn.ModuleDict
 _CLASSES: dict[str, Any] = {
-    cls.__name__: cls for cls in (*_ROUTERS, FixedRouter, GroupedMLP, *_LAYERS, *_HOLDERS)
+    cls.__name__: cls for cls in (*_ROUTERS, FixedRouter, *_STACKS, *_LAYERS, *_HOLDERS)
 }
 _SWITCH_OPTIONS = ("row_dims", "per_row", "whole", "idle", "combine")
 
@@ -57,7 +60,7 @@ def describe(module: Any, dtype: torch.dtype) -> Description:
         children = {"router": module.router} | children
     if isinstance(module, WatchedScorer):
         description["defaults"] = sorted(defaults_of(module))
-    if isinstance(module, GroupedMLP) and isinstance(keys_of(module)[0], str):
+    if isinstance(module, StackedExperts) and isinstance(keys_of(module)[0], str):
         description["names"] = keys_of(module)
     own = {x.dtype for x in module.parameters(recurse=False) if x.is_floating_point()}
     if len(own) == 1 and own != {dtype}:

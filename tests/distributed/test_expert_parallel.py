@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flowroute import GroupedMLP, MoE
+from flowroute import FlowError, GroupedLinear, GroupedMLP, MoE
 from flowroute.distributed import expert_parallel, expert_parameters
 
 from .models import EXPERTS
@@ -94,6 +94,52 @@ def own_rows(n_experts, n_rows=9, k=2):
     torch.manual_seed(dist.get_rank())
     with own_device():
         return torch.randn(n_rows, 4), torch.randint(n_experts, (n_rows, k)), torch.rand(n_rows, k)
+
+
+def other_kinds_of_experts():
+    torch.manual_seed(0)
+    place = {"device": own_device(), "dtype": torch.float64}
+    for full in [
+        GroupedLinear(4, 7, 4, bias=True, **place),
+        GroupedMLP(4, 3, 4, out_dim=2, **place),
+        GroupedMLP(4, 3, 4, zero_experts=3, **place),
+    ]:
+        sharded = expert_parallel(copy.deepcopy(full), line())
+        assert expert_parameters(sharded) == set(sharded.parameters())
+        x, index, weight = own_rows(len(full), n_rows=9 * dist.get_rank())
+        inputs, results = [t.double().requires_grad_() for t in (x, weight)], []
+        for experts in (full, sharded):
+            out = experts(inputs[0], index, inputs[1])
+            out.square().sum().backward()
+            results.append([out, *(t.grad for t in inputs)])
+            inputs[0].grad = inputs[1].grad = None
+        assert_close(results[1], results[0])
+        for own, part in zip(full.parameters(), sharded.parameters(), strict=True):
+            dist.all_reduce(own.grad)
+            assert_close(part.grad.full_tensor(), own.grad / dist.get_world_size())
+    if own_device().type == "cpu":  # one rank's bad index must not leave the other waiting
+        with pytest.raises(FlowError, match=["On rank 1", "for 7 branches"][dist.get_rank()]):
+            sharded(inputs[0], torch.full_like(index, 7))
+
+
+def test_linear_layers_other_widths_and_zero_experts_are_sharded_too(two):
+    two.run(other_kinds_of_experts)
+
+
+def linear_layers_under_fsdp():
+    torch.manual_seed(0)
+    full = GroupedLinear(4, 7, 4, bias=True, device=own_device())
+    sharded = fully_shard(copy.deepcopy(full), mesh=line())
+    arguments = own_rows(dist.get_rank() + 1)
+    for layers in (full, sharded):
+        layers(*arguments).square().sum().backward()
+    for own, part in zip(full.parameters(), sharded.parameters(), strict=True):
+        dist.all_reduce(own.grad)
+        assert_close(part.grad.full_tensor(), own.grad / dist.get_world_size())
+
+
+def test_linear_layers_train_under_fsdp(two):
+    two.run(linear_layers_under_fsdp)
 
 
 def penalty():

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from flowroute import (
     FlowBuilder,
     FlowError,
+    GroupedLinear,
     GroupedMLP,
     Loop,
     MixtureOfDepths,
@@ -76,6 +77,9 @@ def switch_with(router):
 
 LAYERS = {
     "moe": lambda: MoE(16, 16, 4, bias=True, bias_rate=1e-3),
+    "linear": lambda: Switch(
+        routers.TopKRouter(16, 4), GroupedLinear(16, 16, 4, bias=True), row_dims=-1
+    ),
     "gumbel": switch_with(routers.GumbelRouter),
     "sinkhorn": switch_with(routers.SinkhornRouter),
     "threshold": switch_with(routers.ThresholdRouter),

@@ -157,6 +157,7 @@ def with_router(router):
             "k is 2 in layer 0 and 3 in layer 1",
         ),
         (lambda: changed(lambda x: setattr(x.branches, "activation", "relu")), "activation"),
+        (lambda: changed(lambda x: setattr(x.branches, "zero_experts", 1)), "has zero experts"),
         (lambda: with_router(routers.ThresholdRouter(16, 4)), "layers.1.mlp'.*ThresholdRouter"),
         (lambda: changed(lambda x: x.register_forward_hook(lambda *a: 2 * a[2])), "other outputs"),
     ],

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import flowroute.hf
 from flowroute import FlowError, GroupedMLP, MixtureOfDepths, MoE, Switch
 from flowroute import patterns as P
-from flowroute.experts.grouped import set_sharded_runner
+from flowroute.experts.stacked import set_sharded_runner
 from flowroute.patterns import contributions as measuring
 from flowroute.routers import ExpertChoiceRouter, HashRouter, ThresholdRouter, TopKRouter
 

@@ -37,7 +37,7 @@ def unsuitable(x: Tensor, weights: Weights) -> str | None:
             )
     elif not x.is_cuda:
         return (
-            f"The Triton kernels run on CUDA, but the experts are on {weights.up.device}. Move "
+            f"The Triton kernels run on CUDA, but the experts are on {weights.down.device}. Move "
             'them to a GPU, or use backend="torch". To debug on the CPU, start Python with '
             "TRITON_INTERPRET=1."
         )
@@ -60,15 +60,20 @@ def forward(
     activation: str,
     gated: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output [rows, dim], and the pre-activations by position, unset for dropped slots."""
+    """The output [rows, out_dim], and the pre-activations by position, unset where dropped."""
     n_slots, ends = slots.shape[0], ends.contiguous()
     if not n_slots:
-        return x.new_zeros(x.shape), x.new_empty((0, weights.up.shape[1]))
+        out = x.new_zeros((x.shape[0], weights.down.shape[1]))
+        return out, x.new_empty((0, weights.saved_width()))
     x, rows = _with_adjacent_columns(x), _rows_of(slots, k)
-    hidden = x.new_empty((n_slots, weights.down.shape[2]))
-    pre = _project(x, rows, weights.up, weights.up_bias, ends, hidden, activation, gated)
-    y = _project(hidden, None, weights.down, weights.down_bias, ends)
-    del hidden
+    if weights.up is None:
+        pre = x.new_empty((n_slots, 0))
+        y = _project(x, rows, weights.down, weights.down_bias, ends)
+    else:
+        hidden = x.new_empty((n_slots, weights.down.shape[2]))
+        pre = _project(x, rows, weights.up, weights.up_bias, ends, hidden, activation, gated)
+        y = _project(hidden, None, weights.down, weights.down_bias, ends)
+        del hidden
     return _combine(y, weight.contiguous(), positions, ends, k), pre
 
 
@@ -101,6 +106,8 @@ def backward(
         grad_hidden = _project(grad, rows, weights.down.mT, None, ends)
     if needs_weight and weights.down_bias is not None:
         bias_dots = _project(grad, rows, weights.down_bias[:, None], None, ends)
+    if weights.up is None:
+        pre = x.index_select(0, rows)
     wanted = (needs_pre, needs_down, needs_weight)
     grad_pre, scaled_hidden, grad_weight = _through_activation(
         grad_hidden, bias_dots, pre, weight, slots, ends, activation, gated, wanted
@@ -113,7 +120,9 @@ def backward(
         grad_down_bias = _column_sums(grad, rows, weight.index_select(0, slots), ends)
     if grad_pre is not None:
         if needs_x:
-            by_position = _project(grad_pre, None, weights.up.mT, None, ends)
+            by_position = grad_pre
+            if weights.up is not None:
+                by_position = _project(grad_pre, None, weights.up.mT, None, ends)
             grad_x = _combine(by_position, None, positions, ends, k)
             del by_position
         if needs_up:

@@ -315,7 +315,9 @@ def _halves(tile):
 @triton.jit
 def _activate(x, ACTIVATION: tl.constexpr):
     """The activation's value and slope. The compiler drops whichever goes unused."""
-    if ACTIVATION == "relu":
+    if ACTIVATION == "identity":
+        value, slope = x, tl.full(x.shape, 1.0, tl.float32)
+    elif ACTIVATION == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     elif ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)

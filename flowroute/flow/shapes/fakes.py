@@ -22,9 +22,9 @@ from ..._torch import (
     is_lazy,
     replace_call,
 )
-from ...experts.grouped import GroupedMLP
 from ...experts.run import check_input as check_experts_input
 from ...experts.run import working_dtype
+from ...experts.stacked import StackedExperts, weights_of
 from ...graph.wiring import Input, Node
 from ...routing.choice import Routing, read_slots
 from ...routing.routed import Routed
@@ -200,18 +200,21 @@ class FakePass(Pass):
             self._note_raised(error, TorchCall(layer, args, kwargs))
             raise
 
-    def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
-        routing = Routing(*args, **kw)
-        up: Any = experts.gate_up_proj if experts.gated else experts.up_proj
-        check_experts_input(x, up)
+    def _run_experts(
+        self, experts: StackedExperts, forward: Any, x: Any, *args: Any, **kw: Any
+    ) -> Any:
+        routing, weights = Routing(*args, **kw), weights_of(experts)
+        first = weights.first()
+        check_experts_input(x, first)
         dtype = working_dtype(x)
         slots = read_slots(routing, tuple(x.shape[:-1]), len(experts))
-        flops = slots.index.numel() * flops_per_slot(experts)
-        self.cost.add(Cost(flops if routing.keep is None else 0, flops))
-        if up.requires_grad or x.requires_grad:  # it keeps the input and the pre-activations
+        flops = slots.index.numel() * flops_per_slot(weights)
+        runs_all = routing.keep is None and not experts.zero_experts
+        self.cost.add(Cost(flops if runs_all else 0, flops))
+        if first.requires_grad or x.requires_grad:  # it keeps the input and the pre-activations
             self._save(x)
-            self.cost.memory += slots.index.numel() * up.shape[1] * dtype.itemsize
-        return (x + up[0, 0]).to(dtype)
+            self.cost.memory += slots.index.numel() * weights.saved_width() * dtype.itemsize
+        return (x[..., :1] + first[0, 0, 0] + weights.down[0, :, 0]).to(dtype)
 
     def _save(self, tensor: Tensor) -> None:
         if is_fake(tensor) and tensor.layout == torch.strided:

@@ -12,7 +12,8 @@ from torch import nn
 from ..._interrupts import deliver_interrupt
 from ..._paths import below
 from ..._torch import TorchDispatchMode, children_of, flop_formulas
-from ...experts.grouped import GroupedMLP
+from ...experts.plain import Weights
+from ...experts.stacked import StackedExperts
 from ...graph.wiring import Node, Port
 from ...routing import keywords
 from ..base import FlowBase
@@ -78,7 +79,7 @@ class Pass:
 
     def _instrument(self, place: Place) -> None:
         module = place.copy
-        if isinstance(module, GroupedMLP):
+        if isinstance(module, StackedExperts):
             wrap(module, "forward", functools.partial(self._run_experts, module))
         if place.path is not None and place.path in self._measured:
             if isinstance(module, nn.Sequential) and keywords.layers_of(module):
@@ -88,7 +89,9 @@ class Pass:
     def _observer(self, path: str | None, second_calls: dict[str, nn.Module]) -> Observer:
         return PortNoter(self.ports, path, second_calls)
 
-    def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
+    def _run_experts(
+        self, experts: StackedExperts, forward: Any, x: Any, *args: Any, **kw: Any
+    ) -> Any:
         """Torch does not know the FLOPs of their fast paths, so each pass counts them itself."""
         raise NotImplementedError
 
@@ -145,8 +148,8 @@ class FlopCounter(TorchDispatchMode):
         return output
 
 
-def flops_per_slot(experts: GroupedMLP) -> int:
-    return 2 * experts.dim * experts.hidden * (3 if experts.gated else 2)
+def flops_per_slot(weights: Weights) -> int:
+    return sum(2 * x.shape[1] * x.shape[2] for x in (weights.up, weights.down) if x is not None)
 
 
 def wrap(module: nn.Module, method: str, around: Callable[..., Any]) -> None:

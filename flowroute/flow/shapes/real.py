@@ -24,7 +24,7 @@ from ..._torch import (
     tensors_written_by,
 )
 from ...errors import FlowError
-from ...experts.grouped import GroupedMLP
+from ...experts.stacked import StackedExperts, weights_of
 from ...routing.choice import Routing
 from ...routing.recording.record import record
 from ...routing.streams import tensors_in
@@ -231,13 +231,18 @@ class MeasuringPass(Pass):
             torch.accelerator.synchronize(device)
         return time.perf_counter()
 
-    def _run_experts(self, experts: GroupedMLP, forward: Any, x: Any, *args: Any, **kw: Any) -> Any:
+    def _run_experts(
+        self, experts: StackedExperts, forward: Any, x: Any, *args: Any, **kw: Any
+    ) -> Any:
         routing = Routing(*args, **kw)
         with self.separate_cost():
             output = forward(x, *args, **kw)
         if self._is_counting:  # a read from the device, which a timed call must not make
-            slots = routing.index.numel() if routing.keep is None else int(routing.keep.sum())
-            self.cost.add(Cost(slots * flops_per_slot(experts), slots * flops_per_slot(experts)))
+            runs = routing.index.flatten() < experts.n_experts  # and is no zero expert
+            runs = runs if routing.keep is None else runs & routing.keep.flatten()
+            with self.separate_cost():  # a parametrization would be counted again
+                flops = int(runs.sum()) * flops_per_slot(weights_of(experts))
+            self.cost.add(Cost(flops, flops))
         return output
 
 
