@@ -26,6 +26,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.experts_grid
 	$(BIN)/python -m benchmarks.compiled
+	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.patterns

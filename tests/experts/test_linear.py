@@ -196,7 +196,7 @@ def test_a_switch_over_them_is_recorded_replayed_and_summarised(kind):
     assert ours.observed_flops == counter.get_total_flops() == theirs.observed_flops
     assert (ours.flops, ours.cheapest_flops) == (theirs.flops, theirs.cheapest_flops)
     assert ours.active_parameters == theirs.active_parameters
-    assert shapes(flow_of(switch), x)["s"].shape == out.shape
+    assert shapes(flow_of(switch), x)["s"].shape == (None, *out.shape[1:])
 
 
 @pytest.mark.parametrize(
@@ -241,8 +241,8 @@ def test_rewrites_keep_the_layout_of_stored_models():
         return self.b(self.a(x)) if x.sum() > 0 else self.b(self.a(x))  # it can't be traced
 
     model = nn.Sequential(model_of(without_activation, a=nn.Linear(4, 8), b=nn.Linear(8, 4)))
-    with pytest.raises(FlowError, match="MLP"):
-        upcycle(model, 2)
+    with pytest.warns(UserWarning, match="was not upcycled"):
+        assert upcycle(model, 2) == 0
 
 
 def test_a_zero_expert_returns_the_token_and_trains_the_router():
