@@ -8,12 +8,14 @@ Padding names the slot and the row after the last. Callers keep zeros there, and
 there, so that nothing passes from one row to another, not even a NaN.
 """
 
+import itertools
 from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .._torch import counts_flops
 from ..routing import dispatch
@@ -23,6 +25,7 @@ from .plain import Weights
 from .runs import Run
 
 _BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
+_FEWEST = 2  # rows for each expert, below which products by column are slower
 _WORK_PER_ELEMENT = 64  # the multiply-adds that take as long as moving and activating one element
 
 
@@ -34,6 +37,8 @@ class Block(NamedTuple):
     # With few rows for a lone expert's size, packing its weights is much of a product's cost. BLAS
     # does that faster when the result is stored by column, which makes them the left operand.
     by_column: bool
+    # In place of runs, for torch's own loop over all experts: where the rows of each one end.
+    ends: Tensor | None = None
 
     def of(self, padded: Tensor) -> Tensor:
         """Its part of a tensor [padded, ...]."""
@@ -47,23 +52,32 @@ class Layout(NamedTuple):
     slots: Tensor  # [padded]: the slot at each place
     rows: Tensor  # [padded]: the row of that slot
     places: Tensor | None  # [slots]: the place of each slot, unless some were dropped
+    positions: Tensor  # [slots]: where a stable sort by expert puts each slot
     has_padding: bool
 
+    @property
+    def is_grouped_mm(self) -> bool:
+        """Whether it is one block for torch's own loop, in which each place is that position."""
+        return bool(self.blocks) and self.blocks[0].ends is not None
 
-def lay_out(counts: Counts, k: int, weights: Weights, positions: Tensor | None = None) -> Layout:
-    """`positions` [slots] is where a stable sort by expert puts each slot, if that is known."""
+    def sorted_positions(self) -> Tensor:
+        """[padded]: the position of the slot at each place. For padding, the one after the last."""
+        spare = functional.pad(self.positions, (0, 1), value=self.positions.shape[0])
+        return spare.index_select(0, self.slots)
+
+
+def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = None) -> Layout:
+    """`order` is the slots in a stable sort by expert, if that is known."""
     sizes, n_slots = counts.per_branch, counts.bins.shape[0]
     numbers = torch.arange(n_slots, device="cpu")
-    if positions is None:
-        positions = numbers.scatter(0, dispatch.sorted_slots(counts), numbers)
-    _, dim, hidden = weights.down.shape
-    width = weights.up.shape[1]
-    most_rows = _BLOCK_ELEMENTS // (width + dim)
-    if not counts_flops():
-        row_work = (width + hidden) * dim + _WORK_PER_ELEMENT * (width + dim)
-        planned = runs.batched(sizes, row_work, most_rows, torch.get_num_threads())
-    else:
-        planned = runs.one_by_one(sizes)
+    order = dispatch.sorted_slots(counts) if order is None else order
+    positions = numbers.scatter(0, order, numbers)
+    planned, most_rows = _plan(counts, weights)
+    if planned is None:
+        ends = torch.frombuffer(array("i", itertools.accumulate(sizes)), dtype=torch.int32)
+        block = Block([], [n_slots], slice(0, n_slots), len(sizes), by_column=False, ends=ends)
+        rows = _rows_of(order, k)
+        return Layout(counts, k, [block], order, rows, positions, positions, has_padding=False)
 
     # By bin, how far its slots move from their sorted positions. Dropped ones go past the end.
     shifts, n_padded, n_kept = [0] * len(sizes), 0, 0
@@ -83,12 +97,42 @@ def lay_out(counts: Counts, k: int, weights: Weights, positions: Tensor | None =
     return Layout(
         counts,
         k,
-        list(_blocks(planned, most_rows, hidden)),
+        list(_blocks(planned, most_rows, weights.down.shape[2])),
         slots,
-        slots if k == 1 else slots.div(k, rounding_mode="trunc"),
+        _rows_of(slots, k),
         places if n_kept == n_slots else None,
+        positions,
         n_padded > n_kept,
     )
+
+
+def _plan(counts: Counts, weights: Weights) -> tuple[list[Run] | None, int]:
+    """The runs, or None for torch's `grouped_mm`; and the most rows in a block."""
+    _, dim, hidden = weights.down.shape
+    width = weights.up.shape[1]
+    most_rows = _BLOCK_ELEMENTS // (width + dim)
+    if counts_flops():  # it would count the padding, and not `grouped_mm`
+        return runs.one_by_one(counts.per_branch), most_rows
+    row_work = (width + hidden) * dim + _WORK_PER_ELEMENT * (width + dim)
+    choose = runs.if_faster if _suits_grouped_mm(counts, weights) else runs.batched
+    return choose(counts.per_branch, row_work, most_rows, torch.get_num_threads()), most_rows
+
+
+def _suits_grouped_mm(counts: Counts, weights: Weights) -> bool:
+    """It has no biases, and wants each row to begin on a multiple of 16 bytes."""
+    for stack in weights:
+        if stack is not None and not (
+            stack.ndim == 3
+            and stack.dtype == torch.float32
+            and stack.is_contiguous()
+            and stack.shape[1] % 4 == stack.shape[2] % 4 == 0
+        ):
+            return False
+    return counts.dropped is None and counts.bins.shape[0] > 1
+
+
+def _rows_of(slots: Tensor, k: int) -> Tensor:
+    return slots if k == 1 else slots.div(k, rounding_mode="trunc")
 
 
 def _blocks(planned: list[Run], most_rows: int, hidden: int) -> Iterator[Block]:
@@ -97,7 +141,8 @@ def _blocks(planned: list[Run], most_rows: int, hidden: int) -> Iterator[Block]:
     for end, run in enumerate(planned, 1):
         stop, n_experts = stop + sizes[end - 1], n_experts + len(run.experts)
         if end == len(planned) or stop + sizes[end] - start > most_rows:
-            few_rows = end - first == n_experts < stop - start <= n_experts * hidden // 3
+            few_rows = _FEWEST * n_experts <= stop - start <= n_experts * hidden // 3
+            few_rows &= end - first == n_experts
             yield Block(
                 planned[first:end], sizes[first:end], slice(start, stop), n_experts, few_rows
             )
@@ -106,6 +151,8 @@ def _blocks(planned: list[Run], most_rows: int, hidden: int) -> Iterator[Block]:
 
 def project(values: Tensor, stack: Tensor, block: Block) -> Tensor:
     """Each expert's part of [rows, a], times its [a, b] of the stack."""
+    if block.ends is not None:
+        return functional.grouped_mm(values.contiguous(), stack, offs=block.ends)
     rows, width = values.shape[0], stack.shape[2]
     if rows < 16 * block.n_experts:
         values = values.contiguous()  # BLAS's kernels for a handful of rows need them whole
@@ -121,13 +168,19 @@ def project(values: Tensor, stack: Tensor, block: Block) -> Tensor:
     return out
 
 
-def outer(left: Tensor, right: Tensor, block: Block, stack: Tensor) -> None:
-    """Write each expert's left.T @ right straight into its place in the stack."""
+def outer(left: Tensor, right: Tensor, block: Block, stack: Tensor | None) -> Tensor:
+    """The stack, with each expert's left.T @ right written straight into its place.
+
+    `grouped_mm` takes no stack. It makes a whole one, with zeros for the idle experts.
+    """
+    if stack is None:
+        return functional.grouped_mm(left.contiguous().mT, right.contiguous(), offs=block.ends)
     for into, a, b in _by_run(block, stack, left, right):
         if stack.dtype == a.dtype:
             (torch.mm if a.ndim == 2 else torch.bmm)(a.mT, b, out=into)
         else:
             into.copy_(a.mT @ b)
+    return stack
 
 
 def add_bias(values: Tensor, stack: Tensor, block: Block) -> None:

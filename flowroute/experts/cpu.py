@@ -7,7 +7,7 @@ the input and the pre-activations. Every sum has a fixed order, so results repea
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,12 +46,23 @@ def forward_saving(
 ) -> tuple[Tensor, Tensor]:
     """The output for `weight` [slots], and the pre-activations [slots, width].
 
-    Those have no padding and are in the slots' order, so their shape is the same for any routing.
+    Those are sorted by expert and have no padding, so any layout can read them, and their shape is
+    the same for any routing.
     """
+    if layout.is_grouped_mm:
+        found: list[Tensor] = []
+        return _forward(
+            x, weight, weights, layout, activation, lambda _, pre: found.append(pre)
+        ), found[0]
     # Nothing reads the rows of dropped slots, but an operator's result repeats.
     make = x.new_zeros if layout.places is None else x.new_empty
-    by_slot = make((weight.shape[0] + 1, weights.up.shape[1]))
-    return _forward(x, weight, weights, layout, activation, by_slot), _without_spare_row(by_slot)
+    saved = make((weight.shape[0] + 1, weights.up.shape[1]))
+    positions = layout.sorted_positions()
+
+    def save(block: Block, pre: Tensor) -> None:
+        saved.index_copy_(0, block.of(positions), pre)
+
+    return _forward(x, weight, weights, layout, activation, save), _without_spare_row(saved)
 
 
 def _forward(
@@ -60,7 +71,7 @@ def _forward(
     weights: Weights,
     layout: Layout,
     activation: Activation,
-    by_slot: Tensor | None = None,
+    save: Callable[[Block, Tensor], None] | None = None,
 ) -> Tensor:
     source, up, down = _source(x, layout), weights.up.mT, weights.down.mT
     out = _RowSums(layout, x.shape, weight.dtype)
@@ -74,8 +85,8 @@ def _forward(
         pre = blocks.project(rows, up, block)
         if weights.up_bias is not None:
             blocks.add_bias(pre, weights.up_bias, block)
-        if by_slot is not None:
-            by_slot.index_copy_(0, block.of(layout.slots), _to(pre, x.dtype))
+        if save is not None:
+            save(block, _to(pre, x.dtype))
         hidden = activation.function(pre)
         if scales is not None and scale_hidden:
             hidden = hidden * scales[block.span, None]
@@ -119,14 +130,14 @@ class _Experts(torch.autograd.Function):
     def forward(
         ctx: Any, layout: Layout, activation: Activation, x: Tensor, weight: Tensor, *stacks: Any
     ) -> Tensor:
-        out, by_slot = forward_saving(x, weight, Weights(*stacks), layout, activation)
+        out, saved = forward_saving(x, weight, Weights(*stacks), layout, activation)
         ctx.layout, ctx.activation = layout, activation
-        ctx.save_for_backward(layout.counts.bins, by_slot, x, weight, *stacks)
+        ctx.save_for_backward(layout.counts.bins, saved, x, weight, *stacks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        bins, by_slot, x, weight, *stacks = ctx.saved_tensors
+        bins, saved, x, weight, *stacks = ctx.saved_tensors
         layout, weights, needs = ctx.layout, Weights(*stacks), ctx.needs_input_grad[2:]
         require_same_choice(layout.counts.bins, bins)
         if counts_flops():  # it may have been opened after the forward pass
@@ -136,13 +147,13 @@ class _Experts(torch.autograd.Function):
                 plan = dispatch.plan(layout.counts, layout.k)
                 grads = plain_gradients(grad, x, weight, weights, plan, ctx.activation, needs)
             else:
-                grads = backward(grad, by_slot, x, weight, weights, layout, ctx.activation, needs)
+                grads = backward(grad, saved, x, weight, weights, layout, ctx.activation, needs)
         return None, None, *grads
 
 
 def backward(
     grad: Tensor,
-    by_slot: Tensor,
+    saved: Tensor,
     x: Tensor,
     weight: Tensor,
     weights: Weights,
@@ -153,21 +164,22 @@ def backward(
     """The gradients of `forward_saving`. That of `x` is in the type of `weight`."""
     grad_x = _RowSums(layout, x.shape, weight.dtype) if needs[0] else None
     grad_weight = weight.new_zeros(weight.shape[0] + 1) if needs[1] else None
-    grad_stacks = grad_up, grad_down, grad_up_bias, grad_down_bias = [
-        torch.empty_like(w) if w is not None and need else None
+    grad_up, grad_down, grad_up_bias, grad_down_bias = [
+        torch.empty_like(w) if w is not None and need and not layout.is_grouped_mm else None
         for w, need in zip(weights, needs[2:], strict=True)
     ]
     needs_pre = needs[0] or needs[2] or needs[4]
     work = _working_type(x.dtype, _ROWS_TO_WIDEN)
-    grad, x = _source(grad, layout), x if grad_up is None else _source(x, layout)
+    grad, x = _source(grad, layout), _source(x, layout) if needs[2] else x
     scales = _to(_source(weight, layout).index_select(0, layout.slots), work)[:, None]
+    positions = None if layout.is_grouped_mm else layout.sorted_positions()
     for block in layout.blocks:
         rows, scale = block.of(layout.rows), block.of(scales)
-        pre = _saved_for(block, by_slot, layout)
+        pre = saved if positions is None else _saved_at(block.of(positions), saved, layout)
         grad_y = _to(grad.index_select(0, rows), work)
         hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
-        if grad_down is not None:
-            blocks.outer(grad_y, hidden * scale, block, grad_down)
+        if needs[3]:
+            grad_down = blocks.outer(grad_y, hidden * scale, block, grad_down)
         if grad_down_bias is not None:
             blocks.column_sums(grad_y * scale, block, grad_down_bias)
         if grad_weight is None and not needs_pre:
@@ -184,13 +196,15 @@ def backward(
         if not needs_pre:
             continue
         grad_pre = through_activation(grad_hidden.mul_(scale))
-        if grad_up is not None:
-            blocks.outer(grad_pre, _to(x.index_select(0, rows), work), block, grad_up)
+        if needs[2]:
+            grad_up = blocks.outer(grad_pre, _to(x.index_select(0, rows), work), block, grad_up)
         if grad_up_bias is not None:
             blocks.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
             grad_x.add(block, _to(blocks.project(grad_pre, weights.up, by_row), weight.dtype))
-    _zero_where_idle(grad_stacks, layout.counts.per_branch)
+    grad_stacks = [grad_up, grad_down, grad_up_bias, grad_down_bias]
+    if not layout.is_grouped_mm:
+        _zero_where_idle(grad_stacks, layout.counts.per_branch)
     return [
         None if grad_x is None else grad_x.result(),
         None if grad_weight is None else _without_spare_row(grad_weight),
@@ -198,13 +212,13 @@ def backward(
     ]
 
 
-def _saved_for(block: Block, by_slot: Tensor, layout: Layout) -> Tensor:
-    """The block's pre-activations, with zeros for its padding."""
-    slots, last = block.of(layout.slots), by_slot.shape[0] - 1
+def _saved_at(positions: Tensor, saved: Tensor, layout: Layout) -> Tensor:
+    """A block's pre-activations, with zeros for its padding."""
+    last = saved.shape[0] - 1
     if not layout.has_padding:
-        return by_slot.index_select(0, slots)
-    pre = by_slot.index_select(0, slots.clamp_max(last))
-    return pre.index_fill_(0, (slots > last).nonzero().view(-1), 0)
+        return saved.index_select(0, positions)
+    pre = saved.index_select(0, positions.clamp_max(last))
+    return pre.index_fill_(0, (positions > last).nonzero().view(-1), 0)
 
 
 def _working_type(dtype: torch.dtype, rows: int) -> torch.dtype:

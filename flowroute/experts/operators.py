@@ -103,7 +103,7 @@ def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
     ends = slots.new_tensor([*itertools.accumulate(counts.per_branch)], dtype=torch.int32)
     order = Order(slots, dispatch.inverse_permutation(slots), ends)
     weights = call.weights()
-    layout = lay_out(counts, call.k, weights, order.positions)
+    layout = lay_out(counts, call.k, weights, order.slots)
     activation = activations.build(call.activation, call.gated)
     with without_autocast("cpu"):
         out, pre = cpu.forward_saving(call.x, call.weight, weights, layout, activation)
@@ -143,7 +143,7 @@ def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> li
             tensors = (grad, x, weight, weights, *order, pre)
             grads = _kernels(x, weights).backward(*tensors, k, activation, gated, needs)
         else:
-            layout = lay_out(counts_of(order), k, weights, order.positions)
+            layout = lay_out(counts_of(order), k, weights, order.slots)
             built = activations.build(activation, gated)
             grads = cpu.backward(grad, pre, x, weight, weights, layout, built, needs)
             if needs[0]:

@@ -8,7 +8,10 @@ be evenly spaced in the stack. Neighbours are, and so are any two. Costs here ar
 from typing import NamedTuple
 
 _CALL_WORK = 1 << 21  # the multiply-adds that take as long as the calls for one more run
-_READING = 4  # rows: what reading an expert's weights costs, even if it has no rows
+_READING = 12  # rows: what reading an expert's weights costs, even if it has no rows
+_PADDING = 3  # calls: what it costs to have any padding at all
+_IN_TORCHS_LOOP = 0.25  # calls: what one expert costs there
+_SMALL = 32  # an expert is small if a call costs as much as this many rows
 
 
 class Run(NamedTuple):
@@ -20,6 +23,20 @@ class Run(NamedTuple):
 
 def one_by_one(counts: list[int]) -> list[Run]:
     return [Run(range(e, e + 1), count) for e, count in enumerate(counts) if count]
+
+
+def if_faster(counts: list[int], row_work: int, most_rows: int, threads: int) -> list[Run] | None:
+    """`batched`, or None if torch's own loop over the experts, which pads nothing, is quicker."""
+    call, total = _CALL_WORK / row_work, sum(counts)
+    if total > most_rows or (threads > 1 and call < _SMALL):
+        return batched(counts, row_work, most_rows, threads)
+    n_busy = len(counts) - counts.count(0)
+    if threads == 1 or n_busy * _IN_TORCHS_LOOP < _PADDING:
+        return None
+    runs = batched(counts, row_work, most_rows, threads)
+    padded = sum(len(experts) * (rows + _READING) for experts, rows in runs)
+    in_loop = total + n_busy * (_READING + _IN_TORCHS_LOOP * call)
+    return runs if padded + (_PADDING + len(runs) - 1) * call < in_loop else None
 
 
 def batched(counts: list[int], row_work: int, most_rows: int, threads: int) -> list[Run]:

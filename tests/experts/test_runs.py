@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from flowroute import FlowError, GroupedMLP
-from flowroute.experts import blocks, few_slots, runs
+from flowroute.experts import blocks, few_slots, operators, runs
+from flowroute.experts.run import slots_of
+from flowroute.routing import dispatch
 
 from ..helpers import gradients
 from .test_grouped import inputs, slot_by_slot
@@ -111,3 +113,31 @@ def test_inference_on_a_few_slots_equals_a_slot_by_slot_loop(monkeypatch, gated,
         with pytest.raises(FlowError, match=f"index {bad} for row 0.* {fault}"):
             experts(x, torch.full_like(index, bad), weight)
     assert len(taken) == 3
+
+
+@pytest.mark.parametrize("frozen", [(), ("down_proj",), ("gate_up_proj",)])
+@pytest.mark.parametrize(("gated", "used"), [(True, 5), (False, 2)])
+def test_torchs_own_loop_over_a_few_small_experts_gives_the_same(frozen, gated, used):
+    experts = GroupedMLP(8, 4, 5, gated=gated)
+    for name, parameter in experts.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    x, index, weight = inputs(experts, used=used)
+    sources = [x, weight, *(p for p in experts.parameters() if p.requires_grad)]
+    counts = dispatch.count(slots_of(x, index, weight, None, 5), 5)
+    assert blocks.lay_out(counts, 2, experts._weights()).is_grouped_mm
+    actual, expected = experts(x, index, weight), slot_by_slot(experts, x, index, weight)
+    assert_close(actual, expected)
+    assert_close(gradients(actual, sources), gradients(expected, sources))
+
+
+@pytest.mark.parametrize("threads", [(1, 2), (2, 1)])
+def test_an_operators_backward_pass_may_have_other_threads_than_its_forward(monkeypatch, threads):
+    experts = GroupedMLP(8, 4, 40)
+    x, index, weight = inputs(experts, rows=80)
+    sources = [x, weight, *experts.parameters()]
+    slots = slots_of(x, index, weight, None, 40)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[0])
+    actual = operators.run(x, slots, experts._weights(), experts._activation())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[1])
+    expected = slot_by_slot(experts, x, index, weight)
+    assert_close(gradients(actual, sources), gradients(expected, sources))
