@@ -114,8 +114,11 @@ def _plan(counts: Counts, weights: Weights) -> tuple[list[Run] | None, int]:
     if counts_flops():  # it would count the padding, and not `grouped_mm`
         return runs.one_by_one(counts.per_branch), most_rows
     row_work = (width + hidden) * dim + _WORK_PER_ELEMENT * (width + dim)
+    threads = torch.get_num_threads()
+    if weights.down.itemsize == 2:  # their batched product copies experts that are not neighbours
+        return runs.of_neighbours(counts.per_branch, row_work, most_rows), most_rows
     choose = runs.if_faster if _suits_grouped_mm(counts, weights) else runs.batched
-    return choose(counts.per_branch, row_work, most_rows, torch.get_num_threads()), most_rows
+    return choose(counts.per_branch, row_work, most_rows, threads), most_rows
 
 
 def _suits_grouped_mm(counts: Counts, weights: Weights) -> bool:

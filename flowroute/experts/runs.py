@@ -39,6 +39,17 @@ def if_faster(counts: list[int], row_work: int, most_rows: int, threads: int) ->
     return runs if padded + (_PADDING + len(runs) - 1) * call < in_loop else None
 
 
+def of_neighbours(counts: list[int], row_work: int, most_rows: int) -> list[Run]:
+    """`batched` without the pairs, and only for small experts."""
+    if _CALL_WORK / row_work < _SMALL:
+        return one_by_one(counts)
+    runs = []
+    for run in batched(counts, row_work, most_rows, threads=2):
+        apart = [Run(range(e, e + 1), counts[e]) for e in run.experts]
+        runs += [run] if run.experts.step == 1 else apart
+    return runs
+
+
 def batched(counts: list[int], row_work: int, most_rows: int, threads: int) -> list[Run]:
     """Runs of neighbours around the busiest experts, and pairs among those that are left.
 
@@ -89,7 +100,7 @@ def _most_rows_of_a_neighbour(counts: list[int], call: float, threads: int) -> i
 
 def _cost_of_sharing(rows: int, threads: int) -> int:
     """What the threads lose when they split one expert's product among them."""
-    return min(rows // 4 + 2, 16) if threads > 1 else 0
+    return min(rows // 8 + 1, 8) if threads > 1 else 0
 
 
 def _neighbours(counts: list[int], experts: range, most_rows: int) -> list[Run]:

@@ -25,6 +25,13 @@ COUNTS = st.lists(st.one_of(st.just(0), st.integers(0, 9), st.integers(0, 900)),
 )
 def test_each_busy_expert_is_in_one_run_that_holds_its_rows(counts, row_work, most_rows, threads):
     planned = runs.batched(counts, row_work, most_rows, threads)
+    neighbours = runs.of_neighbours(counts, row_work, most_rows)
+    assert all(run.experts.step == 1 for run in neighbours)
+    assert_holds_all(neighbours, counts, most_rows)
+    assert_holds_all(planned, counts, most_rows)
+
+
+def assert_holds_all(planned, counts, most_rows):
     members = [expert for run in planned for expert in run.experts]
     assert len(members) == len(set(members))
     assert {e for e, count in enumerate(counts) if count} <= set(members)
