@@ -502,6 +502,21 @@ def define_operator(
     torch.library.register_fake(name, fake)
 
 
+def bag_dots(
+    rows: torch.Tensor,
+    table: torch.Tensor,
+    index: torch.Tensor,
+    starts: torch.Tensor,
+    bags: torch.Tensor,
+) -> torch.Tensor:
+    """`rows[bags[i]] . table[index[i]]` for each i, with no copy of either.
+
+    `bags` rises, and `starts` says where each of its values begins, as for an `embedding_bag`.
+    """
+    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
+    return dots(rows, table, index, starts, bags, 0)  # type: ignore[no-any-return]
+
+
 def cpu_has_matmul_for(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for it. torch emulates the others, slowly."""
     if dtype.itemsize > 2:

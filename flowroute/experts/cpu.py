@@ -16,7 +16,7 @@ from torch import Tensor
 from .._torch import counts_flops, cpu_has_matmul_for, is_batched, is_transformed, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Slots
-from . import blocks, few_slots
+from . import blocks, few_slots, narrow
 from .activations import Activation
 from .blocks import Block, Layout, lay_out
 from .plain import Weights, plain_gradients
@@ -38,6 +38,8 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
     tensors = (x, weight, *weights)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return _Experts.apply(layout, activation, *tensors)  # type: ignore[no-any-return]
+    if narrow.applies(weights, layout):
+        return narrow.forward(x, weight, weights, layout, activation)[0]
     return _forward(x, weight, weights, layout, activation)
 
 
@@ -49,6 +51,8 @@ def forward_saving(
     Those are sorted by expert and have no padding, so any layout can read them, and their shape is
     the same for any routing.
     """
+    if narrow.applies(weights, layout):
+        return narrow.forward(x, weight, weights, layout, activation)
     if weights.up is None:
         return _forward(x, weight, weights, layout, activation), x.new_empty((weight.shape[0], 0))
     if layout.is_grouped_mm:
@@ -165,6 +169,8 @@ def backward(
     needs: Sequence[bool],
 ) -> list[Any]:
     """The gradients of `forward_saving`. That of `x` is in the type of `weight`."""
+    if narrow.applies(weights, layout):
+        return narrow.backward(grad, saved, x, weight, weights, layout, activation, needs)
     grad_x = _RowSums(layout, x.shape, weight.dtype) if needs[0] else None
     grad_weight = weight.new_zeros(weight.shape[0] + 1) if needs[1] else None
     grad_up, grad_down, grad_up_bias, grad_down_bias = [

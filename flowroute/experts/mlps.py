@@ -166,9 +166,13 @@ def _agrees(module: nn.Module, parts: _Parts, activation: Unary) -> bool:
 
     with deferring_interrupts(), torch.no_grad(), without_autocast("cpu"), torch.device("cpu"):
         pre = torch.cat([project(probe, up) for up in parts.ups], dim=-1)
-        expected = project(activation(pre), parts.down)
+        hidden = activation(pre)
+        expected = project(hidden, parts.down)
         by_name = {name: stand_ins[id(p)] for name, p in module.named_parameters()}
         actual = torch.func.functional_call(module, by_name, probe)
     if not isinstance(actual, Tensor) or actual.shape != expected.shape:
         return False
-    return bool(((actual - expected).abs() <= 1e-5 * expected.abs().amax(1, True)).all())
+    size = expected.abs().amax(1, True)
+    if expected.shape[1] < probe.shape[1]:  # a few outputs may all cancel to nearly nothing
+        size = size.maximum(hidden.abs().amax(1, True))
+    return bool(((actual - expected).abs() <= 1e-5 * size).all())

@@ -27,7 +27,7 @@ from flowroute import (
     shapes,
     summary,
 )
-from flowroute.experts import blocks, few_slots, grouped_mm, plain, run
+from flowroute.experts import blocks, few_slots, grouped_mm, narrow, plain, run
 from flowroute.patterns import group_branches, prune_experts, upcycle
 from flowroute.routers import TopKRouter
 from flowroute.saving.descriptions import build, describe
@@ -48,8 +48,8 @@ KINDS = {
 PATHS = {
     "default": contextlib.nullcontext,
     "small blocks": lambda: mock.patch.object(blocks, "_BLOCK_ELEMENTS", 100),
-    "plain": lambda: mock.patch.object(run, "_pick_path", lambda *_: plain.run),
-    "grouped_mm": lambda: mock.patch.object(grouped_mm, "has_kernel", lambda *_: True),
+    "plain": lambda: mock.patch.object(run, "_pick_path", return_value=plain.run),
+    "grouped_mm": lambda: mock.patch.object(grouped_mm, "has_kernel", return_value=True),
 }
 
 
@@ -100,6 +100,43 @@ def test_values_and_gradients_equal_those_of_a_list_of_modules(device, kind, pat
             tensor.requires_grad_(pick([True, True, False]))
         with PATHS[path]():
             assert_like_a_list_of_modules(experts, (x, index, pick([weight, weight, None]), keep))
+
+
+@pytest.fixture
+def narrow_calls(monkeypatch):
+    """Tiny experts take the path for narrow ones."""
+    for name in ("_LEAST_WIDTH", "_LEAST_SLOTS", "_LEAST_SLOTS_PER_EXPERT"):
+        monkeypatch.setattr(narrow, name, 1)
+    monkeypatch.setattr(narrow, "_MOST_UNITS", 16)
+    with mock.patch.object(narrow, "forward", wraps=narrow.forward) as spy:
+        yield spy
+
+
+def test_narrow_experts_equal_a_list_of_modules(narrow_calls):
+    for seed in range(40):
+        pick = random.Random(seed).choice
+        kind = {"activation": pick(["identity", "relu", "silu"]), "gated": pick([True, False])}
+        experts = GroupedMLP(7, pick([1, 3, 8]), pick([2, 9]), out_dim=pick([1, 12]), **kind)
+        x, index, weight, keep = inputs(experts, pick([30, 41]), pick([1, 3]), pick([None, 0.6]))
+        index[index == 1] = 0
+        experts.down_proj.data[1] = torch.nan  # it is idle
+        for tensor in (x, weight, *experts.parameters()):
+            tensor.requires_grad_(pick([True, True, False]))
+        assert_like_a_list_of_modules(experts, (x, index, pick([weight, weight, None]), keep))
+    assert narrow_calls.call_count == 40
+
+
+def test_narrow_experts_are_compiled_and_counted(narrow_calls):
+    torch.compiler.reset()
+    experts = KINDS["low rank"]()
+    compiled = torch.compile(experts, backend="aot_eager", fullgraph=True)
+    arguments = inputs(experts, keep_share=0.7)
+    assert_like_a_list_of_modules(experts, arguments, compiled)
+    out, again = experts(*arguments), experts(*arguments)
+    with FlopCounterMode(display=False) as counter:  # its backward pass goes block by block
+        counted = gradients(out, arguments[:1])
+    assert_close(counted, gradients(again, arguments[:1]))
+    assert (narrow_calls.call_count, counter.get_total_flops() > 0) == (3, True)
 
 
 @pytest.mark.parametrize("kind", list(KINDS)[:4])
@@ -238,7 +275,7 @@ def test_rewrites_keep_the_layout_of_stored_models():
     assert group_branches(Switch(switch.router, switch.branches.to_modules())) == 0
 
     def without_activation(self, x):
-        return self.b(self.a(x)) if x.sum() > 0 else self.b(self.a(x))  # it can't be traced
+        return self.b(self.a(x)) if x.numel() else x  # it can't be traced
 
     model = nn.Sequential(model_of(without_activation, a=nn.Linear(4, 8), b=nn.Linear(8, 4)))
     with pytest.warns(UserWarning, match="was not upcycled"):
