@@ -76,8 +76,8 @@ def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = Non
     if planned is None:
         ends = torch.frombuffer(array("i", itertools.accumulate(sizes)), dtype=torch.int32)
         block = Block([], [n_slots], slice(0, n_slots), len(sizes), by_column=False, ends=ends)
-        rows = _rows_of(order, k)
-        return Layout(counts, k, [block], order, rows, positions, positions, has_padding=False)
+        own_rows = _rows_of(order, k)
+        return Layout(counts, k, [block], order, own_rows, positions, positions, has_padding=False)
 
     # By bin, how far its slots move from their sorted positions. Dropped ones go past the end.
     shifts, n_padded, n_kept = [0] * len(sizes), 0, 0
