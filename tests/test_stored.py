@@ -20,6 +20,7 @@ from flowroute import (
     Flow,
     FlowBuilder,
     FlowError,
+    GroupedLinear,
     GroupedMLP,
     MixtureOfDepths,
     MoE,
@@ -159,8 +160,17 @@ def contained():
     return builder.through(MixtureOfDepths(3, nn.Linear(3, 3), 0.5)).build().eval()
 
 
+def stacks():
+    builder = FlowBuilder(MoE(3, 2, 2, zero_experts=2))
+    builder.switch(TopKRouter(3, 3, 2), GroupedLinear(3, 5, 3, bias=True), row_dims=-1)
+    adapters = GroupedMLP(5, 2, 3, out_dim=4, activation="identity", gated=False)
+    return builder.switch(TopKRouter(5, 3), adapters, row_dims=-1).build().eval()
+
+
 FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2, "contained": 2, "converted": 3}
+FIRST_FORMAT |= {"stacks": 3}
 MODELS = {
+    "stacks": (stacks, lambda: (torch.randn(2, 4, 3),)),
     "converted": (converted, lambda: (torch.randn(2, 4, 16),)),
     "contained": (contained, lambda: (torch.randn(2, 4, 3),)),
     "adapted": (adapted, lambda: (torch.randn(2, 4, 3),)),

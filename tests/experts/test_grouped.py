@@ -20,6 +20,7 @@ from flowroute.routers import FixedRouter, InputRouter
 from ..helpers import Operators, gradients, routed
 
 ACTIVATIONS = {
+    "identity": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
