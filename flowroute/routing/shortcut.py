@@ -77,7 +77,7 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
     # Combine
     if len(busy) == 1:
         return output
-    positions = order.sort().indices
+    positions = dispatch.inverse_permutation(order)
     if are_tensors and not is_any_autocast_on():
         try:
             return torch.cat(outputs).index_select(0, positions)

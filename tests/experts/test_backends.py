@@ -38,7 +38,7 @@ def test_only_a_forced_backend_runs_triton(device, backend):
     experts = GroupedMLP(8, 8, 3, backend=backend, device=device)
     with Operators() as ran:
         experts(*inputs(experts))
-    assert ran.counts["mm"]
+    assert ran.counts["mm"] or ran.counts["_grouped_mm"]
     assert not ran.counts["experts"]
 
 

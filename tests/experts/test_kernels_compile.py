@@ -99,9 +99,10 @@ def test_on_hopper_a_product_starts_before_the_last_has_finished(compiled, tmp_p
 
 def test_a_width_whose_loads_are_not_pipelined_gets_fewer_stages(compiled):
     def stages(sizes):
-        return [k.metadata.num_stages for k in products(compiled(90, torch.bfloat16, sizes))]
+        kernels = compiled(90, torch.bfloat16, sizes)
+        return [kernel.metadata.num_stages for kernel in kernels if kernel.name == "outer"]
 
-    assert stages(LARGE)[-2:] == [7, 7]
+    assert stages(LARGE) == [7, 7]
     assert 6 in stages((32768, 1000, 768, 8, 2))  # with 7, it would take 240 KiB
 
 
