@@ -21,6 +21,7 @@ from .routing.switch import Switch
 
 if TYPE_CHECKING:
     from . import patterns
+    from .calibration.calibrate import calibrate
     from .flow.shapes.inference import shapes
     from .flow.tracing.convert import from_module
     from .inspection.drawing import draw
@@ -39,6 +40,7 @@ __all__ = [
     "Routing",
     "SoftMoE",
     "Switch",
+    "calibrate",
     "capture",
     "draw",
     "from_module",
@@ -56,6 +58,7 @@ __all__ = [
 
 # What a model does not need in order to run is imported when it is first used.
 _FUNCTIONS = {
+    "calibrate": ".calibration.calibrate",
     "draw": ".inspection.drawing",
     "from_module": ".flow.tracing.convert",
     "plot_load": ".inspection.plots",

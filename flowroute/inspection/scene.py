@@ -199,20 +199,25 @@ class Scene:
 
     def _cascade(self, part: Part, cluster: Cluster, level: int) -> _Ends:
         stages, heads = (
-            [self._place(x, cluster, level) for x in part.parts if x.name.startswith(prefix)]
+            {
+                int(x.name.split(".")[1]): self._place(x, cluster, level)
+                for x in part.parts
+                if x.name.startswith(prefix)
+            }
             for prefix in ("stages.", "heads.")
         )
         joint, shares = self._box(cluster, "joint").id, self._shares(part)
-        for number, (stage, head) in enumerate(zip(stages, heads, strict=True)):
-            leaving, staying = (
-                (shares[number], sum(shares[number + 1 :])) if shares else (None, None)
-            )
-            self.arrows.append(Arrow(stage.exit, head.entry, []))
-            self.arrows.append(Arrow(head.exit, joint, _lines("exit", _percent(leaving)), leaving))
-            for later in stages[number + 1 : number + 2]:
-                self.arrows.append(
-                    Arrow(stage.exit, later.entry, _lines(_percent(staying)), staying)
-                )
+        passed = 0  # exits
+        for number, stage in stages.items():
+            if (head := heads.get(number)) is not None:
+                leaving, passed = shares[passed] if shares else None, passed + 1
+                self.arrows.append(Arrow(stage.exit, head.entry, []))
+                label = _lines("exit", _percent(leaving))
+                self.arrows.append(Arrow(head.exit, joint, label, leaving))
+            if (later := stages.get(number + 1)) is not None:
+                staying = sum(shares[passed:]) if shares else None
+                label = _lines(_percent(staying))
+                self.arrows.append(Arrow(stage.exit, later.entry, label, staying))
         return _Ends(stages[0].entry, joint)
 
     def _container(self, part: Part, cluster: Cluster, level: int) -> _Ends:

@@ -1,7 +1,7 @@
 """Conditions for the `until` of a loop or a cascade."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,52 +12,73 @@ from ..errors import FlowError, require_number, shape_or_kind
 from ..routing.choice import Routing, real_rows
 from ..routing.early_exit import SoftHalting
 from ..routing.router_traits import Losses
+from ..routing.thresholds import HasThreshold, is_per_exit, thresholds_of
 from .scoring import without_padding
 from .unapplied import WatchedScorer
 
 
-class ThresholdHalting(nn.Module):
+class ThresholdHalting(HasThreshold):
     """A row is done once its score is at least `threshold`, which you may assign at any time.
 
     `scorer` maps the stream to one score per row. Without a scorer, the stream must be logits
     [rows, classes], and a row's score is its largest softmax probability.
 
+    For a `Cascade`, `threshold` may be a list with a number for each exit but the last. The list
+    becomes a float32 buffer, which is in the `state_dict`. `math.inf` closes an exit.
+
     >>> ThresholdHalting(0.9)(torch.tensor([[0.0, 5.0], [0.0, 1.0]]))
     tensor([ True, False])
     """
 
-    def __init__(self, threshold: float, scorer: Callable[..., Tensor] | None = None) -> None:
+    def __init__(
+        self, threshold: float | Sequence[float], scorer: Callable[..., Tensor] | None = None
+    ) -> None:
         super().__init__()
-        if (
+        if scorer is not None:
+            require_callable(scorer, "The scorer")
+        if is_per_exit(threshold):
+            self.threshold = threshold.clone() if isinstance(threshold, Tensor) else threshold
+            numbers = [x for x in self.threshold.tolist() if x != math.inf]
+        elif (
             not hasattr(threshold, "__float__")
             or isinstance(threshold, Tensor)
             or math.isnan(threshold)
         ):
             raise FlowError(f"threshold is {threshold!r}. Pass a number.")
-        if scorer is None:
-            require_number(threshold, "A threshold for a probability", at_most=1)
         else:
-            require_callable(scorer, "The scorer")
-        self.threshold = float(threshold)
+            self.threshold, numbers = float(threshold), [threshold]
+        for number in numbers if scorer is None else ():
+            require_number(number, "A threshold for a probability", at_most=1)
         self.scorer = scorer
 
     def forward(self, stream: Any) -> Tensor:
-        if self.scorer is not None:
-            scores = self.scorer(stream)
-            if not isinstance(scores, Tensor):
-                found = shape_or_kind(scores)
-                raise FlowError(f"The scorer returned {found}. Return one score per row.")
-            return scores >= self.threshold
-        if not isinstance(stream, Tensor) or stream.ndim < 2 or stream.shape[-1] < 2:
-            raise FlowError(
-                f"ThresholdHalting got {shape_or_kind(stream)}. Give it logits [rows, classes] of "
-                "two or more classes, or a `scorer`."
-            )
-        logits = stream.detach().to(torch.promote_types(stream.dtype, torch.float32))
-        return logits.softmax(-1).amax(-1) >= self.threshold
+        scores = scores_of(stream, self.scorer)
+        if (thresholds := thresholds_of(self)) is not None:
+            return scores[..., None] >= thresholds.to(scores.device)  # [rows, exits - 1]
+        return scores >= self.threshold  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
-        return f"threshold={self.threshold}"
+        thresholds = thresholds_of(self)
+        if thresholds is None or thresholds.is_meta:
+            return f"threshold={self.threshold}"
+        return f"threshold=[{', '.join(f'{x:.6g}' for x in thresholds.tolist())}]"
+
+
+def scores_of(stream: Any, scorer: Callable[..., Tensor] | None) -> Tensor:
+    """What a `ThresholdHalting` compares with its threshold."""
+    if scorer is not None:
+        scores = scorer(stream)
+        if not isinstance(scores, Tensor):
+            found = shape_or_kind(scores)
+            raise FlowError(f"The scorer returned {found}. Return one score per row.")
+        return scores
+    if not isinstance(stream, Tensor) or stream.ndim < 2 or stream.shape[-1] < 2:
+        raise FlowError(
+            f"ThresholdHalting got {shape_or_kind(stream)}. Give it logits [rows, classes] of "
+            "two or more classes, or a `scorer`."
+        )
+    logits = stream.detach().to(torch.promote_types(stream.dtype, torch.float32))
+    return logits.softmax(-1).amax(-1)
 
 
 class LearnedHalting(WatchedScorer, SoftHalting):

@@ -15,6 +15,7 @@ from .early_exit import SoftHalting, Stepwise, asks_condition, call_idly
 from .recording import replay
 from .routed import Idle, Keywords, call_part
 from .streams import cloned
+from .thresholds import require_thresholds_for
 
 
 class Cascade(Stepwise):
@@ -24,9 +25,11 @@ class Cascade(Stepwise):
         stages: Modules or functions. The first gets the stream, and each later one gets the output
             of the stage before it.
         heads: One module or function for each stage, which gets that stage's output. All heads
-            return the same shape. Every row that reaches the last head leaves there.
+            return the same shape. Every row that reaches the last head leaves there. Any stage but
+            the last may have `None`, and then has no exit. The exits are numbered from 0.
         until: A condition that is called on a head's output. It returns one bool, or one per row,
-            and the rows for which it is true leave with that output.
+            and the rows for which it is true leave with that output. A `ThresholdHalting` may have
+            a threshold for each exit.
         all_exits: For training: run every stage on every row, and return a list of all heads'
             outputs. A call may override this with its own `all_exits=`.
         row_dims, per_row, whole, idle: As for a `Switch`.
@@ -60,11 +63,14 @@ class Cascade(Stepwise):
         if len(self.stages) != len(self.heads) or not self.stages:
             raise FlowError(
                 f"The cascade has {count_of(len(self.stages), 'stage')} and "
-                f"{count_of(len(self.heads), 'head')}. Pass stages, and a head for each."
+                f"{count_of(len(self.heads), 'head')}. Pass stages, and a head or None for each."
             )
+        if self.heads[-1] is None:
+            raise FlowError("The last stage has no head. Give it one, for the rows that remain.")
         if isinstance(active_module(until), SoftHalting):
             raise FlowError("Learned halting is for a Loop. Use ThresholdHalting, or a function.")
         self.until = as_module(until, "`until`")
+        require_thresholds_for(self.until, len(exit_stages(self)))
         self.all_exits = all_exits
         self.check_nesting()
 
@@ -77,28 +83,30 @@ class Cascade(Stepwise):
     @whole_or_eager
     def run_parts(self, stream: Any, keywords: Keywords, all_exits: bool = False) -> Any:
         exits, x, per_row = self._begin(stream, keywords.per_row)
+        n_exits = len(exit_stages(self))
         if all_exits:
             outputs = []
-            for number in range(len(self.stages)):
+            for number in range(n_exits):
                 x, out = self._step(number, x, per_row | keywords.whole, exits.count)
                 outputs.append(streams.restore_row_dims(out, exits.row_shape))
             return outputs
 
         refuse_jit_trace("a cascade")
+        require_thresholds_for(self.deciding_part(), n_exits)
         recorded = replay.replayed(self, stream, None)
         runs_on, idle_outputs = self._runs_when_idle(), []
         # Else a later stage that works in place would change them only if no row had left.
         x, per_row = cloned(x), cloned(per_row) if per_row else per_row
-        for number in range(len(self.stages)):
+        for number in range(n_exits):
             x, out = self._step(number, x, per_row | keywords.whole, exits.count)
             idle_outputs += [streams.without_rows(out)] if runs_on else []  # if no row takes it
-            if number == len(self.stages) - 1:
+            if number == n_exits - 1:
                 done: Any = True
             elif recorded is not None:
-                ask = functools.partial(self._ask, out, per_row, keywords, exits.count)
+                ask = functools.partial(self._ask, out, per_row, keywords, exits.count, number)
                 done = exits.replayed(recorded, number, ask)
             else:
-                done = self._ask(out, per_row, keywords, exits.count)
+                done = self._ask(out, per_row, keywords, exits.count, number)
             _, x, per_row = exits.leave(done, number, (out, x, per_row))
             if exits.is_over:
                 break
@@ -108,41 +116,53 @@ class Cascade(Stepwise):
         return self._with_zero_grads(exits.output(), idle_outputs, keywords)
 
     def _step(self, number: int, x: Any, kwargs: dict[str, Any], n_rows: int | None) -> Any:
-        """A stage's output, and its head's. `n_rows` is None once all rows have left."""
+        """Run the stages up to this exit, and its head. `n_rows` is None once all have left."""
         call = call_idly if n_rows is None else functools.partial(call_part, n_rows=n_rows)
-        x = call(self.stages[number], f"stage {number}", x, kwargs)
+        ends = exit_stages(self)
+        last = ends[number]
+        for stage in range(ends[number - 1] + 1 if number else 0, last + 1):
+            x = call(self.stages[stage], f"stage {stage}", x, kwargs)
         # The head and the next stage both read it, and either may work in place.
-        is_last = number == len(self.stages) - 1
-        copy = x if is_last else cloned(x)
-        return x, call(self.heads[number], f"head {number}", copy, kwargs)
+        copy = x if last == ends[-1] else cloned(x)
+        return x, call(self.heads[last], f"head {last}", copy, kwargs)
 
     def _run_idly(
         self, last: int, x: Any, per_row: Any, keywords: Keywords, asks: bool
     ) -> list[Any]:
         """The stages that other ranks may still run, on zero rows."""
         (x, per_row), outputs = streams.without_rows((x, per_row)), []
-        for number in range(last + 1, len(self.stages)):
+        n_exits = len(exit_stages(self))
+        for number in range(last + 1, n_exits):
             x, out = self._step(number, x, per_row | keywords.whole, None)
             outputs.append(out)
-            if asks and number < len(self.stages) - 1:
+            if asks and number < n_exits - 1:
                 self._ask_idly(out, per_row, keywords)
         return outputs
 
     def called_parts(self) -> dict[str, nn.Module]:
-        lists = {"stages": self.stages, "heads": self.heads}
-        return {f"{name}.{n}": x for name, parts in lists.items() for n, x in enumerate(parts)}
+        stages = {f"stages.{n}": stage for n, stage in enumerate(self.stages)}
+        return stages | {f"heads.{n}": self.heads[n] for n in exit_stages(self)}
 
     def deciding_name(self) -> str:
         return "until"
 
     def branch_keys(self) -> range:
-        return range(len(self.stages))
+        return range(len(exit_stages(self)))
 
     def _accepts(self, keyword: str) -> bool:
         return keyword == "all_exits" or super()._accepts(keyword)
 
 
+def exit_stages(cascade: Cascade) -> list[int]:
+    """The number of the stage that each exit follows."""
+    return [number for number, head in enumerate(cascade.heads) if head is not None]
+
+
 def _listed(layers: Iterable[Any], role: str) -> nn.ModuleList:
     if not isinstance(layers, Iterable) or isinstance(layers, (Mapping, nn.ModuleDict, set, str)):
         raise FlowError(f"`{role.lower()}s` is {kind_of(layers)}. Pass a list.")
-    return nn.ModuleList(as_module(layer, f"{role} {i}") for i, layer in enumerate(layers))
+    modules: list[Any] = [
+        None if layer is None and role == "Head" else as_module(layer, f"{role} {i}")
+        for i, layer in enumerate(layers)
+    ]
+    return nn.ModuleList(modules)

@@ -20,6 +20,7 @@ from .ranks import is_distributed
 from .recording import log
 from .routed import Keywords, Routed, call_part
 from .split_merge import difference, join, row_fault, split
+from .thresholds import thresholds_of
 
 
 class SoftHalting:
@@ -50,11 +51,16 @@ class Stepwise(Routed):
         return call_part(self._child(name), f"`{name}`", streams.cloned(stream), kwargs, n_rows)
 
     def _ask(
-        self, stream: Any, per_row: dict[str, Any], keywords: Keywords, n_rows: int
+        self,
+        stream: Any,
+        per_row: dict[str, Any],
+        keywords: Keywords,
+        n_rows: int,
+        exit_number: int | None = None,
     ) -> bool | Tensor:
         value = self._call_condition(stream, per_row, keywords, n_rows)
         try:
-            return read_decision(value, n_rows)
+            return read_decision(at_exit(value, self.deciding_part(), exit_number), n_rows)
         except FlowError as error:
             locate(error, f"`{self.deciding_name()}`")
             raise
@@ -106,6 +112,15 @@ def asks_condition(recorded: int | Routing | None) -> bool:
 def call_idly(part: Any, role: str, stream: Any, kwargs: dict[str, Any]) -> Any:
     why = ", which got no rows: all have left, and the `idle` setting runs it all the same"
     return call_part(part, role, stream, kwargs, 0, why)
+
+
+def at_exit(value: Any, condition: Any, exit_number: int | None) -> Any:
+    """A condition with a threshold for each exit has answered for all. A loop has no exits."""
+    if thresholds_of(condition) is None:
+        return value
+    if exit_number is None:
+        raise FlowError("A list of thresholds is for the exits of a Cascade. Give a Loop a number.")
+    return value[..., exit_number]
 
 
 def read_decision(value: Any, n_rows: int) -> bool | Tensor:

@@ -16,7 +16,7 @@ from ...routers import FixedRouter
 from ...routers.depth import DepthRouter
 from ...routing import keywords, streams
 from ...routing.choice import Routing, read_slots, whole_batch_choice
-from ...routing.early_exit import SoftHalting, read_decision
+from ...routing.early_exit import SoftHalting, at_exit, read_decision
 from ...routing.loop import step_limit
 from ...routing.routed import Keywords, Routed
 from ...routing.split_merge import check_rows, difference
@@ -181,12 +181,13 @@ class _Probe:
         shape, x, kwargs = self._flattened(stream, given)
         asked, outputs, by_row = kwargs | given.unlisted, {}, False
         for number, (stage, head) in enumerate(zip(cascade.stages, cascade.heads, strict=True)):
-            fewest = int(all_exits or number == 0)
+            fewest = int(all_exits or not outputs)
             with run.separate_cost(fewest) as cost:
                 x = self._call(f"stages.{number}", stage, x, kwargs)
-                outputs[number] = self._call(f"heads.{number}", head, x, kwargs)
-                if not all_exits and number < len(cascade.stages) - 1:
-                    by_row |= self._is_by_row(outputs[number], asked, math.prod(shape))
+                if head is not None:
+                    out = outputs[number] = self._call(f"heads.{number}", head, x, kwargs)
+                    if not all_exits and number < len(cascade.stages) - 1:
+                        by_row |= self._is_by_row(out, asked, math.prod(shape), len(outputs) - 1)
             run.cost.add(cost, fewest)
         results = list(outputs.values())
         if not all_exits:
@@ -215,14 +216,16 @@ class _Probe:
             costs.append(cost)
         return outputs, costs
 
-    def _is_by_row(self, x: Any, kwargs: dict[str, Any], n_rows: int) -> bool:
+    def _is_by_row(
+        self, x: Any, kwargs: dict[str, Any], n_rows: int, exit_number: int | None = None
+    ) -> bool:
         """Ask the condition, and say whether it decides for each row."""
         condition = self._module.deciding_part()
         value = self._call(self._module.deciding_name(), condition, x, kwargs)
         self._was_plainly_false = value is False
         if isinstance(condition, SoftHalting) or has_unknown(value):
             return isinstance(condition, SoftHalting)
-        decision = read_decision(value, n_rows)
+        decision = read_decision(at_exit(value, condition, exit_number), n_rows)
         return isinstance(decision, Tensor) and self._run.is_by_row(decision)
 
     def _call(self, name: str, part: Any, stream: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,1 @@
+"""Thresholds for a cascade, at which its early answers agree with its last one on new data."""

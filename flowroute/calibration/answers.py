@@ -1,0 +1,134 @@
+"""Running a model on batches, to collect what each exit of its cascade makes of each row."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._interrupts import deferring_interrupts
+from .._random import OwnGenerator
+from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
+from ..flow.comparing import as_example
+from ..patterns.contributions import evaluating
+from ..routers.halting import scores_of
+from ..routing import streams
+from ..routing.cascade import Cascade
+from ..routing.early_exit import has_one_per_row
+from .candidates import Answers
+
+Agrees = Callable[[Any, Any], Tensor]
+
+
+def same_class(out: Any, last: Any) -> Tensor:
+    if not isinstance(out, Tensor) or out.ndim != 2 or out.shape[1] < 2:
+        raise FlowError(
+            f"A head returned {shape_or_kind(out)}, and not logits [rows, classes]. Pass agrees=, "
+            "a function of a head's output and the last head's that returns one bool per row."
+        )
+    return out.argmax(1) == last.argmax(1)  # type: ignore[no-any-return]
+
+
+def answers_of(
+    outputs: list[Any], scorer: Callable[..., Tensor] | None = None, agrees: Agrees = same_class
+) -> Answers:
+    """`outputs` has each exit's output for the same rows."""
+    n_rows, scores, misses = streams.apparent_rows(outputs[-1])[0], [], []
+    for out in outputs[:-1]:
+        agreeing = agrees(*streams.cloned((out, outputs[-1])))
+        misses.append(~_per_row(agreeing, n_rows, "`agrees`", "bool"))
+        scores.append(_per_row(scores_of(out, scorer), n_rows, "The scorer", "score"))
+    answers = Answers(torch.stack(scores, 1), torch.stack(misses, 1))
+    is_nan = any(x.isnan().any() for x in streams.tensors_in(outputs[-1]))
+    if is_nan or not answers.scores.isfinite().all():
+        raise FlowError("A score or an output is NaN or infinite. Check the batch and the weights.")
+    return answers
+
+
+def _per_row(value: Any, n_rows: int, source: str, noun: str) -> Tensor:
+    if not isinstance(value, Tensor) or not has_one_per_row(value, n_rows):
+        found = f"{shape_or_kind(value)} for {count_of(n_rows, 'row')}"
+    elif noun == "bool" and value.dtype != torch.bool:
+        found = str(value.dtype)
+    else:
+        return value.reshape(n_rows).cpu()
+    raise FlowError(f"{source} returned {found}. Return one {noun} per row.")
+
+
+def require_batches(batches: Any) -> None:
+    if isinstance(batches, (Tensor, Mapping, str)) or not isinstance(batches, Iterable):
+        raise FlowError(f"`batches` is {kind_of(batches)}. Pass a list of batches: [batch].")
+
+
+def collect(
+    model: nn.Module,
+    cascade: Cascade,
+    batches: Iterable[Any],
+    judge: Callable[[list[Any]], Answers],
+    mask: Callable[[Any], Tensor] | None,
+    seed: int,
+) -> Answers:
+    """The answers for one row of each sample, since a sample's rows are not independent."""
+    generator, found = torch.Generator().manual_seed(seed), []
+    with evaluating(model), torch.no_grad(), _all_exits(cascade) as calls:
+        for number, batch in enumerate(batches):
+            args, kwargs = as_example(batch)
+            try:
+                # The generator's mode also runs compiled modules eagerly, so that they are seen.
+                with deferring_interrupts(), OwnGenerator():
+                    model(*args, **kwargs)
+                if len(calls) != 1:
+                    raise FlowError(
+                        f"The model called its cascade {count_of(len(calls), 'time')}. Pass the "
+                        "cascade itself, and batches of its own inputs."
+                    )
+                stream, outputs = calls.pop()
+                shape = streams.rows_of_batch(stream, cascade.row_dims, {})
+                rows = _one_row_each(shape, None if mask is None else mask(batch), generator)
+                found.append(judge(_select(streams.merge_row_dims(outputs, shape), rows)))
+            except Exception as error:
+                detail = ". A batch is one input, a tuple of inputs or a dict of keywords"
+                locate(error, f"batch {number}", f", which is {kind_of(batch)}{detail}")
+                raise
+    if not found:
+        raise FlowError("`batches` is empty, or a generator that is used up. Pass some batches.")
+    return Answers(*map(torch.cat, zip(*found, strict=True)))
+
+
+@contextlib.contextmanager
+def _all_exits(cascade: Cascade) -> Iterator[list[tuple[Any, list[Any]]]]:
+    """Yields each call's stream and outputs. The cascade's caller gets the last exit's output."""
+    calls: list[tuple[Any, list[Any]]] = []
+
+    def run_parts(stream: Any, keywords: Any, all_exits: bool = False) -> Any:
+        outputs = type(cascade).run_parts(cascade, stream, keywords, True)
+        calls.append((stream, streams.cloned(outputs)))  # the caller may work in place
+        return outputs if all_exits else outputs[-1]
+
+    vars(cascade)["run_parts"] = run_parts
+    try:
+        yield calls
+    finally:
+        del vars(cascade)["run_parts"]
+
+
+def _one_row_each(shape: streams.Shape, mask: Any, generator: torch.Generator) -> Tensor:
+    """The number of a random real row, for each sample that has one."""
+    if mask is None:
+        mask = torch.ones(shape, device="cpu")
+    if not isinstance(mask, Tensor) or mask.shape != shape:
+        raise FlowError(
+            f"`mask` returned {shape_or_kind(mask)}, and the cascade got rows of shape {shape}. "
+            "Return a tensor of that shape, which is zero for padding."
+        )
+    real = mask.cpu().bool()[..., None].flatten(1)  # [samples, rows of a sample]
+    samples = real.any(1).nonzero()[:, 0]
+    if not len(samples):
+        return samples
+    drawn = torch.multinomial(real[samples].float(), 1, generator=generator)[:, 0]
+    return samples * real.shape[1] + drawn
+
+
+def _select(outputs: list[Any], rows: Tensor) -> Any:
+    return streams.map_tensors(lambda x: x[rows.to(x.device)], outputs)

@@ -1,0 +1,75 @@
+"""Sets of thresholds, from cautious to bold, and how each of them does on other rows.
+
+The sets must be made without the rows that they are tested on. How well they are made then decides
+only how early rows leave, and has no bearing on whether the agreement holds.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_N_LEVELS = 256
+_LOWEST_LEVEL = 1e-5  # of the chance of a miss, for the last row that an exit lets go
+_FLATTEST = 0.25  # an exit whose scores say nothing must still open by degrees
+
+
+class Answers(NamedTuple):
+    """What each exit but the last makes of each row. Both are [rows, exits - 1], on the CPU."""
+
+    scores: Tensor
+    misses: Tensor  # whether its answer differs from the last exit's
+
+    def of_rows(self, rows: Tensor) -> "Answers":
+        return Answers(self.scores[rows], self.misses[rows])
+
+
+class Trials(NamedTuple):
+    """How each set of thresholds did. The first set closes all exits but the last."""
+
+    thresholds: Tensor  # [sets, exits - 1]
+    misses: Tensor  # [sets]
+    counts: Tensor  # [sets, exits]: the rows that left at each exit
+
+
+def shuffled_rows(n_rows: int, seed: int) -> Tensor:
+    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
+def propose(answers: Answers) -> Tensor:
+    """[sets, exits - 1]. In each set, the last row to leave is equally risky at every exit.
+
+    Misses are too rare to read that risk off. So it is fitted: for the row at the share q of the
+    rows, counted from the best score, the chance of a miss is `worst * q ** power`.
+    """
+    n_rows = len(answers.scores)
+    ranked, powers, worsts = [], [], []
+    for scores, misses in zip(answers.scores.T, answers.misses.T, strict=True):
+        values, position, counts = scores.unique(return_inverse=True, return_counts=True)
+        shares = counts.flip(0).cumsum(0).double() / n_rows  # that reach each value, best first
+        of_misses = shares.flip(0)[position[misses]]
+        n_misses = len(of_misses) + 1  # one is made up, so that an exit with none has a fit too
+        power = max(n_misses / (0.5 - float(of_misses.log().sum())) - 1, _FLATTEST)
+        ranked.append((values.flip(0).float(), shares))
+        powers.append(power)
+        worsts.append(n_misses / n_rows * (power + 1))
+
+    steps = torch.linspace(1, 0, _N_LEVELS, dtype=torch.float64, device="cpu")
+    levels = max(worsts) * (_LOWEST_LEVEL / max(*worsts, 1)) ** steps
+    levels = torch.cat([levels.new_zeros(1), levels])
+    columns = []
+    for (values, shares), power, worst in zip(ranked, powers, worsts, strict=True):
+        n_open = torch.searchsorted(shares, (levels / worst) ** (1 / power), right=True)
+        columns.append(torch.cat([values.new_full((1,), torch.inf), values])[n_open])
+    return torch.stack(columns, 1).unique_consecutive(dim=0)
+
+
+def try_out(thresholds: Tensor, answers: Answers) -> Trials:
+    """Send the rows through the cascade with each set of thresholds."""
+    misses = torch.nn.functional.pad(answers.misses, (0, 1))  # the last exit never misses
+    n_misses, counts = [], []
+    for one_set in thresholds:
+        exits = (answers.scores < one_set).cumprod(1).sum(1)  # [rows]
+        n_misses.append(misses.gather(1, exits[:, None]).sum())
+        counts.append(exits.bincount(minlength=misses.shape[1]))
+    return Trials(thresholds, torch.stack(n_misses), torch.stack(counts))
