@@ -18,9 +18,18 @@ except ImportError as error:
     ) from error
 
 from .blocks import _GatedExpert, convert, from_block  # noqa: F401  (pickles name the class here)
+from .exits.build import early_exit
 from .experts import register
 from .loading import from_pretrained
 from .native import to_native
 from .training import RoutingCallback
 
-__all__ = ["RoutingCallback", "convert", "from_block", "from_pretrained", "register", "to_native"]
+__all__ = [
+    "RoutingCallback",
+    "convert",
+    "early_exit",
+    "from_block",
+    "from_pretrained",
+    "register",
+    "to_native",
+]

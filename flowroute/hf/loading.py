@@ -15,6 +15,8 @@ from ..patterns.upcycling import upcycle
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, layout_of, prepare
 from .blocks import converted
+from .exits import folders
+from .exits.build import with_saved_exits
 from .router_logits import ConvertedMoE
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -49,6 +51,7 @@ def from_pretrained(
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     stored = _read_config(folder, hub)
     layout, is_described = stored.pop(KEY, None), stored.pop(GUARD_KEY, None) is not None
+    exits = stored.pop(folders.KEY, None)
     if rebuild is None and is_described and layout is not None:
         rebuild = functools.partial(_rebuild, layout)
     (saved_class, *_) = stored.get("architectures") or [None]
@@ -68,6 +71,8 @@ def from_pretrained(
     )
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize)
     prepare(model)
+    if exits is not None:
+        model = with_saved_exits(model, folder, exits, hub)
     return (model, info) if wants_info else model
 
 

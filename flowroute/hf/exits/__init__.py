@@ -1,0 +1,1 @@
+"""Early exit for the classifiers of `transformers`."""

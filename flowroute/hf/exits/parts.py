@@ -1,0 +1,86 @@
+"""The stages and heads of a classifier's cascade.
+
+Their stream is `(hidden, mask)`: [rows, tokens, dim], and bools [rows, tokens] or None.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import create_bidirectional_mask
+
+from ..._frames import is_eager
+from ..._torch import is_fake
+
+Stream = tuple[Tensor, Tensor | None]
+
+
+class LayerStage(nn.Module):
+    """One of the model's layers, with the attention mask for the rows that are still in."""
+
+    def __init__(self, layer: nn.Module, config: Any) -> None:
+        super().__init__()
+        self.layer, self.config = layer, config
+
+    def forward(self, stream: Stream) -> Stream:
+        hidden, mask = stream
+        if mask is None:
+            return self.layer(hidden, None), None
+        # A layer that works in chunks of tokens needs their number to stay a multiple.
+        if is_eager() and not is_fake(mask) and not self.config.chunk_size_feed_forward:
+            hidden, mask = _trimmed(hidden, mask)
+        attention = create_bidirectional_mask(
+            config=self.config, inputs_embeds=hidden, attention_mask=mask
+        )
+        return self.layer(hidden, attention), mask
+
+
+def _trimmed(hidden: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Without the padding that only the rows which have left had called for."""
+    used = mask.any(0).nonzero()
+    length = int(used[-1]) + 1 if len(used) else mask.shape[1]
+    if length == mask.shape[1]:
+        return hidden, mask
+    return hidden[:, :length].contiguous(), mask[:, :length]
+
+
+class ExitHead(nn.Module):
+    """Estimates the model's logits from the first token and the mean of the real tokens."""
+
+    def __init__(self, dim: int, n_classes: int, device: torch.device) -> None:
+        super().__init__()
+        # Its terms are large and nearly cancel, so 16 bits would not do.
+        options: dict[str, Any] = {"device": device, "dtype": torch.float32}
+        self.weight = nn.Parameter(torch.zeros(n_classes, 2 * dim, **options))
+        self.bias = nn.Parameter(torch.zeros(n_classes, **options))
+
+    def features(self, stream: Stream) -> Tensor:
+        """[rows, 2 * dim]"""
+        hidden, mask = stream[0].to(self.weight.dtype), stream[1]
+        if mask is None:
+            mean = hidden.mean(1)
+        else:
+            total = hidden.where(mask[..., None], 0).sum(1)
+            mean = total / mask.sum(1, keepdim=True).clamp(min=1)
+        return torch.cat([hidden[:, 0], mean], 1)
+
+    def logits(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return nn.functional.linear(features.to(self.weight.dtype), self.weight, self.bias)
+
+    def forward(self, stream: Stream) -> Tensor:
+        return self.logits(self.features(stream)).to(stream[0].dtype)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.weight.shape[1] // 2}, n_classes={len(self.weight)}"
+
+
+class OwnHead(nn.Module):
+    """The model's own modules after its last layer. They read only the first token."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*modules)
+
+    def forward(self, stream: Stream) -> Tensor:
+        return self.layers(stream[0][:, :1])  # type: ignore[no-any-return]
