@@ -69,7 +69,7 @@ def measure(fast: Any, batches: list[Any], targets: list[float]) -> dict[float, 
     depths = torch.tensor(fast.report.depths)
     fast.model(**batches[0]), fast(**batches[0])  # to warm up
     for batch in tqdm(batches, "timing", unit="batch"):
-        classes = {}
+        classes: dict[float | None, torch.Tensor] = {}  # None stands for the model
         for target in random.sample([None, *targets], len(targets) + 1):
             if target is None:
                 classes[target], seconds = timed(fast.model, batch)
@@ -115,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, nargs="?", help="a file with one sentence a line")
     parser.add_argument("--model", default=MODEL, help="a classifier on the hub, or a folder")
-    parser.add_argument("--agreement", type=float, nargs="+", default=[0.99, 0.995, 0.98, 0.95])
+    parser.add_argument("--agreement", type=float, nargs="+", default=[0.99, 0.985, 0.98, 0.95])
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--sort", action="store_true", help="batch the test sentences by length")
     parser.add_argument("--picture", type=Path, default=Path("early_exit.png"))

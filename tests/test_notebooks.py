@@ -13,6 +13,18 @@ from nbclient import NotebookClient
 FOLDER = Path(__file__).parents[1] / "notebooks"
 NAMES = ["adaptive_compute", "mixture_of_experts", "surgery", "tour"]
 
+# What runs in place of a cell with one of these tags, so that the tests download nothing
+STAND_INS = {
+    "download-classifier": """
+from transformers import ByT5Tokenizer, DistilBertConfig, DistilBertForSequenceClassification
+torch.manual_seed(0)
+sizes = dict(vocab_size=384, dim=32, hidden_dim=32, n_heads=2, n_layers=3, initializer_range=0.1)
+tokenizer = ByT5Tokenizer()
+classifier = DistilBertForSequenceClassification(DistilBertConfig(**sizes))
+sentences = [f"{7919 * n:x}" for n in range(2000)]
+"""
+}
+
 each_notebook = pytest.mark.parametrize("name", NAMES)
 
 
@@ -44,7 +56,11 @@ def test_a_notebook_runs_in_a_clean_kernel_and_draws_its_pictures_again(name, tm
     env = {**os.environ, "IPYTHONDIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
     env.pop("MPLBACKEND", None)  # it would take the place of the notebook's own
 
-    client = NotebookClient(read(name), km=manager)
+    notebook = read(name)
+    for cell in cells(notebook, "code"):
+        for tag in STAND_INS.keys() & cell.metadata.get("tags", ()):
+            cell.source = STAND_INS[tag]
+    client = NotebookClient(notebook, km=manager)
     executed = client.execute(cwd=str(tmp_path), env=env, cleanup_kc=True)
 
     assert pictures(executed) == pictures(read(name))

@@ -6,6 +6,7 @@
 import importlib
 import pkgutil
 import shutil
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,7 @@ from flowroute.routers import (
 )
 
 from .distributed.training import one_mesh, state_of
+from .hf.classifiers import batch_of, with_exits
 from .hf.models import block_of, tiny
 from .lightning.test_callbacks import dead_branches
 from .test_docs import ROOT, python_blocks
@@ -148,6 +150,15 @@ def converted():
     return FlowBuilder(hf.from_block(block_of(tiny("mixtral")))).build().eval()
 
 
+def exits():
+    return (
+        FlowBuilder(with_exits("distilbert", after=[2]))
+        .through(itemgetter("logits"))
+        .build()
+        .eval()
+    )
+
+
 def scaled(x, pair, named):
     return x * pair[0] + pair[1] + named["shift"]
 
@@ -160,7 +171,9 @@ def contained():
 
 
 FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2, "contained": 2, "converted": 3}
+FIRST_FORMAT |= {"exits": 3}
 MODELS = {
+    "exits": (exits, lambda: (batch_of("distilbert", 12)["input_ids"],)),
     "converted": (converted, lambda: (torch.randn(2, 4, 16),)),
     "contained": (contained, lambda: (torch.randn(2, 4, 3),)),
     "adapted": (adapted, lambda: (torch.randn(2, 4, 3),)),
@@ -330,6 +343,7 @@ def test_a_stored_lightning_checkpoint_remembers_how_long_a_branch_was_idle():
         ("converted_0", hf.convert),
         ("upcycled_1", None),
         ("converted_1", None),
+        ("exits_1", None),
     ],
 )
 def test_a_stored_folder_gives_its_stored_logits(name, rebuild):

@@ -61,7 +61,7 @@ def propose(answers: Answers) -> Tensor:
     for (values, shares), power, worst in zip(ranked, powers, worsts, strict=True):
         n_open = torch.searchsorted(shares, (levels / worst) ** (1 / power), right=True)
         columns.append(torch.cat([values.new_full((1,), torch.inf), values])[n_open])
-    return torch.stack(columns, 1).unique_consecutive(dim=0)
+    return torch.stack(columns, 1).unique_consecutive(dim=0)  # type: ignore[no-any-return]
 
 
 def try_out(thresholds: Tensor, answers: Answers) -> Trials:

@@ -113,9 +113,17 @@ def test_the_report_follows_the_thresholds_or_goes():
         fast.set_agreement(0.9)
 
 
+def test_a_repeated_row_counts_once():
+    model, images = classifier("vit"), torch.randn(200, 3, 4, 4)
+    once, often = ([images], [images[:50], images, images])
+    reports = (hf.early_exit(model, x, agreement=0.8, progress=False).report for x in (once, often))
+    assert next(reports).rows_per_exit == next(reports).rows_per_exit
+
+
 def test_too_few_rows_are_refused_however_often_they_come():
     model, batch = classifier("bert"), batch_of("bert", 300)
-    for batches in ([batch], [batch] * 4):
+    wider = {name: nn.functional.pad(x, (0, 2)) for name, x in batch.items()}
+    for batches in ([batch], [batch, wider, batch]):
         with pytest.raises(FlowError, match="at least 598 different rows, and there are 300"):
             hf.early_exit(model, batches, progress=False)
 
@@ -161,6 +169,23 @@ def test_a_model_in_bfloat16_is_calibrated_as_it_will_run(tmp_path):
     assert (logits.argmax(1) == fast.model(**new).logits.argmax(1)).float().mean() >= 0.95
     fast.save_pretrained(tmp_path)
     assert_close(hf.from_pretrained(tmp_path)(**new).logits, logits)
+
+
+def test_an_exported_graph_goes_on_after_the_last_row_has_left():
+    fast, batch = with_exits("distilbert", after=[2]), dict(batch_of("distilbert", 16))
+    exported = torch.export.export(fast, (), batch).module()
+    assert_close(exported(**batch).logits, fast(**batch).logits)
+    for model in (fast, exported):
+        model.cascade.until.threshold.zero_()
+    assert_close(exported(**batch).logits, fast(**batch).logits)
+
+
+def test_a_trainer_can_evaluate_it(tmp_path):
+    fast, batch = with_exits("vit"), batch_of("vit", 8)
+    rows = [{"pixel_values": x, "labels": 1, "name": "unused"} for x in batch["pixel_values"]]
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    loss = fast(**batch, labels=torch.ones(8, dtype=torch.int64)).loss.item()
+    assert transformers.Trainer(fast, arguments).evaluate(rows)["eval_loss"] == pytest.approx(loss)
 
 
 def test_a_summary_has_the_range_of_its_cost():

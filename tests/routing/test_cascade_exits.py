@@ -109,7 +109,7 @@ def test_idle_stages_without_heads_get_zeros(idle):
 
 def test_shapes_summaries_and_pictures_know_both():
     cascade, x = plain([0, 0]), torch.randn(3, 4)
-    assert shapes(chain(cascade), x)["cascade"].shape == (3, 2)
+    assert shapes(chain(cascade), x)["cascade"].shape == (None, 2)
     report = summary(cascade, x)
     assert report.cheapest_flops == report.observed_flops == 3 * (2 * 32 + 16)
     assert report.costliest_flops == 3 * (5 * 32 + 3 * 16)

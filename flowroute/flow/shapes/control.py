@@ -179,7 +179,7 @@ class _Probe:
     def cascade(self, _: Any, stream: Any, given: Keywords, all_exits: bool) -> Any:
         cascade, run = self._module, self._run
         shape, x, kwargs = self._flattened(stream, given)
-        asked, outputs, by_row = kwargs | given.unlisted, {}, False
+        asked, outputs, by_row = kwargs | given.unlisted, dict[int, Any](), False
         for number, (stage, head) in enumerate(zip(cascade.stages, cascade.heads, strict=True)):
             fewest = int(all_exits or not outputs)
             with run.separate_cost(fewest) as cost:

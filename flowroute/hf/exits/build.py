@@ -1,22 +1,22 @@
 """`early_exit`: run the model once, fit the heads on half of the rows, calibrate on the others."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from ...calibration.answers import answers_of, require_batches
 from ...calibration.binomial import fewest_rows, require_levels, require_rows
 from ...calibration.candidates import propose, shuffled_rows, try_out
 from ...calibration.report import choose, warn_if_useless
-from ...errors import FlowError, kind_of, locate, require_size
+from ...errors import FlowError, require_size
 from ...patterns.contributions import evaluating
 from . import folders, ridge
-from .classifier import EarlyExitClassifier, adopt, embed
-from .families import family_of, layers_of, require_served
+from .classifier import EarlyExitClassifier, adopt
+from .families import layers_of, require_served
+from .features import collect
 from .parts import ExitHead
 
 _FEWEST_TO_FIT = 2  # rows, however low the agreement
@@ -45,6 +45,7 @@ def early_exit(
             `RobertaForSequenceClassification` or `ViTForImageClassification`.
         batches: Each is a dict of the model's inputs, or its main input alone. They are read once,
             and moved to the model's device. They need no labels, and any `labels` are not read.
+            A row that comes several times counts once.
         agreement: The share of new rows that must get the model's own prediction.
         confidence: How sure that must be. The rest is the chance that the rows were misleading.
         after: The layers that get an exit, counted from 1. By default all but the last.
@@ -62,11 +63,11 @@ def early_exit(
 
     with evaluating(model), torch.no_grad():
         with tqdm(batches, "running the model", unit="batch", disable=not progress) as bar:
-            features, logits = _run(fast, bar)
-        n_rows = len(features[-1].unique(dim=0))  # a repeated row is no new evidence
+            features, logits = collect(fast, bar)
+        n_rows = len(logits)
         needed = 2 * max(fewest_rows(agreement, confidence), _FEWEST_TO_FIT)
         require_rows(n_rows, needed, agreement, confidence, n_rows // 2)
-        held, seen = shuffled_rows(len(logits), seed).tensor_split(2)
+        held, seen = shuffled_rows(n_rows, seed).tensor_split(2)
 
         left_out, on_held = [], []
         bar = tqdm(heads, "training the heads", unit="head", disable=not progress)
@@ -107,55 +108,3 @@ def _checked_layers(after: Any, n_layers: int) -> list[int]:
             "layer keeps the model's own head."
         )
     return sorted(set(numbers))
-
-
-def _run(fast: EarlyExitClassifier, batches: Iterable[Any]) -> tuple[list[Tensor], Tensor]:
-    """Each head's features [rows, 2 * dim] and the model's logits [rows, classes], on the CPU."""
-    found: list[list[Tensor]] = []
-    for number, batch in enumerate(batches):
-        try:
-            inputs = _inputs_of(fast, batch)
-            found.append(_run_batch(fast, inputs))
-            if number == 0:
-                _require_same_logits(fast.model, inputs, found[0][-1])
-        except Exception as error:
-            locate(error, f"batch {number}")
-            raise
-    if not found:
-        raise FlowError("`batches` is empty, or a generator that is used up. Pass some batches.")
-    *features, logits = map(torch.cat, zip(*found, strict=True))
-    return features, logits
-
-
-def _inputs_of(fast: EarlyExitClassifier, batch: Any) -> dict[str, Any]:
-    if isinstance(batch, Tensor):
-        batch = {family_of(fast.model).inputs[0]: batch}
-    if not isinstance(batch, Mapping):
-        raise FlowError(
-            f"It is {kind_of(batch)}. Pass a dict of the model's inputs, as a tokenizer or an "
-            "image processor returns it with return_tensors='pt'."
-        )
-    inputs = {name: x for name, x in batch.items() if name != "labels"}
-    return {name: x.to(fast.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
-
-
-def _run_batch(fast: EarlyExitClassifier, inputs: dict[str, Any]) -> list[Tensor]:
-    stream, found = embed(fast, None, inputs), []
-    for stage, head in zip(fast.cascade.stages, fast.cascade.heads, strict=True):
-        stream = stage(stream)
-        if head is not None:
-            found.append(head.features(stream) if isinstance(head, ExitHead) else head(stream))
-    if not all(x.isfinite().all() for x in found):
-        raise FlowError("The model gave NaN or infinity. Check the batch and the weights.")
-    return [x.cpu() for x in found]
-
-
-def _require_same_logits(model: Any, inputs: dict[str, Any], ours: Tensor) -> None:
-    """The cascade calls the model's parts and not the model, and so would miss a hook on it."""
-    own = model(**inputs, return_dict=True).logits.cpu()
-    tolerance = max(1e-3, 8 * torch.finfo(own.dtype).eps)
-    if own.shape != ours.shape or (own - ours).norm() > tolerance * own.norm():
-        raise FlowError(
-            f"This {type(model).__name__} gives other logits than its embeddings, layers and head "
-            "give in turn, so early exit would not follow it. Remove any hook or patch from it."
-        )

@@ -30,6 +30,7 @@ class EarlyExitClassifier(nn.Module):
 
     model: Any
     cascade: Cascade
+    accepts_loss_kwargs = False  # or `Trainer` would take `**refused` for an invitation
 
     def __init__(self, model: Any, after: Sequence[int]) -> None:
         super().__init__()
@@ -151,12 +152,13 @@ def embed(fast: EarlyExitClassifier, first: Any, inputs: dict[str, Any]) -> Stre
     rank, form = (2, "tokens") if main == "input_ids" else (4, "channels, height, width")
     if main not in given or given[main].ndim != rank:
         raise FlowError(f"`{main}` is {shape_or_kind(given.get(main))}. Pass [rows, {form}].")
+    for name in ("attention_mask", "token_type_ids"):
+        if name in given and given[name].shape != given[main].shape:
+            raise FlowError(
+                f"`{name}` has {shape_or_kind(given[name])}, and `{main}` has "
+                f"{shape_or_kind(given[main])}. Pass one number for each token."
+            )
     mask = given.get("attention_mask")
-    if mask is not None and mask.shape != given[main].shape:
-        raise FlowError(
-            f"`attention_mask` has {shape_or_kind(mask)}, and `{main}` has "
-            f"{shape_or_kind(given[main])}. Pass one number for each token."
-        )
     if main == "pixel_values":
         given[main] = given[main].to(fast.dtype)
     hidden = fast.embeddings(**{name: given[name] for name in family.embedded if name in given})

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from ...calibration.candidates import Trials
 from ...calibration.report import Calibration, choose, trials_of

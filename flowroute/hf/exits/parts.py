@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
 from ..._frames import is_eager
-from ..._torch import is_fake
+from ..._torch import is_fake, is_surely
+from ...routing.streams import map_tensors
 
 Stream = tuple[Tensor, Tensor | None]
 
@@ -24,15 +25,24 @@ class LayerStage(nn.Module):
 
     def forward(self, stream: Stream) -> Stream:
         hidden, mask = stream
-        if mask is None:
-            return self.layer(hidden, None), None
         # A layer that works in chunks of tokens needs their number to stay a multiple.
-        if is_eager() and not is_fake(mask) and not self.config.chunk_size_feed_forward:
+        may_trim = is_eager() and not is_fake(hidden) and not self.config.chunk_size_feed_forward
+        if mask is not None and may_trim:
             hidden, mask = _trimmed(hidden, mask)
+        if is_surely(hidden.shape[0] > 0):
+            return self._run(hidden, mask), mask
+        # A graph goes on after the last row has left, and these layers fail on zero rows.
+        return self._run(*map_tensors(_with_spare_row, (hidden, mask)))[:-1], mask
+
+    def _run(self, hidden: Tensor, mask: Tensor | None) -> Any:
         attention = create_bidirectional_mask(
             config=self.config, inputs_embeds=hidden, attention_mask=mask
         )
-        return self.layer(hidden, attention), mask
+        return self.layer(hidden, attention)
+
+
+def _with_spare_row(x: Tensor) -> Tensor:
+    return torch.cat([x, x.new_ones((1, *x.shape[1:]))])
 
 
 def _trimmed(hidden: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
