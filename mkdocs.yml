@@ -58,6 +58,7 @@ nav:
       - docs/experts.md
       - docs/records.md
       - docs/control.md
+      - docs/early_exit.md
   - Graphs:
       - docs/flows.md
       - docs/editing.md

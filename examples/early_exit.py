@@ -115,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, nargs="?", help="a file with one sentence a line")
     parser.add_argument("--model", default=MODEL, help="a classifier on the hub, or a folder")
-    parser.add_argument("--agreement", type=float, nargs="+", default=[0.99, 0.985, 0.98, 0.95])
+    parser.add_argument("--agreement", type=float, nargs="+", default=[0.99, 0.98, 0.95])
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--sort", action="store_true", help="batch the test sentences by length")
     parser.add_argument("--picture", type=Path, default=Path("early_exit.png"))
