@@ -14,6 +14,7 @@ from ..._torch import is_fake, is_surely
 from ...routing.streams import map_tensors
 
 Stream = tuple[Tensor, Tensor | None]
+_SPARE = 2  # rows. With one, the attention of torch 2.11 asks whether the batch has a single row.
 
 
 class LayerStage(nn.Module):
@@ -32,7 +33,7 @@ class LayerStage(nn.Module):
         if is_surely(hidden.shape[0] > 0):
             return self._run(hidden, mask), mask
         # A graph goes on after the last row has left, and these layers fail on zero rows.
-        return self._run(*map_tensors(_with_spare_row, (hidden, mask)))[:-1], mask
+        return self._run(*map_tensors(_with_spare_rows, (hidden, mask)))[:-_SPARE], mask
 
     def _run(self, hidden: Tensor, mask: Tensor | None) -> Any:
         attention = create_bidirectional_mask(
@@ -41,8 +42,8 @@ class LayerStage(nn.Module):
         return self.layer(hidden, attention)
 
 
-def _with_spare_row(x: Tensor) -> Tensor:
-    return torch.cat([x, x.new_ones((1, *x.shape[1:]))])
+def _with_spare_rows(x: Tensor) -> Tensor:
+    return torch.cat([x, x.new_ones((_SPARE, *x.shape[1:]))])
 
 
 def _trimmed(hidden: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
