@@ -21,6 +21,7 @@ from .routing.switch import Switch
 
 if TYPE_CHECKING:
     from . import patterns
+    from .calibration.calibrate import calibrate
     from .flow.shapes.inference import shapes
     from .flow.tracing.convert import from_module
     from .inspection.drawing import draw
@@ -40,6 +41,7 @@ __all__ = [
     "Routing",
     "SoftMoE",
     "Switch",
+    "calibrate",
     "capture",
     "draw",
     "export_onnx",
@@ -58,6 +60,7 @@ __all__ = [
 
 # What a model does not need in order to run is imported when it is first used.
 _FUNCTIONS = {
+    "calibrate": ".calibration.calibrate",
     "draw": ".inspection.drawing",
     "export_onnx": ".saving.onnx",
     "from_module": ".flow.tracing.convert",
