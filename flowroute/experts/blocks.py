@@ -76,8 +76,8 @@ def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = Non
     if planned is None:
         ends = torch.frombuffer(array("i", itertools.accumulate(sizes)), dtype=torch.int32)
         block = Block([], [n_slots], slice(0, n_slots), len(sizes), by_column=False, ends=ends)
-        rows = _rows_of(order, k)
-        return Layout(counts, k, [block], order, rows, positions, positions, has_padding=False)
+        own_rows = _rows_of(order, k)
+        return Layout(counts, k, [block], order, own_rows, positions, positions, has_padding=False)
 
     # By bin, how far its slots move from their sorted positions. Dropped ones go past the end.
     shifts, n_padded, n_kept = [0] * len(sizes), 0, 0
@@ -108,12 +108,13 @@ def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = Non
 
 def _plan(counts: Counts, weights: Weights) -> tuple[list[Run] | None, int]:
     """The runs, or None for torch's `grouped_mm`; and the most rows in a block."""
-    _, dim, hidden = weights.down.shape
-    width = weights.up.shape[1]
-    most_rows = _BLOCK_ELEMENTS // (width + dim)
+    _, out_dim, hidden = weights.down.shape
+    _, width, dim = (0, 0, hidden) if weights.up is None else weights.up.shape
+    row_elements = width + max(dim, out_dim) if width else dim + out_dim
+    most_rows = _BLOCK_ELEMENTS // row_elements
     if counts_flops():  # it would count the padding, and not `grouped_mm`
         return runs.one_by_one(counts.per_branch), most_rows
-    row_work = (width + hidden) * dim + _WORK_PER_ELEMENT * (width + dim)
+    row_work = width * dim + hidden * out_dim + _WORK_PER_ELEMENT * row_elements
     threads = torch.get_num_threads()
     if weights.down.itemsize == 2:  # their batched product copies experts that are not neighbours
         return runs.of_neighbours(counts.per_branch, row_work, most_rows), most_rows

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._torch import counts_flops, cpu_has_matmul_for, is_batched, is_transformed, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Slots
-from . import blocks, few_slots
+from . import blocks, few_slots, narrow
 from .activations import Activation
 from .blocks import Block, Layout, lay_out
 from .plain import Weights, plain_gradients
@@ -28,7 +28,7 @@ _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulatin
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     if few_slots.applies(x, slots, weights):
         return few_slots.run(x, slots, weights, activation)
-    counts = dispatch.count(slots, weights.up.shape[0])
+    counts = dispatch.count(slots, weights.down.shape[0])
     layout = lay_out(counts, slots.k, weights)
     weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)
     if weight is None:
@@ -38,6 +38,8 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
     tensors = (x, weight, *weights)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return _Experts.apply(layout, activation, *tensors)  # type: ignore[no-any-return]
+    if narrow.applies(weights, layout):
+        return narrow.forward(x, weight, weights, layout, activation)[0]
     return _forward(x, weight, weights, layout, activation)
 
 
@@ -49,6 +51,10 @@ def forward_saving(
     Those are sorted by expert and have no padding, so any layout can read them, and their shape is
     the same for any routing.
     """
+    if narrow.applies(weights, layout):
+        return narrow.forward(x, weight, weights, layout, activation)
+    if weights.up is None:
+        return _forward(x, weight, weights, layout, activation), x.new_empty((weight.shape[0], 0))
     if layout.is_grouped_mm:
         found: list[Tensor] = []
         return _forward(
@@ -73,8 +79,9 @@ def _forward(
     activation: Activation,
     save: Callable[[Block, Tensor], None] | None = None,
 ) -> Tensor:
-    source, up, down = _source(x, layout), weights.up.mT, weights.down.mT
-    out = _RowSums(layout, x.shape, weight.dtype)
+    source, down = _source(x, layout), weights.down.mT
+    up = None if weights.up is None else weights.up.mT
+    out = _RowSums(layout, (x.shape[0], down.shape[2]), weight.dtype)
     # The weight may go into the sum, or on either side of the down projection: take the narrower.
     scales = None if out.is_at_once else _source(weight, layout).index_select(0, layout.slots)
     scale_hidden = weights.down_bias is None and x.dtype == weight.dtype
@@ -82,7 +89,7 @@ def _forward(
     for block in layout.blocks:
         work = _working_type(x.dtype, sum(block.sizes) // block.n_experts)
         rows = _to(source.index_select(0, block.of(layout.rows)), work)
-        pre = blocks.project(rows, up, block)
+        pre = rows if up is None else blocks.project(rows, up, block)
         if weights.up_bias is not None:
             blocks.add_bias(pre, weights.up_bias, block)
         if save is not None:
@@ -162,6 +169,8 @@ def backward(
     needs: Sequence[bool],
 ) -> list[Any]:
     """The gradients of `forward_saving`. That of `x` is in the type of `weight`."""
+    if narrow.applies(weights, layout):
+        return narrow.backward(grad, saved, x, weight, weights, layout, activation, needs)
     grad_x = _RowSums(layout, x.shape, weight.dtype) if needs[0] else None
     grad_weight = weight.new_zeros(weight.shape[0] + 1) if needs[1] else None
     grad_up, grad_down, grad_up_bias, grad_down_bias = [
@@ -170,12 +179,16 @@ def backward(
     ]
     needs_pre = needs[0] or needs[2] or needs[4]
     work = _working_type(x.dtype, _ROWS_TO_WIDEN)
-    grad, x = _source(grad, layout), _source(x, layout) if needs[2] else x
+    grad, up = _source(grad, layout), weights.up
+    x = _source(x, layout) if needs[2] or up is None else x
     scales = _to(_source(weight, layout).index_select(0, layout.slots), work)[:, None]
     positions = None if layout.is_grouped_mm else layout.sorted_positions()
     for block in layout.blocks:
         rows, scale = block.of(layout.rows), block.of(scales)
-        pre = saved if positions is None else _saved_at(block.of(positions), saved, layout)
+        if up is None:
+            pre = x.index_select(0, rows)
+        else:
+            pre = saved if positions is None else _saved_at(block.of(positions), saved, layout)
         grad_y = _to(grad.index_select(0, rows), work)
         hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
         if needs[3]:
@@ -201,7 +214,8 @@ def backward(
         if grad_up_bias is not None:
             blocks.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
-            grad_x.add(block, _to(blocks.project(grad_pre, weights.up, by_row), weight.dtype))
+            by_place = grad_pre.contiguous() if up is None else blocks.project(grad_pre, up, by_row)
+            grad_x.add(block, _to(by_place, weight.dtype))
     grad_stacks = [grad_up, grad_down, grad_up_bias, grad_down_bias]
     if not layout.is_grouped_mm:
         _zero_where_idle(grad_stacks, layout.counts.per_branch)
