@@ -22,6 +22,7 @@ from .routing.switch import Switch
 
 if TYPE_CHECKING:
     from . import patterns
+    from .calibration.calibrate import calibrate
     from .flow.shapes.inference import shapes
     from .flow.tracing.convert import from_module
     from .inspection.drawing import draw
@@ -42,6 +43,7 @@ __all__ = [
     "Routing",
     "SoftMoE",
     "Switch",
+    "calibrate",
     "capture",
     "draw",
     "export_onnx",
@@ -60,6 +62,7 @@ __all__ = [
 
 # What a model does not need in order to run is imported when it is first used.
 _FUNCTIONS = {
+    "calibrate": ".calibration.calibrate",
     "draw": ".inspection.drawing",
     "export_onnx": ".saving.onnx",
     "from_module": ".flow.tracing.convert",

@@ -19,6 +19,8 @@ from ..patterns.upcycling import upcycle
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of, prepare
 from .blocks import converted
+from .exits import folders as exit_folders
+from .exits.build import with_saved_exits
 from .folders import read_config, unreadable_weights, weight_names
 from .router_logits import ConvertedMoE
 
@@ -67,6 +69,7 @@ def from_pretrained(
     classes = stored.get("architectures")
     saved_class = classes[0] if classes and isinstance(classes, list) else None
     cls = _stock_class(saved_class) if model_class is None else _checked(model_class, stored)
+    exits = stored.pop(exit_folders.KEY, None)
 
     loading = {k: options.pop(k) for k in ("dtype", "quantization_config") if k in options}
     config, options = cls.config_class.from_dict(stored, return_unused_kwargs=True, **options)
@@ -90,6 +93,8 @@ def from_pretrained(
     if rebuild and layout:
         _warn_of_other_options(model, layout)
     prepare(model)
+    if exits is not None:
+        model = with_saved_exits(model, folder, exits, hub)
     return (model, info) if wants_info else model
 
 
