@@ -93,7 +93,7 @@ LAYERS = {
 
 def assert_initial(actual, fresh, key):
     """`fresh` is the same tensor of a new layer. Its weights all have 16 inputs."""
-    if "weight" in key or "_proj" in key:
+    if "weight" in key or "_proj" in key or key == "branches.bias":
         assert 0.7 / math.sqrt(16) < actual.abs().max() <= 1 / math.sqrt(16), key
     else:
         assert_close(actual, fresh, msg=key)
