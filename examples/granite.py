@@ -54,7 +54,7 @@ def generate(model: Any, prompt: Tensor, n_tokens: int) -> tuple[list[int], floa
     return tokens, clock[1] - clock[0], (clock[-1] - clock[1]) / (n_tokens - 1)
 
 
-def speed_up(runs: dict[str, list[Any]], column: int) -> float:
+def speed_up(runs: dict[str, list[Any]], column: int) -> Any:
     """Over the faster of the stock implementations: the median of the ratios within a round."""
     return min(
         statistics.median(
