@@ -7,6 +7,7 @@
 import copy
 import functools
 import gc
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -42,8 +43,9 @@ def prepare_models_around(part: nn.Module) -> None:
     for cls in classes:
         classes += cls.__subclasses__()
     inside = set(map(id, part.modules()))
-    candidates = *part.modules(), *gc.get_referrers(*classes)  # it omits what `gc.freeze` froze
-    for model in (x for x in candidates if issubclass(type(x), base)):
+    # Not `get_referrers`, which compares every reference with each of hundreds of classes.
+    objects = [*part.modules(), *gc.get_objects()]  # the latter omits what `gc.freeze` froze
+    for model in itertools.compress(objects, map(set(classes).__contains__, map(type, objects))):
         if id(model) in inside or _holds(model, part):
             prepare(model)
 

@@ -49,7 +49,7 @@ def test_the_wide_baseline_has_as_many_parameters_as_the_adapters_together():
 def test_granite_gives_the_same_tokens_with_our_experts(tmp_path):
     printed = run_here("granite.py", "--quick", "--rounds=1", f"--model={tmp_path}")
     assert "tiny random" in printed
-    assert list(table(printed)) == ["eager", "grouped_mm", "flowroute"]
+    assert list(table(printed)) == ["eager", "grouped_mm", "flowroute", "speed-up"]
     assert "All gave the same tokens" in printed
 
 
