@@ -1,6 +1,6 @@
 """A `MoE` that hands its router's logits to a model's `output_router_logits`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class ConvertedMoE(MoE):
             if self.experts_in_model_loss is not None:
                 n_pruned = max(self.experts_in_model_loss - logits.shape[1], 0)
                 logits = functional.pad(logits, (0, n_pruned), value=-torch.inf)
-                routing = _BalancedByModel(**vars(routing))
+                own = fields(routing)  # torch 2.11 can't compile `vars` of it
+                routing = _BalancedByModel(**{x.name: getattr(routing, x.name) for x in own})
             collected.append(logits)
         return super().run_branches(stream, routing, given)
