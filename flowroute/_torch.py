@@ -224,6 +224,17 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
+def global_settings() -> tuple[Any, ...]:
+    """Those that choose an operator's kernel or its precision."""
+    c = torch._C
+    return (
+        (c._get_flash_sdp_enabled(), c._get_mem_efficient_sdp_enabled()),
+        (c._get_math_sdp_enabled(), c._get_cudnn_sdp_enabled(), c._get_sdp_priority_order()),
+        (c._get_cudnn_enabled(), c._get_mkldnn_enabled(), c._get_deterministic_algorithms()),
+        (c._get_fp32_precision_getter("cuda", "matmul"), torch.get_default_dtype()),
+    )
+
+
 class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that only its own thread notices.
 

@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,8 @@ def widths_of(module: Any) -> tuple[int, int] | None:
 class Probe:
     def __init__(self, module: nn.Module, width: int) -> None:
         self._generator = torch.Generator().manual_seed(0)
-        self._tree = TreeCopy(module, self._made_up)
+        self._tree = TreeCopy(module, self._made_up, self._refuse)
+        self._is_refused = False
         self._calls: list[LayerCall] = []
         self.module = self._tree.modules[""]
         # From tiny to huge, so that a clamp or a threshold shows
@@ -89,7 +90,7 @@ class Probe:
         else:
             return None
         outputs = [x for x in (output if type(output) is tuple else [output]) if x is not None]
-        has_effects = any(self._tree.changes()) or self._tree.assigned_globals()
+        has_effects = self._is_refused or any(self._tree.changes()) or self._tree.assigned_globals()
         if has_effects or "random" in self._tree.packages or not all(map(torch.is_tensor, outputs)):
             return None
         return Run(self._calls, outputs, self._draws.draws, self._draws.shapes)
@@ -101,6 +102,10 @@ class Probe:
             setattr(
                 *holder_of(self.module, path), nn.Sequential(*layers if path == paths[0] else ())
             )
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self._is_refused = True  # the module may catch the error
+        raise RuntimeError(reason)
 
     def _record(self, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args[0].clone() if args and isinstance(args[0], Tensor) else None

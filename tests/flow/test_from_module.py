@@ -1,17 +1,19 @@
-import builtins
 import collections
 import concurrent.futures
 import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import math
 import operator
+import os
 import pickle
 import random
 import subprocess
 import sys
 import threading
+import time
 import types
 from unittest import mock
 
@@ -20,6 +22,7 @@ import torch
 from einops.layers.torch import Rearrange
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -287,7 +290,17 @@ def passes_a_weight_through_no_grad(self, x):
     return x * bias
 
 
+def uses_harmless_blocks(self, x):
+    try:
+        import a_faster_kernel  # noqa: F401
+    except ImportError:
+        pass
+    with contextlib.nullcontext(), torch.profiler.record_function("linear"), torch.device("cpu"):
+        return sum(self.linear(part) for part in iter([x, -x]))
+
+
 TRICKY = [
+    uses_harmless_blocks,
     accumulates,
     reads_a_view_of_a_constant,
     changes_through_attributes,
@@ -405,10 +418,105 @@ def falls_back_on_an_error(self, x):
         return x
 
 
-def seeds_in_a_fork(self, x):
+def forks(self, x):
     with torch.random.fork_rng():
-        torch.manual_seed(7)
         return x + torch.rand(4)
+
+
+class Helper:
+    """The functions of a class see their real globals."""
+
+    @staticmethod
+    def with_seed(x):
+        with torch.random.fork_rng():
+            torch.manual_seed(7)
+            return x + torch.rand(4)
+
+    @staticmethod
+    def with_one_kernel(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(x, x, x)
+
+    @staticmethod
+    def or_else(layer, x):
+        try:
+            return layer(x)
+        except RuntimeError:
+            return x
+
+    @staticmethod
+    def logits(x):
+        return x.logits if hasattr(x, "logits") else x
+
+    @staticmethod
+    def is_tensor(x):
+        return type(x) is torch.Tensor
+
+
+def matches_a_sequence(self, x):
+    match x:
+        case [first, _]:
+            return first
+    return x
+
+
+def matches_a_mapping(self, x):
+    match self.linear(x):
+        case {}:
+            return -x
+    return x
+
+
+def matches_a_class(self, x):
+    match x:
+        case torch.Tensor():
+            return -x
+    return x
+
+
+def retries(self, x):
+    try:
+        return torch.linalg.cholesky(x)
+    except torch.linalg.LinAlgError:
+        return x
+
+
+def catches_after_a_loop(self, x):
+    for _ in range(9):
+        x = self.linear(x)
+    try:
+        return self.linear(x)
+    except:  # noqa: E722
+        return x
+
+
+def catches_a_complaint_about_the_proxy(self, x):
+    rank = x.ndim
+    try:
+        scale = [1, 2, 3][rank]
+    except TypeError:
+        scale = 0
+    return x * scale
+
+
+def chooses_a_kernel(self, x):
+    from torch.nn import attention
+
+    with attention.sdpa_kernel(SDPBackend.MATH):
+        return functional.scaled_dot_product_attention(x, x, x)
+
+
+def records_itself(self, x):
+    with record(self) as rec:
+        return self.linear(x), rec.aux_loss
+
+
+def assigns_in_another_module(self, x):
+    sys.modules[__name__].CALLS += 1
+    return x
+
+
+SCHEDULE = itertools.repeat(1.0)
 
 
 MANAGER = types.SimpleNamespace(losses=[])
@@ -449,7 +557,24 @@ BEYOND_A_GRAPH = [
     (lambda self, x: -x if self.count else x, "data of a buffer"),
     (lambda self, x: -x if random.random() < 1e-9 else x, "global random state"),
     (falls_back_on_an_error, "catches the error"),
-    (seeds_in_a_fork, "sets torch's seed"),
+    (lambda self, x: Helper.with_seed(x), "sets torch's seed"),
+    (lambda self, x: Helper.with_one_kernel(x), "a setting of torch's"),
+    (lambda self, x: Helper.or_else(self.linear, x), "catches errors"),
+    (lambda self, x: Helper.logits(x), "catches errors"),
+    (matches_a_sequence, "`match`"),
+    (matches_a_mapping, "`match`"),
+    (matches_a_class, "tests the type"),
+    (retries, "catches errors"),
+    (catches_after_a_loop, "catches errors"),
+    (catches_a_complaint_about_the_proxy, "catches errors"),
+    (forks, "context manager `fork_rng`"),
+    (chooses_a_kernel, "context manager `sdpa_kernel`"),
+    (records_itself, "context manager `record`"),
+    (lambda self, x: x * next(SCHEDULE), "iterator"),
+    (lambda self, x: -x if os.environ.get("FLIP") else x, "state of the process"),
+    (lambda self, x: -x if time.time() < 0 else x, "state of the process"),
+    (lambda self, x: -x if torch.distributed.is_initialized() else x, "state of the process"),
+    (assigns_in_another_module, "assigns the global '.*CALLS'"),
     (reports_to_a_global_object, "keeps state between calls, in '.*MANAGER'"),
     (stashes, "keeps state between calls, in 'features'"),
     (counts_in_a_global, "assigns the global 'CALLS'"),
@@ -483,6 +608,37 @@ def test_what_no_graph_can_say_is_refused_in_the_root_and_kept_whole_below_it(fo
     flow = from_module(model_of(lambda self, x: -self.part(x), part=part))
     assert (flow.graph.nodes["part"].module, set(vars(part))) == (part, attributes)
     assert (CALLS, MANAGER.losses) == (0, [])
+
+
+def test_an_iterator_is_not_used_up_by_a_conversion():
+    part = model_of(lambda self, x: x * next(self.rates), rates=(n for n in [1, 1, 2]))
+    flow = from_module(model_of(lambda self, x: self.part(x), part=part))
+    assert [flow(1) for _ in range(3)] == [1, 1, 2]
+
+
+def test_an_owner_that_catches_the_errors_of_a_later_block_stays_whole():
+    def forward(self, x):
+        return Helper.or_else(self.blocks[1], self.blocks[0](x))
+
+    owner = model_of(forward, blocks=nn.ModuleList([Attention(), Attention()]))
+    assert list(from_module(nn.Sequential(owner)).graph.nodes) == ["0"]
+
+
+def test_an_inherited_forward_is_traced_and_checked_like_any_other():
+    class Base(nn.Module):
+        def forward(self, x):
+            return -x if self.asks and type(x) is torch.Tensor else x / math.sqrt(x.shape[-1])
+
+    class Derived(Base):
+        asks = False
+
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    assert_same(Derived(), from_module(Derived()), X)
+    Derived.asks = True
+    with pytest.raises(FlowError, match="with `type`"):
+        from_module(Derived())
 
 
 def test_hooks_and_overrides_keep_a_submodule_whole():
@@ -676,7 +832,7 @@ def test_a_function_under_fx_wrap_is_one_node():
 @pytest.mark.parametrize("only_in_training", [False, True])
 def test_an_example_shows_what_no_trace_can(only_in_training):
     def forward(self, x):
-        is_tensor = builtins.type(x) is torch.Tensor
+        is_tensor = Helper.is_tensor(x)
         return -x if is_tensor and (self.training or not only_in_training) else x
 
     model = model_of(lambda self, x: self.part(x) + 1, part=model_of(forward)).eval()

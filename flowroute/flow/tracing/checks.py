@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..._traced import Method, package_of
+from .proxies import MappingProxy, SequenceProxy
 from .runner import Runner, UntraceableError
 from .steps import CannotFollowError, Case, Source, Step, Trace, steps_in, suspects
 from .tree_copy import is_users
@@ -65,6 +66,9 @@ def require_same_identities(
         _require_same(trace, f"if {a.name!r} is {b.name!r}", runner, case.with_value(b, a), {b: a})
     all_one = dataclasses.replace(case, one_proxy=True)
     _require_same(trace, "if one value `is` another", runner, all_one)
+    for cls in (SequenceProxy, MappingProxy):
+        other = dataclasses.replace(case, proxy_class=cls)
+        _require_same(trace, "if a value fits a pattern of a `match`", runner, other)
     try:
         emptied = dataclasses.replace(case, empties_containers=True)
         _require_same(trace, "", runner, emptied)
@@ -79,6 +83,30 @@ def require_same_identities(
             if found := who_tests_for(value, place, runner, case, trace):
                 what = f"the input {place.name!r}" if isinstance(place, Source) else "a value"
                 raise CannotFollowError(f"it tests whether {what} is {value}", *found)
+
+
+def require_errors_to_pass(runner: Runner, case: Case, trace: Trace) -> None:
+    """No step fails on proxies, so a `try` does not show. It does if a step is made to fail.
+
+    A trace for each step would take quadratic time. So modules of one class and with the same flags
+    count as one, and of the rounds of a loop only the first few and the last are tried.
+    """
+    positions: dict[Any, dict[int, list[int]]] = {}  # by kind of step, and by call of its module
+    latest: dict[int, Any] = {}
+    for position, (number, path, callee) in enumerate(trace.calls):
+        callee = re.sub(r"\d+", "", callee.name) if isinstance(callee, Source) else callee
+        kind = _kind_of(runner.modules[path]), latest.get(number), callee
+        positions.setdefault(kind, {}).setdefault(number, []).append(position)
+        latest[number] = callee
+    for first_call, *_ in map(dict.values, positions.values()):
+        for position in {*first_call[:3], first_call[-1]}:
+            with contextlib.suppress(UntraceableError):
+                runner.trace(dataclasses.replace(case, failing_call=position))
+
+
+def _kind_of(module: torch.nn.Module) -> tuple[Any, ...]:
+    """Modules that agree in this are taken to run the same lines of code."""
+    return type(module), *(x for x in vars(module).values() if x is None or type(x) in (bool, str))
 
 
 def _require_same(
@@ -136,8 +164,7 @@ def _results_in_doubt(runner: Runner, trace: Trace) -> Iterator[tuple[int, list[
             line, values = (line, step.args[1]), _UNUSED_ATTRIBUTES  # as in `x.dtype is torch.half`
         module = runner.modules[step.scope]
         if values and is_users(type(module).forward):
-            flags = [x for x in vars(module).values() if x is None or type(x) in (bool, str)]
-            lines.setdefault((type(module), *flags, line), []).append((position, values))
+            lines.setdefault((_kind_of(module), line), []).append((position, values))
     for found in lines.values():
         yield from found[:1] + found[1:][-1:]
 

@@ -23,7 +23,9 @@ class ModelToTrace:
         self, root: nn.Module, stays_whole: Callable[[nn.Module], bool], *, own_globals: bool = True
     ) -> None:
         self.tracer: Any = None  # the one that is running
-        self.tree = tree = TreeCopy(root, _alias, own_globals=own_globals)
+        self.tree = tree = TreeCopy(
+            root, _alias, lambda reason: self.tracer.refuse(reason), own_globals=own_globals
+        )
         self.whole = {path for path, x in tree.originals.items() if path and stays_whole(x)}
         # The whole modules that run code of the user's, which may change attributes and arguments
         self.opaque = {path for path in self.whole if _has_users_code(tree.originals[path])}

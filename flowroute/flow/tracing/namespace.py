@@ -6,12 +6,16 @@ A proxy can't answer `math.sqrt(x)` or `type(x)` itself, so those names lead to 
 import builtins
 import functools
 import math
+import sys
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from types import MethodType, ModuleType
+from typing import Any, NoReturn
 
 from ..._torch import is_fx_wrapped, pytree
-from .proxies import Proxy
+from .proxies import is_proxy
+from .steps import InjectedError
+
+CATCHES_ERRORS = "it catches errors, which may depend on the values"
 
 
 def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +24,7 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for leaf in pytree.tree_leaves((args, kwargs)):
-            if type(leaf) is Proxy:
+            if is_proxy(leaf):
                 return leaf.tracer.record(function, args, kwargs)
         return function(*args, **kwargs)
 
@@ -29,16 +33,13 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _refused(function: Callable[..., Any], n_arguments: int) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == n_arguments and type(args[0]) is Proxy:
+        if len(args) == n_arguments and is_proxy(args[0]):
             args[0].tracer.refuse(f"it tests a value with `{function.__name__}`")
         return function(*args, **kwargs)
 
     return call
 
 
-_MATH = {
-    name: _recorded(x) if callable(x) else x for name, x in vars(math).items() if name[0] != "_"
-}
 _QUESTIONS: dict[Any, int] = {callable: 1, hasattr: 2, getattr: 3}
 
 
@@ -52,25 +53,73 @@ class _Type(type):
 
 
 _STAND_INS = {
-    id(math): SimpleNamespace(**_MATH),
     id(type): _Type("type", (), {}),
-    **{id(getattr(math, name)): x for name, x in _MATH.items() if callable(x)},
+    **{id(x): _recorded(x) for name, x in vars(math).items() if callable(x) and name[0] != "_"},
     **{id(function): _refused(function, count) for function, count in _QUESTIONS.items()},
 }
 
 
-class Namespace(dict[str, Any]):
-    """Reads go through to the real globals, and then through `on_read`. Writes stay here."""
+class Globals:
+    """Every way to a global leads through `on_read`: its name, `module.name`, and `super()`."""
 
-    def __init__(self, real: dict[str, Any], on_read: Callable[[str, Any], Any]) -> None:
+    def __init__(
+        self, on_read: Callable[[str, Any], Any], refuse: Callable[[str], NoReturn]
+    ) -> None:
+        self._on_read, self._refuse = on_read, refuse
+        self._namespaces: dict[int, _Namespace] = {}
+        self._callers_error = sys.exception()
+
+        def inherited(parent: Any, name: str) -> Any:
+            found = super.__getattribute__(parent, name)
+            is_method = type(found) is MethodType
+            return MethodType(on_read(name, found.__func__), found.__self__) if is_method else found
+
+        def imported(*args: Any, **kwargs: Any) -> Any:
+            return self.read({}, "import", builtins.__import__(*args, **kwargs))
+
+        own_super = type("super", (super,), {"__getattribute__": inherited})
+        self._stand_ins = _STAND_INS | {id(super): own_super}
+        self._builtins = vars(builtins) | {"__import__": imported}
+
+    def namespace_for(self, real: dict[str, Any]) -> dict[str, Any]:
+        if id(real) not in self._namespaces:
+            self._namespaces[id(real)] = _Namespace(real, self.read)
+            self._namespaces[id(real)]["__builtins__"] = self._builtins
+        return self._namespaces[id(real)]
+
+    def view_of(self, module: ModuleType) -> Any:
+        def read(_: Any, name: str) -> Any:
+            value = getattr(module, name)
+            return value if name.startswith("__") else self.read(vars(module), name, value)
+
+        def assign(_: Any, name: str, value: Any) -> None:
+            self._refuse(f"it assigns the global '{module.__name__}.{name}'")
+
+        return type("module", (), {"__getattribute__": read, "__setattr__": assign})()
+
+    def read(self, scope: dict[str, Any], name: str, value: Any) -> Any:
+        # Python looks up the class of an `except` while the error is on its way. A TypeError may be
+        # its own complaint about a proxy.
+        error = sys.exception()
+        if isinstance(error, (InjectedError, TypeError)) and error is not self._callers_error:
+            if type(value) is tuple or (isinstance(value, type) and issubclass(value, Exception)):
+                self._refuse(CATCHES_ERRORS)
+        if is_fx_wrapped(scope, name):
+            return _recorded(value)
+        stand_in = self._stand_ins.get(id(value))
+        return self._on_read(name, value) if stand_in is None else stand_in
+
+    def assigned(self) -> list[str]:
+        return [name for x in self._namespaces.values() for name in x if not name.startswith("__")]
+
+
+class _Namespace(dict[str, Any]):
+    """Reads go through to the real globals. Writes stay here."""
+
+    def __init__(self, real: dict[str, Any], read: Callable[..., Any]) -> None:
         super().__init__({name: x for name, x in real.items() if name.startswith("__")})
-        self._real, self._on_read = real, on_read
+        self._real, self._read = real, read
 
     def __missing__(self, name: str) -> Any:
         value = self._real[name] if name in self._real else vars(builtins)[name]
-        if is_fx_wrapped(self._real, name):
-            return _recorded(value)
-        return _STAND_INS[id(value)] if id(value) in _STAND_INS else self._on_read(name, value)
-
-    def assigned(self) -> list[str]:
-        return [name for name in self if not name.startswith("__")]
+        return self._read(self._real, name, value)

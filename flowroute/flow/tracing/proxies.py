@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, fx
@@ -63,6 +63,21 @@ class Proxy(fx.Proxy):
         self.tracer.record(operator.setitem, (self, index, value), {})
 
 
+@Sequence.register
+class SequenceProxy(Proxy):
+    """`match` asks a class, and never the value, whether it is a sequence."""
+
+
+@Mapping.register
+class MappingProxy(Proxy):
+    """The same for a mapping."""
+
+
+def is_proxy(value: Any) -> bool:
+    """`isinstance` would count as a question of the model's."""
+    return issubclass(type(value), Proxy)
+
+
 def _augmented(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, b: a.tracer.record(function, (a, b), {})
 
@@ -90,7 +105,7 @@ def accept_proxy_sizes(tensor: Tensor) -> None:
     """Give this one tensor its own methods of those names, which put the sizes in a tuple."""
 
     def packed(name: str, *sizes: Any, **kwargs: Any) -> Any:
-        is_loose = len(sizes) > 1 and Proxy in map(type, sizes)
+        is_loose = len(sizes) > 1 and any(map(is_proxy, sizes))
         return getattr(Tensor, name)(tensor, *((sizes,) if is_loose else sizes), **kwargs)
 
     vars(tensor).update({name: functools.partial(packed, name) for name in TAKE_SIZES})

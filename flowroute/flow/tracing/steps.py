@@ -18,6 +18,14 @@ class CannotFollowError(Exception):
         self.suspects = suspects  # module paths, the likeliest first
 
 
+class InjectedError(RuntimeError, ValueError, KeyError, IndexError, AssertionError):
+    """A step raises it in a trace that is to show whether the model catches errors."""
+
+
+class InjectedAttributeError(InjectedError, AttributeError):
+    """The same, from a step that reads an attribute."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A value that takes no step to compute."""
@@ -51,6 +59,9 @@ class Trace:
     result: Any
     returns: list[tuple[int, str]] = field(default_factory=list)  # when each traced module returned
     doubts: list[str] = field(default_factory=list)  # what only an example can settle
+    # Each step on proxies and each call of a traced module, in turn: the number of the call that
+    # made it, that call's path, and what it called
+    calls: list[tuple[int, str, Any]] = field(default_factory=list)
 
     def without_unused(self) -> "Trace":
         needed, steps = set(steps_in(self.result)), []
@@ -70,6 +81,8 @@ class Case:
     replaced: Mapping[Source | int, Any] = field(default_factory=dict)
     one_proxy: bool = False  # all inputs and results are one object
     empties_containers: bool = False  # each list or dict, once a whole module has been given it
+    proxy_class: type | None = None  # in the place of `Proxy`
+    failing_call: int | None = None  # the position in `Trace.calls` that raises an error
 
     def with_value(self, place: Source | int, value: Any) -> "Case":
         return Case(self.training, {**self.replaced, place: value})

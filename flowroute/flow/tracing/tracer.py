@@ -22,6 +22,7 @@ from ..._paths import below
 from ..._random import OwnGenerator
 from ..._torch import (
     autocast_depth,
+    global_settings,
     in_function_forward,
     pytree,
     real_tensors,
@@ -33,8 +34,18 @@ from ..._traced import Method, leaves_of, name_of
 from ..in_place import may_overwrite_input
 from . import runtime
 from .model import ModelToTrace
-from .proxies import TAKE_SIZES, Proxy, accept_proxy_sizes, is_inplace
-from .steps import ANY, CannotFollowError, Case, Source, Step, Trace
+from .namespace import CATCHES_ERRORS
+from .proxies import TAKE_SIZES, Proxy, accept_proxy_sizes, is_inplace, is_proxy
+from .steps import (
+    ANY,
+    CannotFollowError,
+    Case,
+    InjectedAttributeError,
+    InjectedError,
+    Source,
+    Step,
+    Trace,
+)
 
 # What a weight tells that no checkpoint changes; what `.to` changes; and what needs its data
 _STRUCTURE = ("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "__hash__")
@@ -56,6 +67,7 @@ class Tracer(fx.proxy.TracerBase):
         """With `fixes_placement`, the root sees its weights' real dtype and device."""
         self._model, self._case, self._fixes_placement = model, case, fixes_placement
         self._replaced = case.replaced
+        self._proxy_class = case.proxy_class or Proxy
         self._only_proxy = Proxy(ANY, self) if case.one_proxy else None
         self._inputs: dict[Source, Proxy] = {}
         self.steps: list[Step] = []
@@ -67,6 +79,8 @@ class Tracer(fx.proxy.TracerBase):
         self.doubts: list[str] = []  # about the root, which only an example can settle
         self._seed = torch.initial_seed()
         self._returns: list[tuple[int, str]] = []
+        self._calls: list[tuple[int, str, Any]] = []
+        self._call_numbers = [0]  # of the modules of the stack
         self._contexts = [_context()]  # as each module of the stack began
         self._attributes = {path: dict(vars(model.tree.modules[path])) for path in model.whole}
         self._made: dict[int, tuple[Tensor, Step]] = {}  # by the calls that also ran
@@ -79,11 +93,12 @@ class Tracer(fx.proxy.TracerBase):
         try:
             with self._generator, _Intercepting(self._torch_call), self._watching_randomness():
                 result = forward()
+                self._refuse_caught_error()
         finally:
             for tensor, _ in self._made.values():  # a cache may keep it
                 for name in TAKE_SIZES:
                     vars(tensor).pop(name, None)
-        return Trace(self.steps, self._argument(result), self._returns, self.doubts)
+        return Trace(self.steps, self._argument(result), self._returns, self.doubts, self._calls)
 
     def input(self, name: str) -> Any:
         source = Source("input", name)
@@ -92,7 +107,7 @@ class Tracer(fx.proxy.TracerBase):
             return source
         if self._only_proxy is not None:
             return self._only_proxy
-        return self._inputs.setdefault(source, Proxy(source, self))
+        return self._inputs.setdefault(source, self._proxy_class(source, self))
 
     def call_module(self, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
         module = self._model.tree.modules[path]
@@ -104,11 +119,15 @@ class Tracer(fx.proxy.TracerBase):
             if path in self._model.opaque:
                 self._doubt_containers(path, [*args, *kwargs.values()])
             return result
+        self._note_call(Source("member", path))
         self.stack.append(path)
+        self._call_numbers.append(len(self._calls))
         self._contexts.append(_context())
         with self._watching_randomness():
             result = module.forward(*args, **kwargs)
-        del self.stack[-1], self._contexts[-1]  # after an error, they say where it was
+        self._refuse_caught_error()
+        # After an error these stay, and say where it was.
+        del self.stack[-1], self._call_numbers[-1], self._contexts[-1]
         self._returns.append((len(self.steps), path))
         return result
 
@@ -124,12 +143,23 @@ class Tracer(fx.proxy.TracerBase):
 
     def record(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Add a step, and return what stands for its result."""
+        self._note_call(callee)
         step = self._add(callee, args, kwargs)
         if len(self.steps) - 1 in self._replaced:
             return self._replaced[len(self.steps) - 1]
         if self._only_proxy is not None and callee is not getattr:
             return self._only_proxy
-        return Proxy(step, self)
+        return self._proxy_class(step, self)
+
+    def _note_call(self, callee: Any) -> None:
+        self._refuse_caught_error()
+        self._calls.append((self._call_numbers[-1], self.stack[-1], callee))
+        if len(self._calls) - 1 == self._case.failing_call:
+            raise InjectedAttributeError if callee is getattr else InjectedError
+
+    def _refuse_caught_error(self) -> None:
+        if self._case.failing_call is not None and len(self._calls) > self._case.failing_call:
+            self.refuse(CATCHES_ERRORS)
 
     def read_attribute(self, value: Any, name: str) -> Any:
         result = self.record(getattr, (value, name), {})
@@ -193,7 +223,7 @@ class Tracer(fx.proxy.TracerBase):
             self._is_without_gradients(),
         )
         for tensor in leaves_of(kwargs.get("out", args[:1])) if inplace else ():
-            if type(tensor) is not Proxy and isinstance(tensor, Tensor):
+            if not is_proxy(tensor) and isinstance(tensor, Tensor):
                 if self._tensor(tensor) is tensor:  # perhaps made anew, by torch.Tensor
                     self.refuse("it writes to a tensor whose origin is not known")
                 with without_function_modes():
@@ -214,6 +244,8 @@ class Tracer(fx.proxy.TracerBase):
         opener = next(path for path, context in began if context == usual)
         if in_function_forward() and usual[0]:
             self.refuse("it calls an autograd.Function, whose backward would be lost", opener)
+        if now[3] != usual[3]:
+            self.refuse("it changes a setting of torch's, such as a choice of kernels", opener)
         if now[2] != usual[2]:
             self.refuse("it uses a checkpoint, or other hooks on saved tensors", opener)
         if now[1] != usual[1]:
@@ -225,7 +257,7 @@ class Tracer(fx.proxy.TracerBase):
     def _argument(self, value: Any) -> Any:
         """The value as a step holds it: constants, steps and sources, in plain containers."""
         kind = type(value)
-        if kind is Proxy:
+        if is_proxy(value):
             if value.tracer is not self:
                 self.refuse("it keeps a value from one call to the next")
             return value.node
@@ -281,7 +313,8 @@ class Tracer(fx.proxy.TracerBase):
         elif is_tensor_method_or_property(function):
             callee = Method(name)
         leaves = pytree.tree_leaves((args, kwargs))
-        if Proxy in map(type, leaves):
+        has_proxies = any(map(is_proxy, leaves))
+        if has_proxies:
             self._forget_torchs_questions(function, args, kwargs)
         elif name in _STRUCTURE:
             return function(*args, **kwargs)
@@ -295,7 +328,7 @@ class Tracer(fx.proxy.TracerBase):
             result, now = function(*args, **kwargs), self._add(callee, given, kwargs)
             self._add(runtime.require_unchanged, (now, result, name), {}).inplace = True
             return result
-        if Proxy not in map(type, leaves):
+        if not has_proxies:
             if name in _DATA:
                 self.refuse("it reads the data of a buffer or a parameter")
             self.held_back.add(self.stack[-1])
@@ -358,8 +391,8 @@ def _random_states() -> dict[str, Any]:
     return states
 
 
-def _context() -> tuple[bool, int, Any]:
-    return torch.is_grad_enabled(), autocast_depth(), saved_tensors_hooks()
+def _context() -> tuple[bool, int, Any, Any]:
+    return torch.is_grad_enabled(), autocast_depth(), saved_tensors_hooks(), global_settings()
 
 
 class _Intercepting(TorchFunctionMode):

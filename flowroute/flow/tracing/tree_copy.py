@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
@@ -16,7 +16,8 @@ from ..._torch import HOOKS
 from ..._traced import package_of
 from ...routing.objects import attributes_of
 from ..shapes.model_copy import ModelCopy, is_generator
-from .namespace import Namespace
+from .namespace import Globals
+from .sealing import Sealed, why_sealed
 
 _LIBRARIES = {"torch", "flowroute", "numpy", "einops", *sys.stdlib_module_names}
 _NOT_WATCHED = (nn.Module, Tensor, tuple, MethodType, functools.partial)
@@ -25,12 +26,18 @@ _NOT_WATCHED = (nn.Module, Tensor, tuple, MethodType, functools.partial)
 class TreeCopy(ModelCopy):
     """Each module has one copy, without hooks. Closures and globals lead to the copies too.
 
-    `tensor` makes the copy of a module's own tensor. Without `own_globals`, the user's functions
-    see their real globals.
+    `tensor` makes the copy of a module's own tensor. `refuse` is called with the reason when the
+    copy does something that reaches past it. Without `own_globals`, the user's functions see their
+    real globals.
     """
 
     def __init__(
-        self, root: nn.Module, tensor: Callable[[Tensor], Tensor], *, own_globals: bool = True
+        self,
+        root: nn.Module,
+        tensor: Callable[[Tensor], Tensor],
+        refuse: Callable[[str], NoReturn],
+        *,
+        own_globals: bool = True,
     ) -> None:
         super().__init__(lambda other, _: other)
         self.originals = dict(root.named_modules())
@@ -38,7 +45,8 @@ class TreeCopy(ModelCopy):
         self.running = ""  # the path of the module whose method is running
         self.packages: set[str] = set()  # of the globals that the user's functions have read
         self.links: set[tuple[str, str]] = set()  # from a module to one whose state it can reach
-        self._namespaces: dict[int, Namespace] | None = {} if own_globals else None
+        self._refuse = refuse
+        self._globals = Globals(self._read_global, refuse) if own_globals else None
         # By id, what a forward may change in place, with the path and the attribute that lead to it
         self._holders: dict[int, tuple[str, str, Any]] = {}
         self._homes = {id(module): path for path, module in self.originals.items()}
@@ -82,6 +90,10 @@ class TreeCopy(ModelCopy):
             self.links.add((self._place[0], self._homes[id(value)]))
         if id(value) in self._copies:
             return self._copies[id(value)][1]
+        if self._globals is not None and issubclass(type(value), ModuleType):
+            return self._remember(value, self._globals.view_of(value))
+        if reason := why_sealed(value):
+            return self._remember(value, Sealed(functools.partial(self._refuse, reason)))
         if type(value) is FunctionType:
             return self._function(value) if is_users(value) else value
         if type(value) is MethodType:
@@ -108,7 +120,7 @@ class TreeCopy(ModelCopy):
         return self.value(value)
 
     def assigned_globals(self) -> list[str]:
-        return [name for x in (self._namespaces or {}).values() for name in x.assigned()]
+        return [] if self._globals is None else self._globals.assigned()
 
     def watch(self) -> None:
         """Note what the attributes hold now, for `changes`."""
@@ -130,10 +142,8 @@ class TreeCopy(ModelCopy):
 
     def _function(self, function: FunctionType) -> FunctionType:
         scope, cells = function.__globals__, function.__closure__ or ()
-        if self._namespaces is not None:
-            if id(scope) not in self._namespaces:
-                self._namespaces[id(scope)] = Namespace(scope, self._read_global)
-            scope = self._namespaces[id(scope)]
+        if self._globals is not None:
+            scope = self._globals.namespace_for(scope)
         elif not cells:
             return function
         own_cells = tuple(CellType() for _ in cells)

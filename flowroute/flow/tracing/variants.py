@@ -113,6 +113,7 @@ class _Variants:
             if source not in case.replaced
         }
         checks.require_same_identities(self._runner, case, trace, values)
+        checks.require_errors_to_pass(self._runner, case, trace)
         # A copy of a function is not that function to `is`. The real ones may fail, for `math`.
         if any(inspect.isfunction(x.callee) and is_users(x.callee) for x in trace.steps):
             # They would not stop at a function under `torch.fx.wrap` either.
