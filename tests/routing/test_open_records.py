@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from flowroute import Loop, MoE, record
-from flowroute.routers import LearnedHalting
+from flowroute import Loop, MoE, Switch, record
+from flowroute.routers import LearnedHalting, TopKRouter
 
 from ..helpers import Operators, python_calls
 
@@ -17,8 +17,7 @@ MODELS = {
 FIGURES = ["counts", "dropped", "imbalance", "entropy", "losses", "routings", "aux_loss"]
 CASES = [(kind, figure) for kind in MODELS for figure in FIGURES]
 CASES += [("loop", "steps"), ("loop", "states")]
-# The others are computed anew for each read, so that they are never stale.
-PLAIN_CASES = [case for case in CASES if case[1] not in ("losses", "aux_loss", "states")]
+SUMMED_CASES = [case for case in CASES if case[1] != "states"]
 
 
 def read(rec, figure):
@@ -26,8 +25,8 @@ def read(rec, figure):
     return [routing.index for routing in value] if figure == "routings" else value
 
 
-@pytest.mark.parametrize(("kind", "figure"), PLAIN_CASES)
-def test_a_plain_read_takes_the_same_work_however_many_calls_came_before(kind, figure):
+@pytest.mark.parametrize(("kind", "figure"), SUMMED_CASES)
+def test_a_read_takes_the_same_work_however_many_calls_came_before(kind, figure):
     model, x, work = MODELS[kind](), torch.randn(6, 4), []
     with record(model, states=True) as rec:
         for step in range(30):
@@ -37,7 +36,7 @@ def test_a_plain_read_takes_the_same_work_however_many_calls_came_before(kind, f
                 continue
             with Operators() as ran, python_calls() as calls:
                 read(rec, figure)
-            ours = sum(n for code, n in calls.items() if "recording" in code.co_filename)
+            ours = sum(n for code, n in calls.items() if "routing/recording" in code.co_filename)
             work.append((ran.counts.total(), ours))
     assert work[0] == work[1]
     assert work[0][1] > 0
@@ -47,7 +46,7 @@ def test_a_plain_read_takes_the_same_work_however_many_calls_came_before(kind, f
 def test_reading_after_every_step_changes_no_figure(kind, figure):
     model = MODELS[kind]()
     with record(model, states=True) as often, record(model, states=True) as once:
-        for step, rows in enumerate([3, 5, 4, 0, 6, 2, 7]):
+        for step, rows in enumerate([3, 5, 4, 0, 6, 2, 7, 3, 1, 0, 5]):
             model.train(step not in (0, 1, 5))(torch.randn(rows, 4))
             read(often, figure)
     actual, expected = read(often, figure), read(once, figure)
@@ -57,7 +56,7 @@ def test_reading_after_every_step_changes_no_figure(kind, figure):
 def test_the_loss_of_a_record_that_was_read_before_has_the_same_gradient():
     model = MODELS["mixture"]()
     with record(model) as often, record(model) as once:
-        for x in torch.randn(4, 6, 4):
+        for x in torch.randn(8, 6, 4):
             model(x)
             with torch.no_grad():
                 _ = often.aux_loss
@@ -70,11 +69,33 @@ def test_the_loss_of_a_record_that_was_read_before_has_the_same_gradient():
 def test_a_coefficient_that_changes_between_reads_applies_to_all_calls():
     model = MoE(4, 4, 3, balance_coef=1.0)
     with record(model) as rec:
-        for x in torch.randn(3, 6, 4):
+        for x in torch.randn(8, 6, 4):
             model(x)
         before = rec.aux_loss
         model.router.balance_coef = 0.25
         assert_close(rec.aux_loss, before / 4)
+
+
+def test_losses_that_change_between_reads_are_those_of_a_record_that_is_read_once():
+    schedule = {"scale": 1}
+
+    class Scheduled(TopKRouter):
+        def losses(self, routing):
+            own = routing.scores.square().mean() * schedule["scale"]
+            return super().losses(routing) | {"own": (own, 1.0)}
+
+    model = Switch(Scheduled(4, 3), [nn.Identity()] * 3, row_dims=2)
+    changes = [
+        lambda: schedule.update(scale=2),
+        lambda: vars(model.router).update(balance="sequence"),
+    ]
+    for change in changes:
+        with record(model) as often, record(model) as once:
+            for sequences in (3, 3, 3, 3, 3, 3, 1):
+                model(torch.randn(sequences, 5, 4))
+                _ = often.aux_loss
+        change()
+        assert_close(often.aux_loss, once.aux_loss)
 
 
 def test_changing_the_counts_that_were_read_leaves_the_record_alone():

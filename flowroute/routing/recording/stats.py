@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..._torch import is_capturing, is_fake, is_transformed
 from ...errors import FlowError
 from ..choice import Routing, read_slots, real_rows
 from ..dispatch import count_slots
@@ -29,6 +30,7 @@ from .padding import Padding, real_rows_of, without_padding
 Figure = Literal["kept", "asked", "entropy", "steps"]
 LossSums = dict[str, tuple[Tensor, Tensor]]  # by name: the sum, and the calls that had rows
 
+_FEW_CALLS = 4  # up to which each read computes all losses anew
 _MOST_EMPTY_BINS = 1024  # `max_steps` may be a safety net far above any row
 
 
@@ -39,6 +41,14 @@ class Term(NamedTuple):
     value: Tensor  # zero if `size` is
     coefficient: float
     size: Tensor  # how many rows, or sequences, it is the mean of
+
+
+class _LossesSoFar(NamedTuple):
+    calls: list[RecordedCall]  # which may have grown since
+    n_added: int
+    sums: LossSums
+    # By the id of each router: its latest call, its settings at the time, and that call's losses
+    samples: dict[int, tuple[RecordedCall, list[Any], list[Term]]]
 
 
 class Stats:
@@ -53,6 +63,7 @@ class Stats:
         self._main_rank = 0
         self._has_gradients = self._had_rows = False
         self._totals: dict[Figure, tuple[int, Tensor]] = {}  # with the number of calls in each
+        self._losses: dict[tuple[bool, ...], _LossesSoFar] = {}  # by the kind of read
         self._mapped: dict[Any, list[Any]] = {}
 
     def calls(self) -> list[RecordedCall]:
@@ -146,14 +157,39 @@ class Stats:
         return [term._replace(value=term.value * term.coefficient) for term in terms]
 
     def loss_sums(self, *, weighted: bool) -> LossSums:
-        """Computed anew for each read, since any setting of the router may have changed."""
-        columns: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
-        for call in self.main_calls():
-            for term in self.terms(call, weighted):
+        """It goes on from the last such read, unless a router's losses have changed since."""
+        calls, key = (
+            self.main_calls(),
+            (weighted, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        )
+        last = self._losses.get(key)
+        if last is None or last.calls is not calls or not self._still_holds(last, weighted):
+            last = _LossesSoFar(calls, 0, {}, {})
+        columns = {name: ([total], [n]) for name, (total, n) in last.sums.items()}
+        samples = dict(last.samples)
+        for call in calls[last.n_added :]:
+            terms = self.terms(call, weighted)
+            if math.prod(call.row_shape):
+                samples[id(call.router)] = call, _settings_of(call.router), terms
+            for term in terms:
                 values, had_rows = columns.setdefault(term.name, ([], []))
-                values.append(term.value)
+                # In 16 bits, a sum that grows by one call at a time would soon stop growing.
+                values.append(term.value.to(torch.promote_types(term.value.dtype, torch.float32)))
                 had_rows.append(term.size > 0)
-        return {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
+        sums = {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
+        if len(calls) > _FEW_CALLS:
+            self._losses[key] = _LossesSoFar(calls, len(calls), sums, samples)
+        return sums
+
+    def _still_holds(self, last: _LossesSoFar, weighted: bool) -> bool:
+        """A router's `losses` may depend on anything. So ask it about one call again."""
+        for call, settings, before in last.samples.values():
+            if not _can_be_read(call.routing.index) or settings != _settings_of(call.router):
+                return False
+            now = self.terms(call, weighted)
+            if len(now) != len(before) or not all(map(_is_same_term, now, before)):
+                return False
+        return True
 
     def mean_losses(self, *, weighted: bool) -> dict[str, Tensor]:
         sums = self.loss_sums(weighted=weighted)
@@ -221,6 +257,20 @@ def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[
         size = (real.any(-1) if real.ndim and name in by_sequence else real).sum().to(value.device)
         coefficient = 0.0 if name in routing._applied_by_model else coefficient
         yield Term(name, torch.where(size > 0, value, 0), coefficient, size)
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    return not (is_transformed() or tensor.is_meta or is_fake(tensor) or is_capturing(tensor))
+
+
+def _settings_of(router: Any) -> list[Any]:
+    return [x for x in getattr(router, "__dict__", {}).values() if type(x) in (bool, str)]
+
+
+def _is_same_term(a: Term, b: Term) -> bool:
+    """A call of padding alone has zeros whatever the router does, so it shows nothing."""
+    is_alike = (a.name, a.coefficient) == (b.name, b.coefficient)
+    return is_alike and a.value.equal(b.value) and bool(a.size)
 
 
 def _is_loss(term: object) -> bool:
