@@ -50,6 +50,7 @@ TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
+assert_in_graph = torch._assert  # (a condition, message), which a proxy may be
 assert_on_device = torch._assert_async  # (one bool, message), with no read from the device
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing

@@ -1,3 +1,4 @@
+import argparse
 import collections
 import concurrent.futures
 import contextlib
@@ -17,6 +18,7 @@ import time
 import types
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from einops.layers.torch import Rearrange
@@ -301,6 +303,8 @@ def uses_harmless_blocks(self, x):
 
 TRICKY = [
     uses_harmless_blocks,
+    lambda self, x: x * np.sqrt(2),
+    lambda self, x: x.softmax(-1, dtype=torch.float32).to(x.dtype).masked_fill(x == 0, 1),
     accumulates,
     reads_a_view_of_a_constant,
     changes_through_attributes,
@@ -516,7 +520,23 @@ def assigns_in_another_module(self, x):
     return x
 
 
-SCHEDULE = itertools.repeat(1.0)
+def counts_in_a_class(self, x):
+    Helper.calls = getattr(Helper, "calls", 0) + 1
+    return x
+
+
+def counts_in_options(self, x):
+    OPTIONS.step += 1
+    return x
+
+
+def counts_in_an_array(self, x):
+    TABLE[0] += 1
+    return x
+
+
+SCHEDULE, OPTIONS, TABLE = itertools.repeat(1.0), argparse.Namespace(step=0), np.zeros(1)
+ABSENT = object()
 
 
 MANAGER = types.SimpleNamespace(losses=[])
@@ -574,6 +594,12 @@ BEYOND_A_GRAPH = [
     (lambda self, x: -x if os.environ.get("FLIP") else x, "state of the process"),
     (lambda self, x: -x if time.time() < 0 else x, "state of the process"),
     (lambda self, x: -x if torch.distributed.is_initialized() else x, "state of the process"),
+    (counts_in_a_class, "keeps state between calls, in '.*Helper'"),
+    (counts_in_options, "keeps state between calls, in '.*OPTIONS'"),
+    (counts_in_an_array, "keeps state between calls, in '.*TABLE'"),
+    (lambda self, x: -x if x.layout is torch.strided else x, "is torch.strided"),
+    (lambda self, x: -x if x.dtype is torch.int16 else x, "is torch.int16"),
+    (lambda self, x: 0 if x is ABSENT else x, "'x' is <object"),
     (assigns_in_another_module, "assigns the global '.*CALLS'"),
     (reports_to_a_global_object, "keeps state between calls, in '.*MANAGER'"),
     (stashes, "keeps state between calls, in 'features'"),
@@ -622,6 +648,46 @@ def test_an_owner_that_catches_the_errors_of_a_later_block_stays_whole():
 
     owner = model_of(forward, blocks=nn.ModuleList([Attention(), Attention()]))
     assert list(from_module(nn.Sequential(owner)).graph.nodes) == ["0"]
+
+
+def pauses_an_inner_layer(self, x):
+    self.encoder.dropout.eval()
+    x = self.encoder(x)
+    self.encoder.dropout.train(self.training)
+    return x
+
+
+def sets_an_option_for_a_call(self, x):
+    OPTIONS.step = 1
+    x = self.part(x)
+    OPTIONS.step = 0
+    return x
+
+
+def unpacks_values(self, x):
+    a, b = x.values()
+    return a + b
+
+
+def unpacks_a_generator(self, x):
+    a, b = self.yields(x)
+    return a + b
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (pauses_an_inner_layer, "mode or an attribute of 'encoder.dropout'"),
+        (sets_an_option_for_a_call, "changes 'OPTIONS' before it calls 'part'"),
+        (unpacks_values, "unpacks"),
+        (unpacks_a_generator, "unpacks"),
+    ],
+)
+def test_what_would_not_pass_to_or_from_a_whole_module_is_refused(forward, message):
+    parts = {"part": Branchy(), "yields": model_of(lambda self, x: (yield from (x, x)))}
+    model = model_of(forward, encoder=nn.TransformerEncoderLayer(4, 1, 4), **parts)
+    with pytest.raises(FlowError, match=message):
+        from_module(model, keep=list(parts))
 
 
 def test_an_inherited_forward_is_traced_and_checked_like_any_other():
@@ -921,11 +987,11 @@ def shares_an_empty_list(self, x):
         (lambda self, x: self.part.seen * self.part(x), False),
         (reads_a_list_again, False),
         (shares_an_empty_list, False),
+        (lambda self, x: x * (str(x.shape) != "torch.Size([2, 4])"), False),
+        (lambda self, x: x * bool(f"got {x.shape}"), True),
     ],
 )
-def test_what_a_whole_module_may_change_needs_an_example_or_keeps_its_owner_whole(
-    forward, is_right
-):
+def test_what_only_a_run_can_show_needs_an_example_or_keeps_its_owner_whole(forward, is_right):
     model, x = model_of(forward, part=Keeps()), X + 1
     assert list(from_module(nn.Sequential(model)).graph.nodes) == ["0"]
     with pytest.raises(FlowError, match="Pass `example=`"):

@@ -4,6 +4,7 @@
 all that it meets, and give a module one copy for all of its places.
 """
 
+import argparse
 import collections
 import copy
 import functools
@@ -185,8 +186,8 @@ def _holds_module(value: Any) -> bool:
 def _is_plain(cls: Any) -> bool:
     """Whether it is a user's class whose attributes and items are all of its state."""
     package = cls.__module__.partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("torch", "flowroute"):
-        return cls is SimpleNamespace
+    if package in sys.stdlib_module_names or package in ("torch", "numpy", "flowroute"):
+        return cls in (SimpleNamespace, argparse.Namespace)
     is_built_plainly = cls.__new__ in (object.__new__, dict.__new__, list.__new__)
     is_ordered = issubclass(cls, collections.OrderedDict)
     return is_built_plainly and not is_ordered and not hasattr(cls, "__del__")

@@ -18,8 +18,6 @@ from .runner import Runner, UntraceableError
 from .steps import CannotFollowError, Case, Source, Step, Trace, steps_in, suspects
 from .tree_copy import is_users
 
-# Each pair acts alike under `==` and in arithmetic, so only `is` tells the two apart.
-_LOOKALIKES = ((None, ...), (True, 1), (False, 0))
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
 _UNUSED_ATTRIBUTES: list[Any] = [
     None,
@@ -79,7 +77,7 @@ def require_same_identities(
         trace.doubts.append(reason)
     places: list[Any] = [*values.items(), *_results_in_doubt(runner, trace)]
     for place, candidates in places:
-        for value in candidates:
+        for value in {id(x): x for x in candidates}.values():
             if found := who_tests_for(value, place, runner, case, trace):
                 what = f"the input {place.name!r}" if isinstance(place, Source) else "a value"
                 raise CannotFollowError(f"it tests whether {what} is {value}", *found)
@@ -120,11 +118,12 @@ def _require_same(
         raise CannotFollowError(f"it takes other steps {when}", *found)
 
 
-def markers_like(default: Any) -> list[Any]:
+def markers_like(default: Any, runner: Runner) -> list[Any]:
     """What `is` may compare an input to, besides None."""
+    named = runner.markers.values()
     if isinstance(default, enum.Enum):
-        return list(type(default))
-    return list(_DTYPES) if isinstance(default, torch.dtype) else [True, False]
+        return [*type(default), *named]
+    return [*(_DTYPES if isinstance(default, torch.dtype) else (True, False)), *named]
 
 
 def who_tests_for(
@@ -139,7 +138,8 @@ def who_tests_for(
         trace, with_value, {trace.steps[place] if type(place) is int else place: value}
     )
     # Python may just have computed with the value, as in `mask == 0`.
-    for lookalike in (other for one, other in _LOOKALIKES if one is value and found):
+    if found:
+        lookalike = int(value) if type(value) is bool else ...  # only `is` tells the two apart
         with contextlib.suppress(UntraceableError):
             other = runner.trace(case.with_value(place, lookalike))
             return found if suspects(with_value, other, alike=(value, lookalike)) else []
@@ -161,7 +161,8 @@ def _results_in_doubt(runner: Runner, trace: Trace) -> Iterator[tuple[int, list[
             is_layer = package_of(type(runner.modules[step.callee.name])) == "torch"
             values = [] if is_layer else values
         elif step.callee is getattr and step not in used and not step.is_method:
-            line, values = (line, step.args[1]), _UNUSED_ATTRIBUTES  # as in `x.dtype is torch.half`
+            line = line, step.args[1]  # as in `x.dtype is torch.half`
+            values = [*_UNUSED_ATTRIBUTES, *runner.markers.values()]
         module = runner.modules[step.scope]
         if values and is_users(type(module).forward):
             lines.setdefault((_kind_of(module), line), []).append((position, values))

@@ -46,6 +46,10 @@ class ModelToTrace:
                 self.weights.setdefault(id(x), name)
                 self.weights.setdefault(id(tree.value(x)), name)
             self._instrument(path, own, reports_reads=own_globals)
+        # Of each whole module: its own path, and those of the modules inside it
+        self.parts = {
+            path: [self.paths[id(x)] for x in tree.originals[path].modules()] for path in self.whole
+        }
 
     def is_member(self, value: Any) -> bool:
         return id(value) in self.weights or id(value) in self.tensors

@@ -31,6 +31,7 @@ class Proxy(fx.Proxy):
         return Proxy
 
     def __repr__(self) -> str:
+        self.tracer.texts.append(self.tracer.stack[-1])
         return TEXT
 
     def __hash__(self) -> NoReturn:

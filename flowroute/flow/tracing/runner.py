@@ -39,6 +39,7 @@ class Runner:
     ) -> None:
         self._model = ModelToTrace(root, stays_whole, own_globals=own_globals)
         self.modules, self.moved = self._model.tree.originals, self._model.moved
+        self.markers = self._model.tree.markers
         self._links = list(self._model.linked())
         self._inputs, self._fixes_placement = inputs, fixes_placement
         parameters = inspect.signature(root.forward).parameters.values()

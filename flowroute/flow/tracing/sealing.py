@@ -41,9 +41,9 @@ def why_sealed(value: Any) -> str | None:
     if issubclass(cls, _KNOWN_BLOCKS):
         return None
     is_function = inspect.isroutine(value)
-    if hasattr(cls, "__enter__") or (is_function and _is_context_manager(value)):
-        return f"it uses the context manager `{name_of(value if is_function else cls)}`"
     named = value if is_function else cls
+    if hasattr(cls, "__enter__") or (is_function and _is_context_manager(value)):
+        return f"it uses the context manager `{name_of(named)}`"
     is_rank = package_of(named) == "torch" and name_of(named) in _RANK_QUESTIONS
     if is_rank or package_of(named) in _PROCESS_PACKAGES:
         return f"it reads the state of the process, by `{name_of(named).strip('_').lower()}`"

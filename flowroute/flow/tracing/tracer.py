@@ -6,6 +6,7 @@ random number also runs, so that Python can ask about its result.
 
 import contextlib
 import enum
+import inspect
 import operator
 import random
 import sys
@@ -21,6 +22,7 @@ from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
 from ..._paths import below
 from ..._random import OwnGenerator
 from ..._torch import (
+    assert_in_graph,
     autocast_depth,
     global_settings,
     in_function_forward,
@@ -38,6 +40,7 @@ from .namespace import CATCHES_ERRORS
 from .proxies import TAKE_SIZES, Proxy, accept_proxy_sizes, is_inplace, is_proxy
 from .steps import (
     ANY,
+    TEXT,
     CannotFollowError,
     Case,
     InjectedAttributeError,
@@ -54,6 +57,7 @@ _PLACEMENT = (
     *("is_floating_point", "requires_grad"),
 )
 _DATA = ("__bool__", "__int__", "__float__", "__index__", "__array__", "tolist", "numpy", "__set__")
+_DICT_VIEWS = tuple(map(Method, ("keys", "values", "items")))
 _CONSTANTS = (
     *(bool, int, float, complex, str, range, type(None), type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -75,6 +79,7 @@ class Tracer(fx.proxy.TracerBase):
         self.held_back: set[str] = set()  # modules that got a proxy though they gave only tensors
         self.refusal: CannotFollowError | None = None  # kept, since the model may catch it
         self.questions: list[CannotFollowError] = []
+        self.texts: list[str] = []  # who has printed a proxy, other than in an assertion's message
         self._settled_questions = 0  # so many were asked before the latest step
         self.doubts: list[str] = []  # about the root, which only an example can settle
         self._seed = torch.initial_seed()
@@ -93,7 +98,7 @@ class Tracer(fx.proxy.TracerBase):
         try:
             with self._generator, _Intercepting(self._torch_call), self._watching_randomness():
                 result = forward()
-                self._refuse_caught_error()
+                self._check_return()
         finally:
             for tensor, _ in self._made.values():  # a cache may keep it
                 for name in TAKE_SIZES:
@@ -112,9 +117,7 @@ class Tracer(fx.proxy.TracerBase):
     def call_module(self, path: str, args: Any, kwargs: dict[str, Any]) -> Any:
         module = self._model.tree.modules[path]
         if path in self._model.whole:
-            now, before = vars(module), self._attributes[path]
-            if now.keys() != before.keys() or any(x is not before[k] for k, x in now.items()):
-                self.refuse(f"it changes the mode or an attribute of {path!r} before it calls that")
+            self._require_as_it_was(path)
             result = self.record(Source("member", path), args, kwargs)
             if path in self._model.opaque:
                 self._doubt_containers(path, [*args, *kwargs.values()])
@@ -125,11 +128,21 @@ class Tracer(fx.proxy.TracerBase):
         self._contexts.append(_context())
         with self._watching_randomness():
             result = module.forward(*args, **kwargs)
-        self._refuse_caught_error()
+        self._check_return()
         # After an error these stay, and say where it was.
         del self.stack[-1], self._call_numbers[-1], self._contexts[-1]
         self._returns.append((len(self.steps), path))
         return result
+
+    def _require_as_it_was(self, path: str) -> None:
+        """A whole module runs in the flow, and would miss a change that is undone after its call."""
+        model = self._model
+        for part in model.parts[path]:
+            now, before = vars(model.tree.modules[part]), self._attributes[part]
+            if now.keys() != before.keys() or any(x is not before[k] for k, x in now.items()):
+                self.refuse(f"it changes the mode or an attribute of {part!r} before it calls that")
+        for _, name in model.tree.changed_globals() if path in model.opaque else ():
+            self.refuse(f"it changes {name!r} before it calls {path!r}, which may read that")
 
     @contextlib.contextmanager
     def _watching_randomness(self) -> Iterator[None]:
@@ -144,6 +157,8 @@ class Tracer(fx.proxy.TracerBase):
     def record(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Add a step, and return what stands for its result."""
         self._note_call(callee)
+        if callee is assert_in_graph and type(message := [*args, *kwargs.values()][-1]) is str:
+            del self.texts[max(len(self.texts) - message.count(TEXT), 0) :]
         step = self._add(callee, args, kwargs)
         if len(self.steps) - 1 in self._replaced:
             return self._replaced[len(self.steps) - 1]
@@ -156,6 +171,11 @@ class Tracer(fx.proxy.TracerBase):
         self._calls.append((self._call_numbers[-1], self.stack[-1], callee))
         if len(self._calls) - 1 == self._case.failing_call:
             raise InjectedAttributeError if callee is getattr else InjectedError
+
+    def _check_return(self) -> None:
+        self._refuse_caught_error()
+        if self.stack[-1] in self.texts:
+            self.doubt("it turns a value into text, and may decide by that")
 
     def _refuse_caught_error(self) -> None:
         if self._case.failing_call is not None and len(self._calls) > self._case.failing_call:
@@ -180,8 +200,16 @@ class Tracer(fx.proxy.TracerBase):
     def create_proxy(
         self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any
     ) -> Any:
-        """fx's operators call this."""
+        """fx's operators call this. It turns `a, b = x` into `x[0]` and `x[1]`."""
+        if target is operator.getitem and is_proxy(args[0]) and self._has_no_items(args[0].node):
+            self.doubt("it unpacks a generator, or the keys or values of a dict")
         return self.record(Method(target) if kind == "call_method" else target, args, kwargs)
+
+    def _has_no_items(self, node: Step | Source) -> bool:
+        callee = node.callee if isinstance(node, Step) else None
+        if isinstance(callee, Source):
+            callee = type(self._model.tree.originals[callee.name]).forward
+        return callee in _DICT_VIEWS or inspect.isgeneratorfunction(callee)
 
     def refuse(self, reason: str, suspect: str | None = None) -> NoReturn:
         error = CannotFollowError(reason, self.stack[-1] if suspect is None else suspect)

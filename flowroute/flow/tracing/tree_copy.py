@@ -1,18 +1,20 @@
 """A copy of a module tree, in which anything may be replaced without touching the model."""
 
 import collections
+import enum
 import functools
 import inspect
 import operator
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
-from ..._torch import HOOKS
+from ..._torch import HOOKS, is_instance
 from ..._traced import package_of
 from ...routing.objects import attributes_of
 from ..shapes.model_copy import ModelCopy, is_generator
@@ -20,6 +22,7 @@ from .namespace import Globals
 from .sealing import Sealed, why_sealed
 
 _LIBRARIES = {"torch", "flowroute", "numpy", "einops", *sys.stdlib_module_names}
+_MARKERS = (object, torch.dtype, torch.layout, torch.memory_format)
 _NOT_WATCHED = (nn.Module, Tensor, tuple, MethodType, functools.partial)
 
 
@@ -44,6 +47,7 @@ class TreeCopy(ModelCopy):
         self.modules = {path: object.__new__(type(x)) for path, x in self.originals.items()}
         self.running = ""  # the path of the module whose method is running
         self.packages: set[str] = set()  # of the globals that the user's functions have read
+        self.markers: dict[int, Any] = {}  # those globals that `is` may compare a value to, by id
         self.links: set[tuple[str, str]] = set()  # from a module to one whose state it can reach
         self._refuse = refuse
         self._globals = Globals(self._read_global, refuse) if own_globals else None
@@ -58,6 +62,7 @@ class TreeCopy(ModelCopy):
         members = functools.cache(_members_of)
         for path, module in self.originals.items():
             self._fill(path, members(type(module)) | vars(module))  # type: ignore[arg-type]
+        self._n_own_holders = len(self._holders)  # the others come when a function reads a global
 
     def _fill(self, path: str, members: dict[str, Any]) -> None:
         state, original = vars(self.modules[path]), self.originals[path]
@@ -79,6 +84,7 @@ class TreeCopy(ModelCopy):
             outer, self.running = self.running, path
             try:
                 self._place = path, function.__name__
+                self._holders.setdefault(id(type(module)), (*self._place, type(module)))
                 return self.value(function)(module, *args, **kwargs)
             finally:
                 self.running = outer
@@ -103,6 +109,8 @@ class TreeCopy(ModelCopy):
             self._holders[id(new)] = *self._place, self._remember(value, new)
             if type(value) in (list, dict, set):
                 self._homes[id(value)] = self._place[0]
+        elif new is value and _is_shared_state(value):
+            self._holders[id(value)] = *self._place, value
         return new
 
     def holds(self, container: Any) -> bool:
@@ -116,6 +124,10 @@ class TreeCopy(ModelCopy):
             else type(getattr(value, "__self__", value)).__module__
         )
         self.packages.add(home.partition(".")[0])
+        if isinstance(value, enum.EnumType):
+            self.markers |= {id(x): x for x in value}
+        elif type(value) in _MARKERS or isinstance(value, enum.Enum):
+            self.markers[id(value)] = value
         self._place = self.running, name
         return self.value(value)
 
@@ -135,10 +147,10 @@ class TreeCopy(ModelCopy):
             if not _are_identical(before.values(), now.values()):
                 names = (k for k in before | now if before.get(k, self) is not now.get(k, self))
                 yield from ((path, name) for name in names)
-        for path, name, holder, contents in self._watched:
-            now = _contents(holder)
-            if not (now == contents if type(now) is bytes else _are_identical(contents, now)):
-                yield path, name
+        yield from _changed(self._watched)
+
+    def changed_globals(self) -> Iterator[tuple[str, str]]:
+        return _changed(self._watched[self._n_own_holders :])
 
     def _function(self, function: FunctionType) -> FunctionType:
         scope, cells = function.__globals__, function.__closure__ or ()
@@ -170,6 +182,20 @@ def _members_of(cls: type) -> dict[str, Any]:
     return {k: x for k, x in found.items() if type(x) in kinds or not hasattr(x, "__get__")}
 
 
+def _is_shared_state(value: Any) -> bool:
+    """A class, or an object that the copy shares with the model. It can at least be watched."""
+    if isinstance(value, type):
+        return is_users(value)
+    return type(value) is SimpleNamespace or (is_users(type(value)) and hasattr(value, "__dict__"))
+
+
+def _changed(watched: list[tuple[str, str, Any, Any]]) -> Iterator[tuple[str, str]]:
+    for path, name, holder, contents in watched:
+        now = _contents(holder)
+        if not (now == contents if type(now) is bytes else _are_identical(contents, now)):
+            yield path, name
+
+
 def _contents(holder: Any) -> Any:
     if isinstance(holder, dict):
         return [*holder, *holder.values()]
@@ -177,6 +203,10 @@ def _contents(holder: Any) -> Any:
         return list(holder)
     if type(holder) is CellType:
         return [holder.cell_contents]
+    if isinstance(holder, type):
+        return [x for name, x in vars(holder).items() if not name.startswith("__")]
+    if is_instance(holder, "numpy", "ndarray"):
+        return holder.tobytes()
     return pickle.dumps(holder) if is_generator(holder) else _contents(attributes_of(holder))
 
 

@@ -108,7 +108,8 @@ class _Variants:
         if len(case.replaced) not in (0, len(self._optional)):
             return  # the rest takes many traces, and is done with all optional inputs and with none
         values = {
-            source: checks.markers_like(default) + [None] * (source not in self._optional)
+            source: checks.markers_like(default, self._runner)
+            + [None] * (source not in self._optional)
             for source, default in self._defaults.items()
             if source not in case.replaced
         }
