@@ -236,6 +236,17 @@ def global_settings() -> tuple[Any, ...]:
     )
 
 
+class Intercepting(torch.overrides.TorchFunctionMode):
+    """In this block and thread, each call of torch goes to `handle(function, args, kwargs)`."""
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
 class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that only its own thread notices.
 

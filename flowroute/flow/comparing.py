@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from .._torch import Intercepting
 from ..errors import FlowError, first_line, kind_of
 from ..routing import columns
 from ..routing.objects import attributes_of
@@ -70,14 +70,13 @@ class Outputs:
                 raise FlowError(fault + when)
 
     def _run(self, model: nn.Module, mode: bool | None, gradients: bool) -> Any:
-        with contextlib.nullcontext() if self._dropout else _WithoutDropout():
+        with contextlib.nullcontext() if self._dropout else Intercepting(_without_dropout):
             output = run_copy(model, self._example, training=mode, gradients=gradients)
         return map_tensors(Tensor.detach, output)
 
 
-class _WithoutDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func is functional.dropout else func(*args, **(kwargs or {}))
+def _without_dropout(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[0] if function is functional.dropout else function(*args, **kwargs)
 
 
 def _faults(

@@ -1,7 +1,6 @@
 """Which nodes need a copy of their input, so that working in place spoils no other reader's."""
 
 import operator
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,8 +47,7 @@ def nodes_that_need_copies(
 
     After a change, `spare_inputs`: a flow around this one has planned by what it did before.
     """
-    readers = Counter([*(port for node in wiring.order for port in node.reads), *wiring.results])
-    shared = {port for port, count in readers.items() if count > 1}
+    shared = {port for port, count in wiring.count_reads().items() if count > 1}
     shared |= {Port(name) for name in wiring.values}
     shared |= {
         Port(name)

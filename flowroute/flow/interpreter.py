@@ -1,7 +1,6 @@
 """Running a graph node by node, for an observer. The result is that of the generated code."""
 
 import inspect
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,7 +46,7 @@ def interpreter(observer: Observer) -> Callable[..., Any]:
         values |= {Port(name): value_of(*holder_of(flow, at)) for name, at in wiring.values.items()}
         for port in values:
             observer.see(port, values[port])
-        unread = Counter([*(port for node in wiring.order for port in node.reads), *wiring.results])
+        unread = wiring.count_reads()
         for node in wiring.order:
             given = [cloned(values[x]) if node.name in copying else values[x] for x in node.args]
             named = {keyword: values[port] for keyword, port in node.kwargs}

@@ -58,7 +58,7 @@ def commit(editor: Editor, check: bool) -> None:
         vars(staged).update(state)
         if check:
             check_shapes(staged, extent)
-        undo.callback(restore, flow, dict(vars(flow)))
+        undo.callback(restore, vars(flow), dict(vars(flow)))
         editor._staging.commit(**state)
         # Meanwhile, another thread may have put this flow into one of the new modules.
         for module in filter(children_of, editor._new_modules):
@@ -66,11 +66,11 @@ def commit(editor: Editor, check: bool) -> None:
         undo.pop_all()
 
 
-def restore(flow: FlowBase, attributes: dict[str, Any]) -> None:
-    """Undo edits. `attributes` is `dict(vars(flow))` from before them."""
-    vars(flow).update(attributes)
-    for name in vars(flow).keys() - attributes.keys():
-        del vars(flow)[name]
+def restore(table: dict[str, Any], before: dict[str, Any]) -> None:
+    """Give a table its earlier entries. Other threads never see it empty."""
+    table.update(before)
+    for name in table.keys() - before.keys():
+        del table[name]
 
 
 def check_shapes(flow: FlowBase, extent: nesting.Extent) -> None:

@@ -1,6 +1,7 @@
 """Nodes with named ports, and the wiring that joins them."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -134,6 +135,10 @@ class Wiring(Names):
     def results(self) -> list[Port]:
         """The ports that the flow returns."""
         return list(self.outputs.values()) or ([] if self.stream is None else [self.stream])
+
+    def count_reads(self) -> Counter[Port]:
+        """How often each port is read by a node or returned."""
+        return Counter([*(x for node in self.nodes.values() for x in node.reads), *self.results])
 
     @functools.cached_property
     def order(self) -> list[Node]:

@@ -128,13 +128,18 @@ def dense_mlp(
 def as_linear(layer: Any, half: int | None = None) -> nn.Linear:
     """An `nn.Linear` with copies of the layer's weights, or of one half of its outputs."""
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-    n_out = len(weight) if half is None else len(weight) // 2
-    linear = nn.Linear(weight.shape[1], n_out, bias=False, device="meta")
-    for name, value in (("weight", weight), ("bias", layer.bias)):
+    if half is None:
+        return linear_like(layer, weight, layer.bias)
+    halves: list[Any] = [x if x is None else x.chunk(2)[half] for x in (weight, layer.bias)]
+    return linear_like(layer, *halves)
+
+
+def linear_like(layer: nn.Module, weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    """It has copies of these values. It is trained or frozen, and in the mode, as `layer` is."""
+    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    for name, value in (("weight", weight), ("bias", bias)):
         if value is not None:
-            own = (
-                value.detach().split(n_out)[half or 0].clone(memory_format=torch.contiguous_format)
-            )
+            own = value.detach().clone(memory_format=torch.contiguous_format)
             setattr(linear, name, nn.Parameter(own, getattr(layer, name).requires_grad))
     return linear.train(layer.training)
 

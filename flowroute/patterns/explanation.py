@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import FlowError, suggest
-from .goals import Move, Mover
+from .goals import Matcher, Move
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import by_site
@@ -40,15 +40,15 @@ def explain(
             return f"The pattern matches at {node!r}: {match}."
     if any(node in match.nodes for match in model.reached):
         return f"No match at {node!r}. It fits, but {REACHED}."
-    return f"No match at {node!r}. {_Inquiry(*nodes[node], pattern).reason(matches)}."
+    return f"No match at {node!r}. {_BestAttempt(*nodes[node], pattern).reason(matches)}."
 
 
-class _Inquiry:
+class _BestAttempt:
     """Tries to match through one node, from its input and from each end, and keeps the best try."""
 
     def __init__(self, site: Site, name: str, pattern: Pattern) -> None:
-        self._site, self._name, self._mover = site, name, Mover(site, pattern)
-        self._mover.complain = self._note
+        self._site, self._name, self._matcher = site, name, Matcher(site, pattern)
+        self._matcher.complain = self._note
         self._trail: Any = None
         self._length, self._holds_node = 0, False
         self._best: tuple[tuple[int, bool], Any, str] = (
@@ -71,7 +71,7 @@ class _Inquiry:
                 if fault is None:
                     return self._overlap(found, matches)
                 self._note("", fault)
-            for move in reversed(self._mover.moves(state) if state.goals else []):
+            for move in reversed(self._matcher.moves(state) if state.goals else []):
                 length = self._length + (move.taken is not None)
                 holds = self._holds_node or (
                     move.taken is not None and move.taken.node == self._name
@@ -91,16 +91,18 @@ class _Inquiry:
         )
 
     def _starts(self) -> list[Move]:
-        wiring, mover = self._site.wiring, self._mover
+        wiring, matcher = self._site.wiring, self._matcher
         node, ends = wiring.nodes[self._name], {self._name: None}
         queue = [self._name]
         for name in itertools.islice(queue, _MOST_ENDS):
             later = [other for other in wiring.followers.get(name, []) if other not in ends]
             ends |= dict.fromkeys(later)
             queue += later
-        starts = [mover.start("input", port) for port in node.reads if mover.pattern._inputs]
+        starts = [matcher.start("input", port) for port in node.reads if matcher.pattern._inputs]
         starts += [
-            mover.start("output", x) for end in queue[:_MOST_ENDS] for x in wiring.nodes[end].writes
+            matcher.start("output", x)
+            for end in queue[:_MOST_ENDS]
+            for x in wiring.nodes[end].writes
         ]
         return [start for start in starts if start is not None]
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..errors import count_of
 from ..graph.wiring import Node, Port, Slot
 from .commuting import assignments
-from .kinds import Choice, Net, Op, Pattern, Repeat, Test
+from .kinds import Choice, NodeTest, Op, Pattern, Repeat, Wired
 from .sites import Site
 
 NOTHING = Port("")  # what feeds a node that has no inputs
@@ -39,7 +39,7 @@ class Goal(NamedTuple):
     bounds: tuple[int, int | None] | None = None  # the rounds that are left of a repeat
 
 
-class Entry(NamedTuple):
+class PortUses(NamedTuple):
     """What the ledger has on one port."""
 
     tied: frozenset[tuple[str, Slot]] = frozenset()  # its uses by matched nodes
@@ -49,17 +49,15 @@ class Entry(NamedTuple):
 
 class State(NamedTuple):
     goals: tuple[Goal, ...]
-    ledger: tuple[tuple[Port, Entry], ...]
-    barred: tuple[
-        str, ...
-    ] = ()  # some of the nodes that feed open inputs, and so must stay outside
+    ledger: tuple[tuple[Port, PortUses], ...]
+    barred: tuple[str, ...] = ()  # some nodes that feed open inputs, and so must stay outside
 
 
 class Taken(NamedTuple):
     """A node that an op matched."""
 
     node: str
-    test: Test
+    test: NodeTest
     slots: tuple[Slot, ...]  # the inputs that the pattern ties
 
 
@@ -72,7 +70,7 @@ class Move(NamedTuple):
 Complaint = Callable[[str, str], None]  # takes a node or "", and why a move was not possible
 
 
-class Mover:
+class Matcher:
     def __init__(self, site: Site, pattern: Pattern) -> None:
         self.site, self.pattern = site, pattern
         self._lenient = [test for test in pattern._tests if test.inside_inputs]
@@ -112,7 +110,7 @@ class Mover:
             if node.name in state.barred:
                 why = why or "leads to an input that the pattern leaves open. See `inside_inputs`"
             if why:
-                self._say(node.name, f"{site.label(node.name)!r} {why}")
+                self._complain(node.name, f"{site.label(node.name)!r} {why}")
                 continue
             made = [
                 node.writes[p] if isinstance(p, int) else Port(node.name, p) for p in op._outputs
@@ -122,10 +120,10 @@ class Mover:
             for slots in ways or [op._inputs]:  # which fails too, and can say why
                 entries = dict(ledger)
                 for slot in slots:
-                    entry = entries.get(feeds[slot], Entry())
+                    entry = entries.get(feeds[slot], PortUses())
                     entries[feeds[slot]] = entry._replace(tied=entry.tied | {(node.name, slot)})
                 if not op.test.outside_uses and node.outputs is None:
-                    entries[made[0]] = entries.get(made[0], Entry())._replace(is_inner=True)
+                    entries[made[0]] = entries.get(made[0], PortUses())._replace(is_inner=True)
                 ports = [*(feeds[slot] for slot in slots), *made]
                 pairs = list(zip((*goal.inputs, *goal.outputs), ports, strict=True))
                 barred = state.barred
@@ -137,7 +135,7 @@ class Mover:
         wiring, wanted = self.site.wiring, goal.pattern.test.describe
         for port in (term for term in goal.outputs if isinstance(term, Port)):
             if port.owner not in wiring.nodes:
-                self._say(
+                self._complain(
                     "", f"{str(port) or 'nothing'!r} is no node, where the pattern needs {wanted()}"
                 )
             return [wiring.nodes[port.owner]] if port.owner in wiring.nodes else []
@@ -146,7 +144,7 @@ class Mover:
                 name for name, _ in self.site.uses(port) if name in wiring.nodes
             )
             if not readers:
-                self._say(
+                self._complain(
                     "",
                     f"no node reads {self.site.label(port)!r}, where the pattern needs {wanted()}",
                 )
@@ -157,7 +155,7 @@ class Mover:
         self,
         goals: list[Goal],
         pairs: list[Any],
-        ledger: dict[Port, Entry],
+        ledger: dict[Port, PortUses],
         taken: Taken | None,
         barred: tuple[str, ...] = (),
     ) -> Move | None:
@@ -186,7 +184,7 @@ class Mover:
                 continue
             marks.append((pattern, port))
             if pattern.role == "output":
-                ledger[port] = ledger.get(port, Entry())._replace(is_output=True)
+                ledger[port] = ledger.get(port, PortUses())._replace(is_output=True)
         for port, entry in ledger.items():
             if (
                 entry.is_inner
@@ -224,13 +222,13 @@ class Mover:
             if isinstance(a, Port) and isinstance(b, Port):
                 name, label = "" if taken is None else taken.node, self.site.label
                 who = f"{label(name)!r} has" if name else "there is"
-                self._say(name, f"{who} {label(b)!r} where the pattern ties {label(a)!r}")
+                self._complain(name, f"{who} {label(b)!r} where the pattern ties {label(a)!r}")
                 return None
             variable, value = (b, a) if isinstance(a, Port) else (a, b)
             values[variable] = value  # type: ignore[index]
         return values
 
-    def _leaks(self, port: Port, entry: Entry) -> bool:
+    def _leaks(self, port: Port, entry: PortUses) -> bool:
         """Whether an inner value has a use that the pattern does not account for."""
         site = self.site
         for name, slot in site.uses(port):
@@ -238,11 +236,11 @@ class Mover:
             if (name, slot) in entry.tied:
                 continue
             if node is None or all(site.objection(test, node) for test in self._lenient):
-                self._say(port.owner, site.leak(port, name, slot))
+                self._complain(port.owner, site.leak(port, name, slot))
                 return True
         return False
 
-    def _say(self, node: str, why: str) -> None:
+    def _complain(self, node: str, why: str) -> None:
         if self.complain is not None:
             self.complain(node, why)
 
@@ -298,7 +296,7 @@ def _openings(
     if isinstance(pattern, Choice):
         for option in pattern.options:
             yield [Goal(option, goal.inputs, outputs)], []
-    elif isinstance(pattern, Net):
+    elif isinstance(pattern, Wired):
         wires = [*inputs, *(next(fresh) for _ in range(pattern.n_wires - len(inputs)))]
         goals = [
             Goal(

@@ -13,7 +13,7 @@ MAX_STEPS = 1_000  # of one sequence or graph
 
 
 @dataclass(frozen=True, eq=False)
-class Test:
+class NodeTest:
     """What an op asks of one node."""
 
     kinds: tuple[Any, ...]
@@ -36,7 +36,7 @@ class Pattern:
     _inputs: tuple[Slot, ...]  # their names, or else their numbers
     _outputs: tuple[Slot, ...]
     _captures: Mapping[str, bool]  # whether each name may be captured more than once
-    _tests: tuple[Test, ...]
+    _tests: tuple[NodeTest, ...]
     _depth: int = 1
 
     def __post_init__(self) -> None:
@@ -70,12 +70,12 @@ class Pattern:
 class Op(Pattern):
     """One node. Its ports are the node's slots and outputs that the pattern ties."""
 
-    test: Test
+    test: NodeTest
     count: int | None = None  # of the node's positional inputs, if that matters
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Net(Pattern):
+class Wired(Pattern):
     """Patterns joined by numbered wires, of which its own inputs are the first."""
 
     steps: tuple[tuple[Pattern, tuple[int | None, ...], tuple[int, ...]], ...]
@@ -107,12 +107,12 @@ class Application:
 
     def __post_init__(self) -> None:
         sources = [value._source for value in self.inputs.values() if value is not None]
-        self.scope: Scope | None = next((x.scope for x in sources if x.scope is not None), None)
+        self.scope: GraphCall | None = next((x.scope for x in sources if x.scope is not None), None)
         if self.scope is not None:
             self.scope.calls.append(self)
 
 
-class Scope:
+class GraphCall:
     """One run of a graph's function, and the source of its inputs."""
 
     def __init__(self) -> None:
@@ -124,7 +124,7 @@ class Scope:
 class Value:
     """The first output of a called pattern. Index it, by number or name, for another."""
 
-    _source: Any  # an Application, or for a graph's input its Scope
+    _source: Any  # an Application, or for a graph's input its GraphCall
     _port: int
 
     def __getitem__(self, port: Slot) -> "Value":

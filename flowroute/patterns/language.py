@@ -7,20 +7,20 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import FlowError, count_of, kind_of, require_size
+from ..errors import FlowError, kind_of, require_size
 from ..flow.names import text
 from ..graph.wiring import Slot
 from .kinds import (
     MAX_STEPS,
     Application,
     Choice,
-    Net,
+    GraphCall,
+    NodeTest,
     Op,
     Pattern,
     Repeat,
-    Scope,
-    Test,
     Value,
+    Wired,
     inherited,
     port_number,
 )
@@ -61,7 +61,7 @@ def op(
             raise FlowError(f"An op's kind is {kind_of(kind)}. Pass a module class or a function.")
     name = None if name is None else text(name, "a capture")
     predicates = _predicates(where, "where"), _predicates(shapes, "shapes")
-    test = Test(kinds, *predicates, name, commutative, outside_uses, inside_inputs)
+    test = NodeTest(kinds, *predicates, name, commutative, outside_uses, inside_inputs)
     captures = {} if name is None else {name: False}
     return Op(
         test=test, min_nodes=1, _inputs=(0,), _outputs=(0,), _captures=captures, _tests=(test,)
@@ -162,8 +162,8 @@ def graph(function: Callable[..., Any]) -> Pattern:
     2
     """
     names = _parameter_names(function)
-    marker = Scope()
-    returned = function(*(Value(marker, number) for number in range(len(names))))
+    graph_call = GraphCall()
+    returned = function(*(Value(graph_call, number) for number in range(len(names))))
     if not isinstance(returned, Mapping):
         returned = dict(enumerate(returned if isinstance(returned, (tuple, list)) else [returned]))
     if not returned or not all(isinstance(value, Value) for value in returned.values()):
@@ -171,13 +171,13 @@ def graph(function: Callable[..., Any]) -> Pattern:
             "The graph's function must return what its patterns gave when they were called: a "
             "value, or a tuple or dict of values."
         )
-    applications = _applications(list(returned.values()), marker)
-    if not set(marker.calls) <= set(applications):
+    applications = _applications(list(returned.values()), graph_call)
+    if not set(graph_call.calls) <= set(applications):
         raise FlowError(
             "The graph calls a pattern that none of its outputs depends on. Return that value too, "
             "or leave the call out."
         )
-    firsts: dict[Any, int] = {marker: 0}  # the wire of each one's first output
+    firsts: dict[Any, int] = {graph_call: 0}  # the wire of each one's first output
     steps, n_wires = [], len(names)
     for call in applications:
         pattern = call.pattern
@@ -197,7 +197,7 @@ def graph(function: Callable[..., Any]) -> Pattern:
     return _net(steps, results, n_wires, names, tuple(returned))
 
 
-def _applications(results: list[Value], marker: object) -> list[Application]:
+def _applications(results: list[Value], graph_call: object) -> list[Application]:
     """The calls that the results come from, each after those that feed it."""
     done: dict[Application, None] = {}
     stack = [(value._source, False) for value in reversed(results)]
@@ -208,7 +208,7 @@ def _applications(results: list[Value], marker: object) -> list[Application]:
         elif isinstance(source, Application) and source not in done:
             stack.append((source, True))
             stack += [(x._source, False) for x in reversed(source.inputs.values()) if x is not None]
-        elif not isinstance(source, Application) and source is not marker:
+        elif not isinstance(source, Application) and source is not graph_call:
             raise FlowError("The graph uses an input of another graph. Pass it in as a parameter.")
     if not done:
         raise FlowError("The graph has no nodes. Call a pattern on its input, and return that.")
@@ -223,7 +223,7 @@ def _net(steps: list[Any], results: Any, n_wires: int, inputs: Any, outputs: Any
     parts = [pattern for pattern, _, _ in steps]
     fields = {"_inputs": inputs, "_outputs": outputs, **inherited(parts)}
     fewest = sum(part.min_nodes for part in parts)
-    return Net(steps=tuple(steps), results=results, n_wires=n_wires, min_nodes=fewest, **fields)
+    return Wired(steps=tuple(steps), results=results, n_wires=n_wires, min_nodes=fewest, **fields)
 
 
 def _parameter_names(function: Any) -> tuple[str, ...]:
@@ -259,7 +259,7 @@ def _predicates(given: Any, name: str) -> tuple[Callable[..., Any], ...]:
 
 def _require_patterns(patterns: Any, verb: str) -> None:
     if not patterns:
-        raise FlowError(f"{verb} got {count_of(0, 'pattern')}. Pass at least one.")
+        raise FlowError(f"{verb} got 0 patterns. Pass at least one.")
     for pattern in patterns:
         require_pattern(pattern)
 

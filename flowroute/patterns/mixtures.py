@@ -26,6 +26,7 @@ from ..flow.shapes.real import run_copy
 from ..routers import TopKRouter
 from ..routers.scoring import LinearScorer
 from ..routing.switch import Switch
+from .dense import linear_like
 from .grouping import stacked
 from .probing import on_the_cpu, widths_of
 
@@ -33,7 +34,7 @@ _TRIAL_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MixtureOptions:
     """The arguments of `upcycle` that say what mixture to make. It refuses bad ones at once."""
 
     n_copies: int
@@ -198,10 +199,10 @@ def _pieces(mlp: nn.Module, split: int) -> list[nn.Module]:
     for start in range(0, down.in_features, size):
         units = slice(start, start + size)
         narrow = {
-            id(up): _linear_like(up, up.weight[units], None if up.bias is None else up.bias[units])
+            id(up): linear_like(up, up.weight[units], None if up.bias is None else up.bias[units])
             for up in ups
         }
-        narrow[id(down)] = _linear_like(down, down.weight[:, units] * split, down.bias)
+        narrow[id(down)] = linear_like(down, down.weight[:, units] * split, down.bias)
         pieces.append(copy.deepcopy(mlp, narrow))
     if _is_active_at_zero(mlp):
         _agree_at_zero(pieces)
@@ -233,15 +234,6 @@ def _agree_at_zero(pieces: list[nn.Module]) -> None:
 def _linears(mlp: nn.Module) -> list[Any]:
     """The gate if there is one, then up, then down."""
     return [x for x in mlp.modules() if isinstance(x, nn.Linear)]
-
-
-def _linear_like(layer: nn.Linear, weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    for name, value in (("weight", weight), ("bias", bias)):
-        if value is not None:
-            own = value.clone(memory_format=torch.contiguous_format)
-            setattr(linear, name, nn.Parameter(own, getattr(layer, name).requires_grad))
-    return linear.train(layer.training)
 
 
 @torch.no_grad()

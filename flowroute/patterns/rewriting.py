@@ -18,7 +18,7 @@ from ..flow.comparing import Outputs
 from ..flow.flow import Flow, plan_copies_again, wiring_of
 from ..flow.in_place import may_overwrite_input
 from ..flow.members import Scope, freeze_attributes
-from ..flow.transaction import check_shapes, edit_lock
+from ..flow.transaction import check_shapes, edit_lock, restore
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import Match, by_site
@@ -201,7 +201,7 @@ class Rewrite:
 
     def _keep_state(self, module: nn.Module) -> None:
         for table in (vars(module), children_of(module)):
-            self._undo.callback(_restore, table, dict(table))
+            self._undo.callback(restore, table, dict(table))
 
     def _check(self) -> None:
         if not self.count:
@@ -306,12 +306,6 @@ class Rewrite:
 
 def _the_one(values: set[Any]) -> Any:
     return next(iter(values)) if len(values) == 1 else None
-
-
-def _restore(table: dict[str, Any], before: dict[str, Any]) -> None:
-    table.update(before)
-    for name in table.keys() - before.keys():
-        del table[name]
 
 
 def _with_scopes(holder: nn.Module) -> Iterator[nn.Module]:

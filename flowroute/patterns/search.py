@@ -2,13 +2,13 @@
 
 import heapq
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import FlowError
 from ..graph.wiring import Port
-from .goals import Mark, Move, Mover, State, Taken
+from .goals import Mark, Matcher, Move, State, Taken
 from .kinds import Pattern
 from .sites import Site
 
@@ -65,7 +65,7 @@ def fault_of(found: Found, site: Site) -> str | None:
 
 class Search:
     def __init__(self, site: Site, pattern: Pattern) -> None:
-        self._site, self._mover = site, Mover(site, pattern)
+        self._site, self._matcher = site, Matcher(site, pattern)
         # By state: the most nodes that may still be matched, or None; and the moves that lead on.
         self._most: dict[State, int | None] = {}
         self._moves: dict[State, list[Move]] = {}
@@ -76,26 +76,25 @@ class Search:
         """The longest first, and of equally long ones, the one that ends earliest."""
         queue: list[tuple[int, int, Move]] = []
         for number, port in enumerate(self._site.ports()):
-            start = self._mover.start("output", port)
+            start = self._matcher.start("output", port)
             most = None if start is None else self._bound(start.state)
             queue += [(-most, number, start)] if start is not None and most else []
         heapq.heapify(queue)
         chosen, used = [], set[str]()
         while queue:
             hoped, number, start = heapq.heappop(queue)
-            found = next(self.longest(start, used), None)
+            found = self._longest(start, used)
             if found is not None and len(found.taken) < -hoped:
                 heapq.heappush(queue, (-len(found.taken), number, start))
             elif found is not None:
                 chosen.append(found)
                 used.update(taken.node for taken in found.taken)
-                heapq.heappush(
-                    queue, (hoped, number, start)
-                )  # its output may be no node of its own
+                # Its output may be no node of its own, so the same start may give another.
+                heapq.heappush(queue, (hoped, number, start))
         return chosen
 
-    def longest(self, start: Move, used: Container[str]) -> Iterator[Found]:
-        """The matches from a start that leave the `used` nodes alone, longest first."""
+    def _longest(self, start: Move, used: Container[str]) -> Found | None:
+        """Of the matches from a start that leave the `used` nodes alone."""
         newest = itertools.count(0, -1)  # so that of equal hopes the search goes on in depth
         queue = [(0, next(newest), 0, 0, (start, None))]
         seen = set()
@@ -104,7 +103,7 @@ class Search:
             state = trail[0].state
             self._spend(1 if state.goals else length)
             if not state.goals and fault_of(found := Found.along(trail), self._site) is None:
-                yield found
+                return found
             for move in reversed(self._moves[state]):
                 taken, longer, more = move.taken, length, digest + sum(map(hash, move.marks))
                 if taken is not None:
@@ -115,6 +114,7 @@ class Search:
                     seen.add((move.state, more))
                     hope = longer + (self._most[move.state] or 0)
                     heapq.heappush(queue, (-hope, next(newest), longer, more, (move, trail)))  # type: ignore[misc]
+        return None
 
     def _bound(self, start: State) -> int | None:
         stack = [(start, False)]
@@ -127,7 +127,7 @@ class Search:
                 self._most[state] = max(gains, default=None) if state.goals else 0
             elif state not in self._most:
                 self._most[state] = None
-                self._moves[state] = self._mover.moves(state) if state.goals else []
+                self._moves[state] = self._matcher.moves(state) if state.goals else []
                 self._spend(1 + len(self._moves[state]))
                 stack.append((state, True))
                 stack += [(move.state, False) for move in self._moves[state]]

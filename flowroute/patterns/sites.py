@@ -29,7 +29,7 @@ from ..graph.wiring import Input, Node, Port, Slot, Wiring
 from ..routing.routed import Routed
 from ..routing.streams import flatten
 from ..routing.switch import Switch
-from .kinds import Test
+from .kinds import NodeTest
 from .owners import Owners
 
 Form = Literal["flow", "chain", "lone", "trace"]
@@ -42,7 +42,7 @@ class Site:
         self.model, self.module, self.flow, self.form, self.path = model, module, flow, form, path
         self.wiring = wiring_of(flow)
         self._children = children_of(flow)
-        self._objections: dict[tuple[Test, str], str | None] = {}
+        self._objections: dict[tuple[NodeTest, str], str | None] = {}
         self.positions = {node.name: number for number, node in enumerate(self.wiring.order)}
         self._uses: dict[Port, list[tuple[str, Slot]]] = {}
         uses = [(port, node.name, slot) for node in self.wiring.order for slot, port in node.feeds]
@@ -76,13 +76,13 @@ class Site:
         specs = [self.model.specs.get(below(path, port)) for path in self.model.places(self.module)]
         return specs[0] if specs and all(spec == specs[0] for spec in specs) else None
 
-    def objection(self, test: Test, node: Node) -> str | None:
+    def objection(self, test: NodeTest, node: Node) -> str | None:
         """Why the node does not pass an op's test."""
         if (test, node.name) not in self._objections:
             self._objections[test, node.name] = self._objection(test, node)
         return self._objections[test, node.name]
 
-    def _objection(self, test: Test, node: Node) -> str | None:
+    def _objection(self, test: NodeTest, node: Node) -> str | None:
         module = self.module_of(node.name)
         if test.kinds and not is_kind(module, test.kinds):
             return f"is {kind_name(module)}, where the pattern needs {test.describe()}"
@@ -107,15 +107,26 @@ class Site:
             return None
         if self._writes_before[last + 1] > self._writes_before[first]:
             return "other nodes run between its own, and a write in place makes their order matter"
+        if (name := self.way_back(names, last, {})) is not None:
+            return f"a path leaves the match, and comes back into it at {self.label(name)!r}"
+        return None
+
+    def way_back(
+        self, names: Collection[str], horizon: int, groups: Mapping[str, list[str]]
+    ) -> str | None:
+        """Where a path that leaves these nodes comes back, if it stays within that position.
+
+        `groups` has, for some nodes, all the nodes that they have become one node with.
+        """
         followers, seen = self.wiring.followers, set[str]()
         stack = [x for name in names for x in followers.get(name, []) if x not in names]
         while stack:
             name = stack.pop()
             if name in names:
-                return f"a path leaves the match, and comes back into it at {self.label(name)!r}"
-            if name not in seen and self.positions[name] < last:
-                seen.add(name)
-                stack += followers.get(name, [])
+                return name
+            if name not in seen and self.positions[name] <= horizon:
+                seen.update(group := groups.get(name, [name]))
+                stack += [x for member in group for x in followers.get(member, [])]
         return None
 
     def leak(self, port: Port, user: str, slot: Slot) -> str:

@@ -26,7 +26,7 @@ class Contraction:
     """One graph, in which some matches have each become a node."""
 
     def __init__(self, matches: list[Match]) -> None:
-        self._groups: dict[str, Match] = {}
+        self._groups: dict[str, list[str]] = {}
         # A path back into a match stays within the run of matches that interleave with it.
         self._horizons: dict[Match, list[int]] = {}
         horizon = [-1]
@@ -37,22 +37,12 @@ class Contraction:
             self._horizons[match] = horizon
 
     def add(self, match: Match) -> None:
-        self._groups |= dict.fromkeys(match._names, match)
+        self._groups |= dict.fromkeys(match._names, match._names)
 
     def makes_cycle(self, match: Match) -> bool:
         """Whether a path would leave the match and come back through an added match."""
-        site, inside = match._site, set(match._names)
-        followers, seen = site.wiring.followers, set[str]()
-        stack = [x for name in inside for x in followers.get(name, []) if x not in inside]
-        while stack:
-            name = stack.pop()
-            if name in inside:
-                return True
-            if name not in seen and site.positions[name] <= self._horizons[match][0]:
-                group = self._groups[name]._names if name in self._groups else [name]
-                seen.update(group)
-                stack += [x for member in group for x in followers.get(member, [])]
-        return False
+        horizon = self._horizons[match][0]
+        return match._site.way_back(set(match._names), horizon, self._groups) is not None
 
 
 def splice(site: Site, replacements: Mapping[Match, nn.Module], name: str | None) -> None:

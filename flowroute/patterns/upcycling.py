@@ -21,7 +21,7 @@ from ..routing.switch import Switch
 from ..saving.pretrained import prepare_models_around
 from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
 from .matches import Match
-from .mixtures import Recipe
+from .mixtures import MixtureOptions
 from .mlp_modules import as_dense, linear_layers, mlp_widths, only_input, row_wise_width, split_mlps
 from .owners import REACHED, Owners
 from .probing import turn_off_fused_path, widths_of
@@ -76,13 +76,13 @@ def upcycle(
     >>> upcycle(model, n_experts=4, k=2), type(model[0]).__name__
     (1, 'MoE')
     """
-    recipe = Recipe(n_experts, k, router, shared, split, router_options)
+    options = MixtureOptions(n_experts, k, router, shared, split, router_options)
     if where is not None and not callable(where):
         raise FlowError(f"`where` is {kind_of(where)}. Pass a function from a path to a bool.")
     with Rewrite(
         flow, example, trace=_may_hold_an_mlp, trusted="transformers", dropout=False
     ) as rewrite:
-        upcycler = _Upcycler(rewrite, recipe.mixture, where or (lambda path: True))
+        upcycler = _Upcycler(rewrite, options.mixture, where or (lambda path: True))
         rewrite.remedy = (
             "Leave out router options that drop or scale rows, or some MLPs by `where`."
         )

@@ -294,11 +294,11 @@ def passes_a_weight_through_no_grad(self, x):
 
 def uses_harmless_blocks(self, x):
     try:
-        import a_faster_kernel  # noqa: F401
+        from a_faster_kernel import linear
     except ImportError:
-        pass
+        linear = self.linear
     with contextlib.nullcontext(), torch.profiler.record_function("linear"), torch.device("cpu"):
-        return sum(self.linear(part) for part in iter([x, -x]))
+        return sum(linear(part) for part in iter([x, -x]))
 
 
 TRICKY = [

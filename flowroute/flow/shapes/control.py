@@ -46,23 +46,23 @@ def instrument(run: FakeRun, module: nn.Module, path: str | None) -> None:
     """Have a routed module in the pass's copy of the model try every way. Leave any other alone."""
     if not isinstance(module, Routed) or module.control_flow == "gate":  # which runs every part
         return
-    probe = _Probe(run, module, path)
+    every = _EveryWay(run, module, path)
     if not isinstance(module, Switch):
         ways: dict[str, Any] = {
-            "switch": probe.any_part,
-            "loop": probe.loop,
-            "cascade": probe.cascade,
+            "switch": every.any_part,
+            "loop": every.loop,
+            "cascade": every.cascade,
         }
         wrap(module, "run_parts", ways[module.control_flow])
         return
-    wrap(module, "route", probe.route)
+    wrap(module, "route", every.route)
     if type(module).run_branches is Switch.run_branches:  # a subclass with its own runs as it is
-        wrap(module, "run_branches", probe.switch)
+        wrap(module, "run_branches", every.switch)
     elif isinstance(module, MixtureOfDepths):
-        wrap(module, "run_branches", probe.depths)
+        wrap(module, "run_branches", every.depths)
 
 
-class _Probe:
+class _EveryWay:
     """Stands in for the methods of one routed module. Each gets the real method first."""
 
     def __init__(self, run: FakeRun, module: Any, path: str | None) -> None:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..._interrupts import deferring_interrupts, deliver_interrupt
 from ..._paths import below
 from ..._torch import (
     FakeMode,
+    Intercepting,
     children_of,
     has_forward_hooks,
     is_dtensor,
@@ -134,7 +134,7 @@ class FakePass(Pass):
             if self._measured:
                 stack.enter_context(FlopCounter(self))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _refuse))
-            with ConstantFolder(self._mode), _TorchFunctions(self):
+            with ConstantFolder(self._mode), Intercepting(self._run_function):
                 yield
 
     @contextlib.contextmanager
@@ -191,6 +191,34 @@ class FakePass(Pass):
 
     def _observer(self, path: str | None, second_calls: dict[str, nn.Module]) -> Observer:
         return _FakeObserver(self, path, second_calls)
+
+    def _run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call of torch's, and note it if an error comes from it."""
+        if func in _READS_MEMORY:
+            raise UnknowableError("it calls a Python function on each element")
+        try:
+            if func is nn.functional.embedding and args[0].is_floating_point():
+                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
+            if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
+                result = self._one_step(func, args)
+            else:
+                result = func(*args, **kwargs)
+        except Exception as error:
+            self._note_raised(error, TorchCall(func, args, kwargs))
+            raise
+        if isinstance(result, Tensor):  # other calls may be those that enter or leave a mode
+            self.tensors_made += 1
+            deliver_interrupt()
+        return result
+
+    def _one_step(self, func: Any, args: tuple[Any, ...]) -> Any:
+        """On fake tensors a recurrent layer is a slow loop, in which one step is like any other."""
+        x, *others, batch_first = args
+        time, length = int(batch_first), x.shape[int(batch_first)]
+        with self.separate_cost() as cost:
+            step, *states = func(x.narrow(time, 0, 1).clone(), *others, batch_first)
+        self.cost.add(cost, length, length)
+        return step.repeat_interleave(length, time), *states
 
     def _run_layer(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Some of torch's layers check their input before they call a function."""
@@ -263,41 +291,6 @@ class _FakeObserver(PortNoter):
                 run._feeds = outer
         run.cost.is_whole = False
         return [UNKNOWN] * len(node.writes)
-
-
-class _TorchFunctions(TorchFunctionMode):
-    """Sees each call of a torch function, and notes which call an error came from."""
-
-    def __init__(self, run: FakePass) -> None:
-        super().__init__()
-        self._run = run
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READS_MEMORY:
-            raise UnknowableError("it calls a Python function on each element")
-        try:
-            if func is nn.functional.embedding and args[0].is_floating_point():
-                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
-            if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
-                result = self._one_step(func, args)
-            else:
-                result = func(*args, **(kwargs or {}))
-        except Exception as error:
-            self._run._note_raised(error, TorchCall(func, args, kwargs or {}))
-            raise
-        if isinstance(result, Tensor):  # other calls may be those that enter or leave a mode
-            self._run.tensors_made += 1
-            deliver_interrupt()
-        return result
-
-    def _one_step(self, func: Any, args: tuple[Any, ...]) -> Any:
-        """On fake tensors a recurrent layer is a slow loop, in which one step is like any other."""
-        x, *others, batch_first = args
-        time, length = int(batch_first), x.shape[int(batch_first)]
-        with self._run.separate_cost() as cost:
-            step, *states = func(x.narrow(time, 0, 1).clone(), *others, batch_first)
-        self._run.cost.add(cost, length, length)
-        return step.repeat_interleave(length, time), *states
 
 
 class _Opaque(nn.Module):

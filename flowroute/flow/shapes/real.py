@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..._interrupts import deferring_interrupts, deliver_interrupt
 from ..._random import OwnGenerator
 from ..._torch import (
+    Intercepting,
     TorchDispatchMode,
     as_parameter_like,
     handles_operators,
@@ -189,7 +189,8 @@ class MeasuringPass(Pass):
         self._need_no_modes: set[str | None] = set()
         self._is_in_modes, self._is_counting = False, True
         # Any function mode turns off the fused attention layers, whose FLOPs torch lacks.
-        with record(copy.model) as self.routes, FlopCounter(self), _Unfused():
+        unfused = Intercepting(lambda function, args, kwargs: function(*args, **kwargs))
+        with record(copy.model) as self.routes, FlopCounter(self), unfused:
             self._call()
         if not copy.borrowed_bytes():
             self._need_no_modes = {path for path, uses in self._mode_uses.items() if not uses}
@@ -244,8 +245,3 @@ class MeasuringPass(Pass):
                 flops = int(runs.sum()) * flops_per_slot(weights_of(experts))
             self.cost.add(Cost(flops, flops))
         return output
-
-
-class _Unfused(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))

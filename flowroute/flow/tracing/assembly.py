@@ -1,7 +1,6 @@
 """A trace as a flow, whose members stand where the model's did."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -179,11 +178,7 @@ class Assembly:
 
     def _mark_effects(self) -> None:
         """A node that works in place on memory which others see must do so here too."""
-        draft = self._draft
-        results = [*draft.outputs.values(), *draft.paths]
-        readers = Counter(
-            [*(port for node in draft.nodes.values() for port in node.reads), *results]
-        )
+        draft, readers = self._draft, self._draft.wiring().count_reads()
         shared = {Port(name) for name in draft.values} | {p for p, n in readers.items() if n > 1}
         overwriters = set(self._overwriters)
         for name, node in draft.nodes.items():

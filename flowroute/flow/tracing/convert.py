@@ -68,7 +68,7 @@ def from_module(
         return model
     nesting.require_inspectable(model)
     _check_root(model)
-    whole, defaults = _Whole(model, keep), _defaults(model, inputs)
+    whole, defaults = _WholeModules(model, keep), _defaults(model, inputs)
     trace = _trace(model, whole, defaults)
     flow = Assembly(model, whole, defaults).flow(trace)
     name = type(model).__name__
@@ -107,7 +107,7 @@ class ShallowTrace:
     def __init__(self, module: nn.Module) -> None:
         lists = (nn.ModuleList, nn.ModuleDict)
         parts = [path for path, x in module.named_modules() if path and not isinstance(x, lists)]
-        self._module, self._whole = module, _Whole(module, parts)
+        self._module, self._whole = module, _WholeModules(module, parts)
         self._defaults = _defaults(module, None)
         self._trace = _trace(module, self._whole, self._defaults)
 
@@ -161,7 +161,7 @@ def shallow_trace(module: nn.Module) -> ShallowTrace | None:
         return None
 
 
-def _trace(model: nn.Module, whole: "_Whole", defaults: dict[str, Any]) -> Trace:
+def _trace(model: nn.Module, whole: "_WholeModules", defaults: dict[str, Any]) -> Trace:
     """Try again for as long as there is a module to blame, which then stays whole."""
     fixes_placement = False
     while True:
@@ -184,7 +184,7 @@ def _trace(model: nn.Module, whole: "_Whole", defaults: dict[str, Any]) -> Trace
             fixes_placement = True
 
 
-class _Whole:
+class _WholeModules:
     """Which modules stay one node. So does all that is inside them."""
 
     def __init__(self, model: nn.Module, keep: Iterable[Any]) -> None:

@@ -101,9 +101,9 @@ class Globals:
         # Python looks up the class of an `except` while the error is on its way. A TypeError may be
         # its own complaint about a proxy.
         error = sys.exception()
-        if isinstance(error, (InjectedError, TypeError)) and error is not self._callers_error:
-            if type(value) is tuple or (isinstance(value, type) and issubclass(value, Exception)):
-                self._refuse(CATCHES_ERRORS)
+        is_ours = isinstance(error, (InjectedError, TypeError)) and error is not self._callers_error
+        if is_ours and _may_follow_except(value):
+            self._refuse(CATCHES_ERRORS)
         if is_fx_wrapped(scope, name):
             return _recorded(value)
         stand_in = self._stand_ins.get(id(value))
@@ -111,6 +111,10 @@ class Globals:
 
     def assigned(self) -> list[str]:
         return [name for x in self._namespaces.values() for name in x if not name.startswith("__")]
+
+
+def _may_follow_except(value: Any) -> bool:
+    return type(value) is tuple or (isinstance(value, type) and issubclass(value, Exception))
 
 
 class _Namespace(dict[str, Any]):

@@ -15,14 +15,17 @@ import torch
 
 from ..._traced import name_of, package_of
 
-# The tracer sees what the first six do, and the others change no result.
+# The tracer sees what those of the first two lines do. The others change no result.
 _KNOWN_BLOCKS = (
     *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode),
     *(torch.autocast, torch.device),
     *(contextlib.nullcontext, contextlib.ExitStack, warnings.catch_warnings),
     torch.profiler.record_function,
 )
-_PROCESS_PACKAGES = ("os", "posix", "nt", "time", "queue", "_queue", "secrets", "uuid")
+_PROCESS_PACKAGES = (
+    *("os", "posix", "nt", "io", "_io", "time", "datetime"),
+    *("queue", "_queue", "secrets", "uuid"),
+)
 _RANK_QUESTIONS = ("is_initialized", "get_rank", "get_world_size")
 _USES = (
     *("__call__", "__getattr__", "__next__", "__iter__", "__enter__", "__exit__"),
@@ -32,9 +35,9 @@ _USES = (
 
 def why_sealed(value: Any) -> str | None:
     """What a forward does by using this value, if a graph can't do the same."""
-    if type(value) in (MethodType, BuiltinMethodType, MethodWrapperType):
-        if reason := why_sealed(value.__self__):
-            return reason
+    is_bound = type(value) in (MethodType, BuiltinMethodType, MethodWrapperType)
+    if is_bound and (reason := why_sealed(value.__self__)):
+        return reason
     cls = value if isinstance(value, type) else type(value)
     if cls is not value and hasattr(cls, "__next__"):
         return "it reads from an iterator that outlives the call"

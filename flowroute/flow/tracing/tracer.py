@@ -17,11 +17,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
+from torch.overrides import is_tensor_method_or_property
 
 from ..._paths import below
 from ..._random import OwnGenerator
 from ..._torch import (
+    Intercepting,
     assert_in_graph,
     autocast_depth,
     global_settings,
@@ -96,7 +97,7 @@ class Tracer(fx.proxy.TracerBase):
     def run(self, forward: Callable[[], Any]) -> Trace:
         self._model.tracer = self
         try:
-            with self._generator, _Intercepting(self._torch_call), self._watching_randomness():
+            with self._generator, Intercepting(self._torch_call), self._watching_randomness():
                 result = forward()
                 self._check_return()
         finally:
@@ -135,7 +136,7 @@ class Tracer(fx.proxy.TracerBase):
         return result
 
     def _require_as_it_was(self, path: str) -> None:
-        """A whole module runs in the flow, and would miss a change that is undone after its call."""
+        """In the flow, a whole module would miss a change that is undone after its call."""
         model = self._model
         for part in model.parts[path]:
             now, before = vars(model.tree.modules[part]), self._attributes[part]
@@ -369,7 +370,7 @@ class Tracer(fx.proxy.TracerBase):
         """Torch tests the types of its arguments too. A second, empty call shows how many times."""
         asked = len(self.questions)
         if asked > self._settled_questions:
-            with _Intercepting(lambda *_: None):
+            with Intercepting(lambda *_: None):
                 function(*args, **kwargs)
             by_torch = len(self.questions) - asked
             del self.questions[max(asked - by_torch, self._settled_questions) :]
@@ -421,12 +422,3 @@ def _random_states() -> dict[str, Any]:
 
 def _context() -> tuple[bool, int, Any, Any]:
     return torch.is_grad_enabled(), autocast_depth(), saved_tensors_hooks(), global_settings()
-
-
-class _Intercepting(TorchFunctionMode):
-    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})

@@ -125,7 +125,7 @@ class TreeCopy(ModelCopy):
         )
         self.packages.add(home.partition(".")[0])
         if isinstance(value, enum.EnumType):
-            self.markers |= {id(x): x for x in value}
+            self.markers |= {id(x): x for x in list[Any](value)}
         elif type(value) in _MARKERS or isinstance(value, enum.Enum):
             self.markers[id(value)] = value
         self._place = self.running, name
