@@ -1061,6 +1061,16 @@ def test_blocks_of_one_class_are_each_checked_if_their_flags_differ_and_else_onl
     assert count_calls(3) == count_calls(30)
 
 
+def test_a_longer_loop_takes_no_more_traces():
+    def count_calls(n):
+        model = model_of(lambda self, x: functools.reduce(lambda h, _: -h + x, range(n), x))
+        with mock.patch.object(Runner, "trace", autospec=True, side_effect=Runner.trace) as trace:
+            from_module(model)
+        return trace.call_count
+
+    assert count_calls(6) == count_calls(30)
+
+
 def test_the_first_conversion_of_a_process_is_like_any_other():
     program = """if True:
         import torch, flowroute

@@ -225,3 +225,13 @@ def test_an_attribute_of_an_upcycled_module_can_be_read_but_not_changed(make):
     assert (P.upcycle(model, 2), model[0].scale) == (1, 1.0)
     with pytest.raises(FlowError, match="'scale'.*no effect"):
         model[0].scale = 5.0
+
+
+def test_an_mlp_that_reads_an_iterator_is_left_and_the_iterator_is_not_used_up():
+    def forward(self, x):
+        return self.down(self.up(x).relu()) * next(self.rates)
+
+    mlp = model_of(forward, up=nn.Linear(4, 8), down=nn.Linear(8, 4), rates=iter([1.0] * 99))
+    with pytest.warns(UserWarning, match="was not upcycled"):
+        assert P.upcycle(nn.Sequential(mlp), 2) == 0
+    assert len(list(mlp.rates)) == 99

@@ -98,6 +98,15 @@ def test_losses_that_change_between_reads_are_those_of_a_record_that_is_read_onc
         assert_close(often.aux_loss, once.aux_loss)
 
 
+def test_a_compiled_function_reads_the_loss_of_many_calls_in_one_graph():
+    model = MoE(4, 4, 3)
+    with record(model) as rec:
+        for x in torch.randn(5, 6, 4):
+            model(x)
+    read_loss = torch.compile(lambda: rec.aux_loss, backend="eager", fullgraph=True)
+    assert_close(read_loss(), rec.aux_loss)
+
+
 def test_changing_the_counts_that_were_read_leaves_the_record_alone():
     model = MoE(4, 4, 3)
     with record(model) as rec:

@@ -158,27 +158,21 @@ class Stats:
 
     def loss_sums(self, *, weighted: bool) -> LossSums:
         """It goes on from the last such read, unless a router's losses have changed since."""
-        calls, key = (
-            self.main_calls(),
-            (weighted, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        )
+        calls = self.main_calls()
+        if len(calls) <= _FEW_CALLS or is_transformed():
+            return _summed({}, [self.terms(call, weighted) for call in calls])
+        key = weighted, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         last = self._losses.get(key)
         if last is None or last.calls is not calls or not self._still_holds(last, weighted):
             last = _LossesSoFar(calls, 0, {}, {})
-        columns = {name: ([total], [n]) for name, (total, n) in last.sums.items()}
-        samples = dict(last.samples)
-        for call in calls[last.n_added :]:
-            terms = self.terms(call, weighted)
-            if math.prod(call.row_shape):
-                samples[id(call.router)] = call, _settings_of(call.router), terms
-            for term in terms:
-                values, had_rows = columns.setdefault(term.name, ([], []))
-                # In 16 bits, a sum that grows by one call at a time would soon stop growing.
-                values.append(term.value.to(torch.promote_types(term.value.dtype, torch.float32)))
-                had_rows.append(term.size > 0)
-        sums = {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
-        if len(calls) > _FEW_CALLS:
-            self._losses[key] = _LossesSoFar(calls, len(calls), sums, samples)
+        new = [(call, self.terms(call, weighted)) for call in calls[last.n_added :]]
+        samples = last.samples | {
+            id(call.router): (call, _settings_of(call.router), terms)
+            for call, terms in new
+            if math.prod(call.row_shape)
+        }
+        sums = _summed(last.sums, [terms for _, terms in new])
+        self._losses[key] = _LossesSoFar(calls, len(calls), sums, samples)
         return sums
 
     def _still_holds(self, last: _LossesSoFar, weighted: bool) -> bool:
@@ -259,8 +253,18 @@ def _loss_terms(call: RecordedCall, path: str, load: Tensor | None) -> Iterator[
         yield Term(name, torch.where(size > 0, value, 0), coefficient, size)
 
 
+def _summed(start: LossSums, by_call: list[list[Term]]) -> LossSums:
+    columns = {name: ([total], [n_calls]) for name, (total, n_calls) in start.items()}
+    for term in (term for terms in by_call for term in terms):
+        values, had_rows = columns.setdefault(term.name, ([], []))
+        # In 16 bits, a sum that grows by one call at a time would soon stop growing.
+        values.append(term.value.to(torch.promote_types(term.value.dtype, torch.float32)))
+        had_rows.append(term.size > 0)
+    return {k: (torch.stack(a).sum(), torch.stack(b).sum()) for k, (a, b) in columns.items()}
+
+
 def _can_be_read(tensor: Tensor) -> bool:
-    return not (is_transformed() or tensor.is_meta or is_fake(tensor) or is_capturing(tensor))
+    return not (tensor.is_meta or is_fake(tensor) or is_capturing(tensor))
 
 
 def _settings_of(router: Any) -> list[Any]:
