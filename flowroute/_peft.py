@@ -50,6 +50,15 @@ def inactive_copies(model: nn.Module) -> dict[nn.Module, nn.Module]:
     return found
 
 
+def trains_only_adapters(module: nn.Module) -> bool:
+    """Whether it has parameters that train, and all of those are of LoRA or its kin."""
+    trained = {x for x in module.parameters() if x.requires_grad}
+    adapters: list[Any] = list(filter(_is_adapter, module.modules()))
+    added = {x for layer in adapters for x in layer.parameters()}
+    added -= {x for layer in adapters for x in layer.get_base_layer().parameters()}
+    return bool(trained) and trained <= added
+
+
 def _is_adapter(module: nn.Module) -> bool:
     """A layer of LoRA or its kin, which passes its arguments on to `base_layer`."""
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")

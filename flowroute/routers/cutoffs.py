@@ -150,11 +150,20 @@ class ComparesRows(LinearScorer):
                 partial(as_forward, cutoffs, passed),
             )
         if self.training:
+            self._require_saved_cutoffs()
             learn(scores, valid)
         if self._compares():
             return None
         chosen = passed(scores, share)
         return chosen if valid is None else chosen & valid[..., None]
+
+    def _require_saved_cutoffs(self) -> None:
+        if self.causal and "weight" not in self._parameters and self._has_adapter():
+            raise FlowError(
+                f"This {type(self).__name__} has an adapter, and learns cutoffs for causal "
+                "evaluation. peft would save the adapter without them. List the router in "
+                "`modules_to_save` in place of giving it an adapter, or pass causal=False."
+            )
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

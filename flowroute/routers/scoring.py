@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 
 from .._initial import like_linear_
 from .._missing import ResetsMissing
@@ -93,6 +94,12 @@ class LinearScorer(ResetsMissing, RouterTraits):
             stream, weight = stream.to(dtype), weight.to(dtype)
         with without_autocast(stream.device.type):
             return functional.linear(stream, weight)
+
+    def _has_adapter(self) -> bool:
+        """peft adds its adapter to the frozen weight for one call, and keeps the factors itself."""
+        if not parametrize.is_parametrized(self, "weight") or is_func_transformed():
+            return False
+        return self.weight.requires_grad and not any(x.requires_grad for x in self.parameters())
 
     def _wide(self, stream: Tensor) -> torch.dtype:
         return (

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._torch import after_gradient, is_capturing, is_func_transformed
+from .._torch import after_gradient, is_capturing
 from ..errors import FlowError, require_number
 from ..routing.router_traits import BranchChange, Losses
 from .scoring import LinearScorer
@@ -83,22 +83,12 @@ class WatchedScorer(LinearScorer):
     def _logits(self, *args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling() and "weight" not in self._parameters:
             self._watch()  # nothing tells a module that it has been parametrized
-            if self._is_trained_from_outside():
-                with parametrize.cached():  # so that the logits come from this very tensor
-                    self._watch_computed(self.weight)
-                    return super()._logits(*args, **kwargs)
+            with parametrize.cached():  # so that the logits come from this very tensor
+                if self._unapplied_options() and self._has_adapter():
+                    count, value = _StepCounter(weakref.ref(self)), self.weight.detach()
+                    self.weight.register_hook(lambda _: count(value))
+                return super()._logits(*args, **kwargs)
         return super()._logits(*args, **kwargs)
-
-    def _is_trained_from_outside(self) -> bool:
-        """peft adds its adapter to the frozen weight for one call, and keeps the factors itself."""
-        if not self._unapplied_options() or is_func_transformed():
-            return False
-        return not any(parameter.requires_grad for parameter in self.parameters())
-
-    def _watch_computed(self, weight: Tensor) -> None:
-        if weight.requires_grad:
-            count, value = _StepCounter(weakref.ref(self)), weight.detach()
-            weight.register_hook(lambda _: count(value))
 
     def follows_load_under_adapter(self) -> bool:
         return "bias_rate" not in self._unasked  # else the base model stays as it was loaded

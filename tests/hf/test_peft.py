@@ -74,9 +74,9 @@ LAYERS = {
     "router": (lambda: MoE(8, 6, 4, z_coef=0.1), ROUTER),
     "stacks": (lambda: MoE(8, 6, 4), STACKS),
     "both": (lambda: MoE(8, 6, 4, shared=1, bias=True), ROUTER + STACKS),
-    "choice": (lambda: MoE(8, 6, 4, router=ExpertChoiceRouter(8, 4)), ROUTER),
+    "choice": (lambda: MoE(8, 6, 4, router=ExpertChoiceRouter(8, 4, causal=False)), ROUTER),
     "soft": (lambda: SoftMoE(8, GroupedMLP(8, 6, 4)), ["scorer.weight", *STACKS]),
-    "depths": (lambda: MixtureOfDepths(8, nn.Linear(8, 8), 0.5), ROUTER),
+    "depths": (lambda: MixtureOfDepths(8, nn.Linear(8, 8), 0.5, causal=False), ROUTER),
     "halting": (
         lambda: Loop(nn.Linear(8, 8), until=LearnedHalting(8), max_steps=4, row_dims=2),
         ["until.weight"],
@@ -185,11 +185,64 @@ def test_only_the_bias_of_a_trained_copy_moves(name):
     assert {"modules_to_save" in key: x for key, x in moved.items()} == {False: 0, True: 0.5}
 
 
-def test_the_bias_moves_under_lora_on_the_router_and_not_on_the_experts():
+def test_lora_on_the_experts_leaves_the_bias_alone():
     base, x = around(MoE(8, 6, 4, bias_rate=0.5)), torch.randn(9, 8)
     assert list(bias_after_an_update(adapted(base, lora(STACKS)), x).values()) == [0]
-    with pytest.warns(UserWarning, match="not saved with the adapter"):
-        assert list(bias_after_an_update(adapted(base, lora(ROUTER)), x).values()) == [0.5]
+
+
+class OwnRouter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.score = nn.Linear(8, 4)
+        self.register_buffer("balance_bias", torch.zeros(4))
+
+    def forward(self, x):
+        return (self.score(x) + self.balance_bias).argmax(-1)
+
+    def update_from_load(self, load):
+        self.balance_bias -= load
+
+
+@pytest.mark.parametrize(
+    ("make", "config"),
+    [
+        (lambda: TopKRouter(8, 4, bias_rate=0.5), lambda: lora(ROUTER)),
+        (OwnRouter, lambda: lora(target_modules=["score"])),
+    ],
+)
+def test_a_bias_that_the_adapter_would_not_hold_is_refused_before_it_moves(make, config):
+    model = adapted(around(MoE(8, 6, 4, router=make())), config())
+    with pytest.raises(FlowError, match=f"{PATH}.*without that bias.*modules_to_save"):
+        bias_after_an_update(model, torch.randn(9, 8))
+    assert not any(buffer.any() for buffer in model.buffers())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: MoE(8, 6, 4, router=ExpertChoiceRouter(8, 4)),
+        lambda: MixtureOfDepths(8, nn.Linear(8, 8), 0.5),
+    ],
+)
+def test_cutoffs_that_the_adapter_would_not_hold_are_refused_before_they_move(make):
+    base, x = around(make()), torch.randn(2, 6, 8)
+    model = adapted(base, lora(ROUTER))
+    with pytest.raises(FlowError, match="learns cutoffs.*modules_to_save"):
+        model(x)
+    assert_close(list(model.buffers()), list(base.buffers()), rtol=0, atol=0)
+    assert_close(model.eval()(x), base.eval()(x))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: TopKRouter(8, 4, bias_rate=0.5), lambda: ExpertChoiceRouter(8, 4)]
+)
+def test_the_buffers_of_a_trained_copy_of_a_router_come_back_with_the_adapter(make, tmp_path):
+    base, x = around(MoE(8, 6, 4, router=make())), 3 * torch.randn(64, 8)
+    model = adapted(base, saving("router"))
+    bias_after_an_update(model, x)
+    model.eval().save_pretrained(tmp_path)
+    assert not torch.allclose(model(x), base.eval()(x))
+    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(x), model(x))
 
 
 def test_lora_leaves_the_bias_of_a_pretrained_block_alone():

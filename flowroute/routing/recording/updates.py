@@ -1,6 +1,5 @@
 """`update_routers`: moving the routers by the load that they got."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..._peft import active_module
+from ..._peft import active_module, trains_only_adapters
 from ...errors import FlowError
 from ..ranks import ProcessGroups, Ranks, holders_of, is_distributed, process_group, sum_over_ranks
 from ..routed import Routed
@@ -27,7 +26,7 @@ class Loads:
     def add(self, switches: list[tuple[Routed, Stats]]) -> None:
         for switch, stats in switches:
             router = active_module(switch.deciding_part())
-            if stats.is_stepwise or not _follows_load(router, switch.deciding_part()):
+            if stats.is_stepwise or not _follows_load(router, switch.deciding_part(), stats.path):
                 continue
             path, _ = self._routers.setdefault(id(router), (stats.path, router))
             if trained := stats.training_calls():
@@ -50,22 +49,22 @@ class Loads:
                     router.update_from_load(loads[path].long())
 
 
-def _follows_load(router: Any, wrapper: Any) -> bool:
+def _follows_load(router: Any, wrapper: Any, path: str) -> bool:
     """A router with parameters that are all frozen stays as it is, its bias too."""
     if not hasattr(router, "update_from_load") or not traits_of(router).follows_load():
         return False
-    parameters = list(router.parameters()) if isinstance(router, nn.Module) else []
-    if not parameters or any(parameter.requires_grad for parameter in parameters):
+    if not isinstance(router, nn.Module):
         return True
-    has_adapter = any(parameter.requires_grad for parameter in wrapper.parameters())
-    if not has_adapter or not traits_of(router).follows_load_under_adapter():
+    if trains_only_adapters(wrapper):
+        if traits_of(router).follows_load_under_adapter():
+            raise FlowError(
+                f"The router at {path!r} has an adapter, and a bias that follows the load. peft "
+                "would save the adapter without that bias. List the router in `modules_to_save` "
+                "in place of giving it an adapter, or set its bias_rate to 0."
+            )
         return False
-    warnings.warn(
-        "The bias of a router under LoRA moves, but is not saved with the adapter. Save the merged "
-        "model, or list the router in `modules_to_save` instead.",
-        stacklevel=1,
-    )
-    return True
+    parameters = list(router.parameters())
+    return not parameters or any(parameter.requires_grad for parameter in parameters)
 
 
 def update_routers(
