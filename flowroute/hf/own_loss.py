@@ -29,19 +29,12 @@ def take_own_loss(model: nn.Module, output: Any) -> Tensor | None:
     return coefficient * ours  # type: ignore[no-any-return]
 
 
-def require_balanced(rec: Record, own_loss: Tensor | None) -> None:
-    """A layer that left its balance loss to the model must get a gradient from `own_loss`."""
+def require_none_left_to_model(rec: Record) -> None:
+    """For a pass that returned no balance loss of the model's own."""
     for path, entry in rec.items():
         for call in stats_of(entry).main_calls():
-            if not isinstance(call.routing, _BalancedByModel):
-                continue
-            if own_loss is not None and call.in_reentrant_checkpoint:
-                raise FlowError(
-                    f"The layer at {path!r} ran in a reentrant checkpoint, which cuts the model's "
-                    "own `aux_loss` from the gradient, so nothing would balance the experts. "
-                    "Checkpoint with use_reentrant=False."
-                )
-            if own_loss is None and getattr(call.router, "balance_coef", None):
+            is_left = isinstance(call.routing, _BalancedByModel)
+            if is_left and getattr(call.router, "balance_coef", None):
                 raise FlowError(
                     f"With output_router_logits=True, the layer at {path!r} leaves its balance "
                     "loss to the model. But this pass returned no weighted `aux_loss` by name, so "

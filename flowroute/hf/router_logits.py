@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.utils.output_capturing import _active_collector
 
 from .._frames import untraced
-from .._torch import pytree
+from .._torch import in_function_forward, pytree
 from ..errors import FlowError
 from ..experts.moe import MoE
 from ..routing.choice import Routing
@@ -28,7 +28,7 @@ def _collected() -> Any:
     return (_active_collector.get() or {}).get("router_logits")
 
 
-_NOW = untraced(collected=_collected)
+_NOW = untraced(collected=_collected, in_reentrant_checkpoint=in_function_forward)
 
 
 class ConvertedMoE(MoE):
@@ -49,6 +49,12 @@ class ConvertedMoE(MoE):
                 )
             logits = routing.logits.flatten(0, -2)
             if self.experts_in_model_loss is not None:
+                if self.training and not torch.is_grad_enabled() and _NOW.in_reentrant_checkpoint:
+                    raise FlowError(
+                        "This layer runs in a reentrant checkpoint, which cuts the model's own "
+                        "`aux_loss` from the gradient, so nothing would balance the experts. "
+                        "Checkpoint with use_reentrant=False."
+                    )
                 n_pruned = max(self.experts_in_model_loss - logits.shape[1], 0)
                 logits = functional.pad(logits, (0, n_pruned), value=-torch.inf)
                 own = fields(routing)  # torch 2.11 can't compile `vars` of it

@@ -18,7 +18,7 @@ from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
 from ..saving.pretrained import prepare_models_around
 from .micro_batch import MicroBatch
-from .own_loss import require_balanced
+from .own_loss import require_none_left_to_model
 from .trainer_hooks import (
     console_callbacks,
     require_current_optimizer,
@@ -116,7 +116,8 @@ class RoutingCallback(TrainerCallback, ExportableState):
                 )
             self._loads.add(paired(trainer.model, rec))  # even if empty: all ranks must update
             if _has_trained(rec):
-                require_balanced(rec, own_loss)
+                if own_loss is None:
+                    require_none_left_to_model(rec)
                 self._training.add(rec, in_full=True)
                 aux_loss = rec.aux_loss if own_loss is None else add(rec.aux_loss, own_loss)
                 loss = loss + aux_loss.to(loss.device) / trainer.current_gradient_accumulation_steps

@@ -174,6 +174,19 @@ def test_the_models_own_loss_survives_wrappers(how):
     assert_close(gradients(actual, routers), gradients(wanted, theirs))
 
 
+def test_a_reentrant_checkpoint_is_refused_only_if_it_would_cut_the_models_own_loss():
+    model = tiny("mixtral").train()
+    hf.convert(model)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(FlowError, match="own `aux_loss`.*use_reentrant=False"):
+        model(IDS, labels=IDS, output_router_logits=True)
+    model(IDS, labels=IDS).loss.backward()
+    assert mixtures_in(model)[0].router.weight.grad.any()
+    model.gradient_checkpointing_disable()
+    with torch.no_grad():
+        assert model(IDS, output_router_logits=True).aux_loss > 0
+
+
 def test_router_logits_of_a_router_that_has_none_are_refused():
     model = tiny("mixtral")
     hf.convert(model)
