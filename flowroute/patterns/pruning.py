@@ -21,6 +21,7 @@ from ..routing.router_traits import PASS_A_ROUTER, BranchChange
 from ..routing.switch import Switch
 from ..saving.pretrained import is_stock_mixture
 from .contributions import contributions
+from .stale_optimizers import stop_optimizers_of
 
 _LEAVE_OUT = "leave this mixture out with `where=`"
 
@@ -36,7 +37,8 @@ def prune_experts(
 
     An expert is judged by the squared length of its weighted output, summed over the rows of
     `batches`. The result has the old numbers or names of the experts that stay, by the path of each
-    mixture that lost some. If one mixture is refused, none changes.
+    mixture that lost some. If one mixture is refused, none changes. The pruned layers get new
+    parameters, so an optimizer from before refuses its next step.
 
     Args:
         batches: Each is an input, a tuple of inputs or a dict of keywords. They are read once. An
@@ -72,6 +74,7 @@ def prune_experts(
                 parts = list(layer.called_parts().values())
                 gone |= {id(x) for n in change.removed if parts for x in parts[n].modules()}
         # Nothing is refused from here on. One stack at a time, or the model would be held twice.
+        stop_optimizers_of(x for at in plan for x in (mixtures[at].router, mixtures[at].branches))
         for path, (change, router) in plan.items():
             _keep_experts(mixtures[path], change)
             _become(mixtures[path].router, router)

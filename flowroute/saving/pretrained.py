@@ -39,15 +39,19 @@ def prepare_models_around(part: nn.Module) -> None:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None:
         return
+    inside = [module for module in part.modules() if isinstance(module, base)]
+    for model in (*inside, *(x for x in instances_of(base) if _holds(x, part))):
+        prepare(model)
+
+
+def instances_of(base: type) -> list[Any]:
+    """All that exist, but for those that `gc.freeze` has frozen."""
     classes = [base]
     for cls in classes:
-        classes += cls.__subclasses__()
-    inside = set(map(id, part.modules()))
+        classes += type.__subclasses__(cls)
     # Not `get_referrers`, which compares every reference with each of hundreds of classes.
-    objects = [*part.modules(), *gc.get_objects()]  # the latter omits what `gc.freeze` froze
-    for model in itertools.compress(objects, map(set(classes).__contains__, map(type, objects))):
-        if id(model) in inside or _holds(model, part):
-            prepare(model)
+    objects = gc.get_objects()
+    return list(itertools.compress(objects, map(set(classes).__contains__, map(type, objects))))
 
 
 def _holds(model: nn.Module, part: nn.Module) -> bool:

@@ -136,6 +136,38 @@ def test_a_pruned_router_still_notices_that_its_loss_is_never_applied():
         layer(x).sum().backward()
 
 
+def train_one_step(model, optimizer, x):
+    model.zero_grad()
+    model(x).square().sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("make", [stacked, listed])
+def test_an_optimizer_from_before_the_pruning_refuses_to_step(make):
+    model, x = nn.Sequential(nn.Linear(8, 8), make()), torch.randn(20, 8)
+    stale, of_trunk = torch.optim.AdamW(model.parameters()), torch.optim.SGD(model[0].parameters())
+    train_one_step(model, stale, x)
+    P.prune_experts(model, [x], 4)
+    P.prune_experts(model, [x], 3)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(FlowError, match="from before prune_experts.*Make a new optimizer"):
+        train_one_step(model, stale, x)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    train_one_step(model, of_trunk, x)
+    train_one_step(model, torch.optim.AdamW(model.parameters()), x)
+    assert not model[1].router.weight.equal(before["1.router.weight"])
+
+
+def test_an_optimizer_that_was_given_the_pruned_weights_goes_on():
+    layer, x = stacked(), torch.randn(20, 8)
+    optimizer, old = torch.optim.SGD(layer.parameters(), lr=0.1), set(layer.parameters())
+    P.prune_experts(layer, [x], 3)
+    optimizer.add_param_group({"params": [p for p in layer.parameters() if p not in old]})
+    before = layer.router.weight.clone()
+    train_one_step(layer, optimizer, x)
+    assert not layer.router.weight.equal(before)
+
+
 def test_each_expert_runs_once_on_each_of_its_rows():
     rows = []
     layer = MoE(8, 12, 6, k=2, activation=lambda x: rows.append(len(x)) or x.tanh())
