@@ -33,27 +33,10 @@ from flowroute.routers import (
 )
 
 from ..helpers import gradients
+from . import rows_of_eight
+from .rows_of_eight import is_positive, linears, recorded
 
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(3, 5, 8)
-
-
-def linears(n=3):
-    return [nn.Linear(8, 8) for _ in range(n)]
-
-
-def is_positive(x):
-    return x[:, 0] > 0
-
-
-def recorded(model, *inputs, **options):
-    with record(model, **options) as rec:
-        for x in inputs:
-            model(x)
-    return rec
+x = rows_of_eight.x  # a fixture
 
 
 def replayed(model, choices, x, **kwargs):

@@ -23,29 +23,13 @@ from flowroute import (
 from flowroute.inspection.monitoring import Window
 from flowroute.routers import FixedRouter, LearnedHalting, ThresholdRouter, TopKRouter
 
+from . import rows_of_eight
+from .rows_of_eight import is_positive, linears, recorded
+
+x = rows_of_eight.x  # a fixture
+
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 1, 0, 0, 0]])
 REAL = MASK.bool()
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(3, 5, 8)
-
-
-def linears(n=3):
-    return [nn.Linear(8, 8) for _ in range(n)]
-
-
-def is_positive(x):
-    return x[:, 0] > 0
-
-
-def recorded(model, *inputs, **options):
-    with record(model, **options) as rec:
-        for x in inputs:
-            model(x)
-    return rec
 
 
 def figures(rec):
