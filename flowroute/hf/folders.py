@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file
 
 from ..errors import FlowError, first_line
-from ..saving.pretrained import KEY, weight_files
+from ..saving.pretrained import SPARE, weight_files
 
 _OPTIONAL = {
     "_raise_exceptions_for_missing_entries": False,
@@ -27,7 +27,7 @@ class _Reader(PreTrainedConfig):
 def read_config(folder: Any, hub: dict[str, Any]) -> dict[str, Any]:
     try:
         stored, _ = _Reader.get_config_dict(folder, **hub)
-        stored = _without_code(stored["model"] if stored.get("model_type") == KEY else stored)
+        stored = _without_code(stored)
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise FlowError(
             f"The config.json of {str(folder)!r} can't be read: {first_line(error)}. Pass a folder "
@@ -54,6 +54,15 @@ def _without_code(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if key != "auto_map" and "attn_implementation" not in key and "experts_impl" not in key
     }
+
+
+def spare_layout(folder: Any, hub: dict[str, Any]) -> Any:
+    """The copy of the description beside `config.json`, or None if there is no sound one."""
+    try:
+        file = cached_file(folder, SPARE, **hub | _OPTIONAL)
+        return json.loads(Path(file).read_bytes()) if file else None
+    except (OSError, ValueError):
+        return None
 
 
 def weight_names(folder: Any, hub: dict[str, Any], variant: str | None) -> list[str]:

@@ -1,10 +1,8 @@
 """`from_pretrained`: the model that `flowroute/saving` described, with its weights."""
 
 import functools
-import json
 import os
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -12,16 +10,17 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
-from .._paths import below
 from ..errors import FlowError, count_of, first_line, kind_of
 from ..flow.members import prefixes_of
 from ..patterns.upcycling import upcycle
+from ..saving.comparing import Facts, differences, facts_in
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of, prepare
+from ..saving.sharing import share, vacate
 from .blocks import converted
 from .exits import folders as exit_folders
 from .exits.build import with_saved_exits
-from .folders import read_config, unreadable_weights, weight_names
+from .folders import read_config, spare_layout, unreadable_weights, weight_names
 from .router_logits import ConvertedMoE
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -29,6 +28,7 @@ _REBUILD = (
     "Pass rebuild=, a function that changes a new model as you changed this one, such as "
     "rebuild=flowroute.hf.convert or rebuild=lambda model: patterns.upcycle(model, 8, k=2)."
 )
+_MISFITS = AttributeError, LookupError, RecursionError, TypeError, ValueError
 _STOCK = "The folder has no flowroute mixture. Load it without rebuild=, and then change the model."
 
 
@@ -49,7 +49,8 @@ def from_pretrained(
         model_class: By default the class that was saved, which must then be in `transformers`.
             Pass your own subclass, or a class with another head.
         rebuild: Gets the model before it has weights, and puts the flowroute layers into it. Use it
-            for a router of your own, or for a folder that does not describe its layers.
+            for a router of your own, or for a folder that does not describe its layers. If the
+            folder does describe them, layers with other options are refused.
         options: For the `from_pretrained` of `transformers`, such as `dtype` and `device_map`.
     """
     if rebuild is not None and not callable(rebuild):
@@ -64,8 +65,9 @@ def from_pretrained(
     has_mixtures = any(".branches." in name for name in names)
     layout, is_guarded = stored.pop(KEY, None), stored.pop(GUARD_KEY, None) is not None
     # A configuration that is saved by itself loses the guard, and may since be of a stock model.
-    layout = layout if is_guarded or has_mixtures else None
-    step = functools.partial(_rebuild, layout) if rebuild is None and layout else rebuild
+    if not is_guarded:
+        layout = (layout or spare_layout(folder, hub)) if has_mixtures else None
+    step = functools.partial(_rebuild, layout, rebuild) if layout else rebuild
     classes = stored.get("architectures")
     saved_class = classes[0] if classes and isinstance(classes, list) else None
     cls = _stock_class(saved_class) if model_class is None else _checked(model_class, stored)
@@ -90,8 +92,13 @@ def from_pretrained(
         raise unreadable_weights(folder, error) from error
     remedy = _STOCK if rebuild and names and not (has_mixtures or layout) else _REBUILD
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize, remedy)
-    if rebuild and layout:
-        _warn_of_other_options(model, layout)
+    if saved := _facts_for(model, layout):
+        share(model, _shared(saved))
+        if rebuild and (difference := next(differences(saved, model), None)):
+            raise FlowError(
+                f"`rebuild` does not make the model that was saved: {difference}. Have it make the "
+                "saved model, and change that after loading."
+            )
     prepare(model)
     if exits is not None:
         model = with_saved_exits(model, folder, exits, hub)
@@ -137,26 +144,48 @@ def _with_step(cls: Any, step: Callable[[Any], object] | None) -> Any:
     return type(cls.__name__, (cls,), members)
 
 
-def _rebuild(layout: Description, model: Any) -> None:
+def _facts_for(model: Any, layout: Any) -> Facts:
+    """It is empty without a layout that can be read, where `rebuild` is all there is to go by."""
     try:
-        if layout["format"] != FORMAT:
-            raise FlowError(f"it has format {layout['format']}, which a later flowroute wrote")
-        move = functools.partial(_path_in, model)
-        layers = {move(path): x["layer"] for x in layout["layers"] for path in x["paths"]}
-        flows = {move(path): members for path, members in layout["flows"].items()}
-        _put_layers(model, layers, flows)
-        rebuilt = layout_of(model) or {}
-        for entry in (x for x in ("flows", "wiring") if x in layout):
-            saved, made = {move(k): x for k, x in layout[entry].items()}, rebuilt.get(entry, {})
-            for path in (x for x in (*saved, *made) if saved.get(x) != made.get(x)):
-                raise UnknownPartError(f"{path!r} is a flow that `upcycle` alone does not make")
+        is_known = layout["format"] == FORMAT
+        return facts_in(layout, functools.partial(_path_in, model)) if is_known else {}
+    except _MISFITS:
+        return {}
+
+
+def _shared(facts: Facts) -> dict[str, str]:
+    return {path: x["shared_with"] for path, x in facts.items() if "shared_with" in x}
+
+
+def _rebuild(layout: Description, rebuild: Callable[[Any], object] | None, model: Any) -> None:
+    saved = _facts_for(model, layout)
+    if rebuild is not None:
+        rebuild(model)
+    try:
+        # The model's class may have built the layers by itself.
+        if rebuild is None and (not saved or any(differences(saved, model))):
+            _build_as_described(layout, model)
+        vacate(model, _shared(saved))
     except UnknownPartError as error:
         raise FlowError(f"In this folder, {error}. {_REBUILD}") from None
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except _MISFITS as error:
         raise FlowError(
             f"The {KEY!r} entry of config.json does not fit this {type(model).__name__}: "
             f"{first_line(error)}. Upgrade flowroute, or restore the file. Or else: {_REBUILD}"
         ) from error
+
+
+def _build_as_described(layout: Description, model: Any) -> None:
+    if layout["format"] != FORMAT:
+        raise FlowError(f"it has format {layout['format']}, which a later flowroute wrote")
+    move = functools.partial(_path_in, model)
+    layers = {move(path): x["layer"] for x in layout["layers"] for path in x["paths"]}
+    _put_layers(model, layers, {move(path): members for path, members in layout["flows"].items()})
+    rebuilt = layout_of(model) or {}
+    for entry in (x for x in ("flows", "wiring") if x in layout):
+        saved, made = {move(k): x for k, x in layout[entry].items()}, rebuilt.get(entry, {})
+        for path in (x for x in (*saved, *made) if saved.get(x) != made.get(x)):
+            raise UnknownPartError(f"{path!r} is a flow that `upcycle` alone does not make")
 
 
 def _put_layers(model: Any, layers: dict[str, Description], flows: dict[str, Any]) -> None:
@@ -172,9 +201,13 @@ def _put_layers(model: Any, layers: dict[str, Description], flows: dict[str, Any
     if any(map(was_upcycled, linears)):
         upcycle(model, 2, where=was_upcycled)
     for path, layer in layers.items():
-        if layer.get("copy_of") == ConvertedMoE.__name__:
+        if layer.get("copy_of") == ConvertedMoE.__name__ and not _is_converted(model, path):
             model.set_submodule(path, converted(model.get_submodule(path)))
         model.set_submodule(path, build(layer, path, functools.partial(_nearby, model, path)))
+
+
+def _is_converted(model: nn.Module, path: str) -> bool:
+    return isinstance(model.get_submodule(path), ConvertedMoE)
 
 
 def _path_in(model: Any, path: str) -> str:
@@ -217,29 +250,3 @@ def _require_whole(
             f"The model would not be the one that was saved: the folder {'; it '.join(said)}. "
             f"{remedy}"
         )
-
-
-def _warn_of_other_options(model: Any, layout: Description) -> None:
-    """The weights can't show that `rebuild` forgot an option, such as a router's k."""
-    try:
-        saved = {_path_in(model, path): x for path, x in _options_in(layout)}
-    except (AttributeError, LookupError, TypeError):  # `rebuild` is the remedy for that
-        return
-    for path, options in _options_in(json.loads(json.dumps(layout_of(model), default=repr))):
-        for name, value in saved.get(path, {}).items():
-            if options.get(name, value) != value:
-                warnings.warn(
-                    f"{path!r} was saved with {name}={value!r}, but `rebuild` made it with "
-                    f"{name}={options[name]!r}. Change `rebuild` to get the saved model.",
-                    stacklevel=3,
-                )
-                return
-
-
-def _options_in(layout: Description | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The class and the options of each described module, by its path."""
-    found = [(path, x["layer"]) for x in (layout or {}).get("layers", ()) for path in x["paths"]]
-    for path, part in found:
-        found += [(below(path, x["name"]), x) for x in part.get("parts", ())]
-        own = {"class": part.get("class") or part["copy_of"], "settings": part.get("settings", "")}
-        yield path, own | part.get("options", {})

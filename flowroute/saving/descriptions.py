@@ -55,6 +55,9 @@ def describe(module: Any, dtype: torch.dtype) -> Description:
         description = {"class": cls.__name__, "options": options}
     else:
         description = {"copy_of": cls.__name__, "settings": _settings_of(module)}
+        if base := next((x for x in cls.__mro__ if x in (*_ROUTERS, *_STACKS)), None):
+            inherited = _options_of(module, base).items()  # to check a `rebuild` by
+            description["options"] = {name: x for name, x in inherited if not callable(x)}
     if isinstance(module, Switch):
         description["options"] = {name: _plain(getattr(module, name)) for name in _SWITCH_OPTIONS}
         children = {"router": module.router} | children

@@ -22,9 +22,11 @@ from ..errors import FlowError
 from ..flow.flow import Flow
 from ..routing.routed import Routed
 from .descriptions import Description, describe
+from .sharing import shared_in, without_repeats
 
 FORMAT = 1
 KEY = "flowroute"
+SPARE = "flowroute.json"  # the same entry, since `config.save_pretrained` would write over it
 # `transformers` takes this entry for the name of the weights' file, and quotes it in its error.
 GUARD_KEY = "transformers_weights"
 GUARD = "this model has flowroute layers, so load it with flowroute.hf.from_pretrained"
@@ -86,6 +88,10 @@ def save_pretrained(
             "A model with flowroute layers has no original format. Leave out save_original_format, "
             "or save flowroute.hf.to_native(model)."
         )
+    if "shared" in layout:
+        state = kwargs.get("state_dict")
+        state = model.state_dict() if state is None else state
+        kwargs["state_dict"] = without_repeats(state, layout["shared"])
     will_push = kwargs.pop("push_to_hub", False)
     writes, file = model.should_save_on_this_rank(is_main_process), Path(save_directory) / _CONFIG
     try:
@@ -125,12 +131,15 @@ def _remove_replaced_weights(folder: Path, variant: str | None) -> None:
 def _mark(file: Path, model: Any, layout: Description) -> None:
     config = json.loads(file.read_bytes())
     config.pop(KEY, None)
+    file.with_name(SPARE).unlink(missing_ok=True)
     if not _builds_its_layers(model, layout):
         config |= {KEY: layout, GUARD_KEY: GUARD}
-    elif _has_stock_type(model.config) and "model" not in config:
-        # The model's class finds its configuration one level down, and the `Auto` classes don't.
-        config = {"model_type": KEY, "model": config}
-    file.write_text(json.dumps(config, indent=2, default=repr) + "\n", encoding="utf-8")
+        _write_json(file.with_name(SPARE), layout)
+    _write_json(file, config)
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, default=repr) + "\n", encoding="utf-8")
 
 
 def is_stock(cls: type) -> bool:
@@ -149,8 +158,8 @@ def is_stock_mixture(module: nn.Module) -> bool:
 
 
 def _builds_its_layers(model: Any, layout: Description) -> bool:
-    """Whether it is of a class whose own `from_pretrained` would give the same model."""
-    if is_stock(class_of(model)):
+    """Whether it is of a family of its own, whose `from_pretrained` would give the same model."""
+    if is_stock(class_of(model)) or _has_stock_type(model.config) or "shared" in layout:
         return False
     try:
         with torch.device("meta"):
@@ -168,14 +177,16 @@ def layout_of(model: Any) -> Description | None:
         if last is not None and path.startswith(f"{last}."):
             continue
         if isinstance(module, Flow):
-            flows[path] = {name: class_of(x).__name__ for name, x in members_of(module)}
+            flows[path] = {name: class_of(x).__name__ for name, x in _members_of(module)}
             wiring[path] = _connections_of(module)
         elif isinstance(module, Routed):
             last, layer = path, describe(module, dtype)
             layers.setdefault(repr(layer), {"paths": [], "layer": layer})["paths"].append(path)
     if not layers and not flows:
         return None
-    return {"format": FORMAT, "layers": list(layers.values()), "flows": flows, "wiring": wiring}
+    layout = {"format": FORMAT, "layers": list(layers.values()), "flows": flows, "wiring": wiring}
+    shared = shared_in(model, [*flows, *(path for x in layers.values() for path in x["paths"])])
+    return layout | {"shared": shared} if shared else layout
 
 
 def _connections_of(flow: Flow) -> list[str]:
@@ -186,7 +197,7 @@ def _connections_of(flow: Flow) -> list[str]:
     return sorted(f"{inputs.get(port, port)} -> {end}" for port, end in [*graph.edges, *results])
 
 
-def members_of(flow: Flow) -> list[tuple[str, nn.Module]]:
+def _members_of(flow: Flow) -> list[tuple[str, nn.Module]]:
     """The modules in a flow, but not the routed ones, which have descriptions of their own."""
     modules = list(modules_by_path(flow))[1:]
     routed = tuple(f"{path}." for path, module in modules if isinstance(module, Routed))

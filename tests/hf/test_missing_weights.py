@@ -21,6 +21,7 @@ from flowroute import (
     SoftMoE,
     Switch,
     from_module,
+    hf,
     routers,
 )
 from flowroute.patterns import upcycle
@@ -184,7 +185,8 @@ def test_a_model_that_upcycles_itself_loads_a_dense_checkpoint_and_its_own(tmp_p
     assert_initial(moe.router.weight, None, "weight")
     assert_initial(moe.branches.gate_up_proj, None, "gate_up_proj")
     model.save_pretrained(tmp_path / "own")
-    assert_close(Upcycled.from_pretrained(tmp_path / "own")(ids).logits, model(ids).logits)
+    loaded = hf.from_pretrained(tmp_path / "own", model_class=Upcycled)
+    assert_close(loaded(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("how", ["upcycled", "assigned"])

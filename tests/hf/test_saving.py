@@ -213,20 +213,47 @@ class Upcycling(LlamaForCausalLM):
         patterns.upcycle(self, 3)
 
 
-def test_a_class_that_builds_its_own_mixtures_loads_by_itself(tmp_path):
+def test_a_subclass_that_builds_its_own_mixtures_does_not_load_as_its_parent(tmp_path):
     model = shaken(Upcycling(tiny("llama").config).eval())
-    model.save_pretrained(tmp_path)
-    assert_same(Upcycling.from_pretrained(tmp_path), model)
-    assert_same(hf.from_pretrained(tmp_path, model_class=Upcycling), model)
-    with pytest.raises(ValueError, match="flowroute"):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(reloaded(model, tmp_path, model_class=Upcycling), model)
+    assert_stock_loading_fails(tmp_path)
     with pytest.raises(FlowError, match="class 'Upcycling'.*model_class="):
         hf.from_pretrained(tmp_path)
-
     mixtures_in(model)[0].router.k = 1  # which the class would not build
-    model.save_pretrained(tmp_path)
-    assert_stock_loading_fails(tmp_path, Upcycling)
-    assert_same(hf.from_pretrained(tmp_path, model_class=Upcycling), model)
+    assert_same(reloaded(model, tmp_path, model_class=Upcycling), model)
+
+
+class Converting(transformers.MixtralForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        hf.convert(self)
+
+
+def test_a_subclass_that_converts_itself_comes_back_pruned(tmp_path):
+    model = Converting(tiny("mixtral").config).eval()
+    patterns.prune_experts(model, [IDS], 3)
+    assert_same(reloaded(model, tmp_path, model_class=Converting), model)
+    assert_stock_loading_fails(tmp_path, transformers.MixtralForCausalLM)
+
+
+class FamilyConfig(transformers.LlamaConfig):
+    model_type = "a_family_of_its_own"
+
+
+class Family(Upcycling):
+    config_class = FamilyConfig
+
+
+def test_a_family_of_its_own_that_builds_its_mixtures_loads_by_itself(tmp_path):
+    model = shaken(Family(FamilyConfig(**SMALL)).eval())
+    assert_same(reloaded(model, tmp_path, model_class=Family), model)
+    assert_same(Family.from_pretrained(tmp_path), model)
+    with pytest.raises(ValueError, match="a_family_of_its_own"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    mixtures_in(model)[0].router.k = 1
+    assert_same(reloaded(model, tmp_path, model_class=Family), model)
+    with pytest.raises(ValueError, match="flowroute.hf.from_pretrained"):
+        Family.from_pretrained(tmp_path)
 
 
 class Sharper(routers.TopKRouter):
@@ -255,6 +282,17 @@ def test_what_only_the_users_code_can_make_needs_rebuild(change, words, tmp_path
         reloaded(shaken(model), tmp_path)
     assert_stock_loading_fails(tmp_path)
     assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
+
+
+class Editing(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        with_edited_flow(self)
+
+
+def test_what_the_models_class_makes_by_itself_needs_no_rebuild(tmp_path):
+    model = shaken(Editing(tiny("llama").config).eval())
+    assert_same(reloaded(model, tmp_path, model_class=Editing), model)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "qwen2_moe", "deepseek_v3"])
@@ -341,7 +379,7 @@ assert "flowroute.hf" not in sys.modules
     assert len(mixtures_in(hf.from_pretrained(tmp_path))) == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "shared"])
 def test_a_trainer_resumes_and_its_checkpoints_load(family, tmp_path):
     def trained(model, resume=None):
         steps = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 1}
@@ -351,7 +389,10 @@ def test_a_trainer_resumes_and_its_checkpoints_load(family, tmp_path):
         Trainer(model, args, train_dataset=data).train(resume)
         return model
 
-    model = upcycled(family) if family in DENSE else converted(family)
+    if family == "shared":
+        model = sharing("mlp")(upcycled("llama"))
+    else:
+        model = upcycled(family) if family in DENSE else converted(family)
     other, halfway = shaken(copy.deepcopy(model)), str(tmp_path / "checkpoint-2")
     expected = trained(model).state_dict()
     assert_same(hf.from_pretrained(tmp_path / "checkpoint-4"), model)
@@ -395,10 +436,8 @@ class WithOwnConfig(Upcycling):
 
 def test_a_configuration_that_keeps_its_familys_type_does_not_load_as_that_family(tmp_path):
     model = shaken(WithOwnConfig(OwnConfig(**SMALL)).eval())
-    model.save_pretrained(tmp_path)
-    assert_same(WithOwnConfig.from_pretrained(tmp_path), model)
-    with pytest.raises(ValueError, match="flowroute"):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(reloaded(model, tmp_path, model_class=WithOwnConfig), model)
+    assert_stock_loading_fails(tmp_path)
 
 
 def test_a_model_that_the_garbage_collector_has_frozen_is_described(tmp_path):
@@ -453,6 +492,55 @@ def test_a_description_without_its_guard_is_used_if_the_weights_are_of_mixtures(
     assert not mixtures_in(reloaded(dense, tmp_path))
 
 
+def test_the_description_outlasts_a_configuration_that_is_saved_over_it(tmp_path):
+    model = upcycled("llama", k=3)
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    assert_same(hf.from_pretrained(tmp_path), model)
+
+
+def sharing(name):
+    def change(model):
+        holder, _, member = name.rpartition(".")
+        first, second = (layer.get_submodule(holder) for layer in model.model.layers)
+        setattr(second, member, getattr(first, member))
+        return model
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "mlp"),
+        ("llama", "mlp.moe"),
+        ("llama", "mlp.moe.router"),
+        ("llama", "mlp.moe.branches.down_proj"),
+        ("qwen2_moe", "mlp"),
+        ("qwen2_moe", "mlp.shared"),
+    ],
+)
+def test_what_two_layers_share_is_saved_once_and_comes_back_shared(family, name, tmp_path):
+    model = sharing(name)(upcycled(family) if family in DENSE else converted(family))
+    loaded = reloaded(model, tmp_path)
+    assert_same(loaded, model)
+    names = list(dict(model.named_parameters()))
+    assert sorted(dict(loaded.named_parameters())) == sorted(names)
+    assert len(load_file(tmp_path / "model.safetensors")) == len(names)
+    assert_stock_loading_fails(tmp_path, type(model))
+
+
+def test_a_rebuild_may_share_only_what_was_shared(tmp_path):
+    def rebuild(model):
+        patterns.upcycle(model, 4)
+        sharing("mlp.moe.router")(model)
+
+    model = upcycled("llama")
+    with pytest.raises(FlowError, match="layers.1.mlp.moe.router' was saved with shared_with=None"):
+        reloaded(model, tmp_path, rebuild=rebuild)
+    assert_same(reloaded(sharing("mlp.moe.router")(model), tmp_path, rebuild=rebuild), model)
+
+
 def test_an_index_that_names_a_pickle_is_refused(tmp_path):
     upcycled("llama").save_pretrained(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
@@ -481,12 +569,38 @@ def test_a_damaged_or_missing_file_is_refused(name, content, tmp_path):
         hf.from_pretrained(tmp_path)
 
 
-def test_a_rebuild_that_forgets_an_option_draws_a_warning(tmp_path, recwarn):
-    upcycled("llama", k=3).save_pretrained(tmp_path)
-    hf.from_pretrained(tmp_path, rebuild=lambda model: patterns.upcycle(model, 4, k=3))
-    assert not [x for x in recwarn if "rebuild" in str(x.message)]
-    with pytest.warns(UserWarning, match="moe.router' was saved with k=3.*with k=2"):
-        hf.from_pretrained(tmp_path, rebuild=lambda model: patterns.upcycle(model, 4))
+def with_router(cls, **options):
+    def change(model):
+        patterns.upcycle(model, 3, router=lambda dim, n: cls(dim, n, 2, **options))
+
+    return change
+
+
+def plainly(model):
+    patterns.upcycle(model, 3)
+
+
+def with_wide_router(model):
+    plainly(model)
+    mixtures_in(model)[0].router.double()
+
+
+@pytest.mark.parametrize(
+    ("change", "other", "words"),
+    [
+        (lambda model: patterns.upcycle(model, 3, k=3), plainly, "router' was saved with k=3.*k=2"),
+        (with_router(Sharper, score="sigmoid"), with_router(Sharper), "score='sigmoid'"),
+        (with_router(Sharper), with_router(routers.TopKRouter), "class='Sharper'"),
+        (with_edited_flow, plainly, "mlp' was saved with modules=.*Tanh"),
+        (with_wide_router, plainly, "dtype='float64'"),
+    ],
+)
+def test_a_rebuild_that_makes_another_model_is_refused(change, other, words, tmp_path):
+    model = tiny("llama").eval()
+    change(model)
+    assert_same(reloaded(shaken(model), tmp_path, rebuild=change), model)
+    with pytest.raises(FlowError, match=f"does not make the model that was saved.*{words}"):
+        hf.from_pretrained(tmp_path, rebuild=other)
 
 
 @pytest.mark.parametrize(
