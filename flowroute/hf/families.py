@@ -131,19 +131,13 @@ def _deepseek_v3(layout: Layout) -> dict[str, Any]:
     return _deepseek(layout, "sigmoid", 2)
 
 
-def _block(mixture: Mixture, scale: float, router: str = "gate") -> Weights:
-    """A family that has no factor for its routing weights gets that in its experts."""
-    down = mixture.down_proj if scale == 1 else mixture.down_proj * scale
-    experts = {"experts.gate_up_proj": mixture.gate_up_proj, "experts.down_proj": down}
+def _block(mixture: Mixture, router: str = "gate") -> Weights:
+    experts = {"experts.gate_up_proj": mixture.gate_up_proj, "experts.down_proj": mixture.down_proj}
     return {f"{router}.weight": mixture.router} | experts
 
 
-def _plain_block(mixture: Mixture) -> Weights:
-    return _block(mixture, mixture.rule.scale)
-
-
 def _granite_block(mixture: Mixture) -> Weights:
-    return _block(mixture, mixture.rule.scale, "router")
+    return _block(mixture, "router")
 
 
 def _qwen2_block(mixture: Mixture) -> Weights:
@@ -152,12 +146,12 @@ def _qwen2_block(mixture: Mixture) -> Weights:
         gate = shared.up_proj.new_zeros(1, shared.up_proj.shape[1])
         shared = shared._replace(down_proj=2 * shared.down_proj)
     extra = dense_weights(shared, "shared_expert.") | {"shared_expert_gate.weight": gate}
-    return _plain_block(mixture) | extra
+    return _block(mixture) | extra
 
 
 def _deepseek_v2_block(mixture: Mixture) -> Weights:
     shared = mixture.shared or _zeros(mixture, mixture.rule.hidden)
-    return _block(mixture, 1) | dense_weights(shared, "shared_experts.")
+    return _block(mixture) | dense_weights(shared, "shared_experts.")
 
 
 def _deepseek_v3_block(mixture: Mixture) -> Weights:
@@ -175,9 +169,9 @@ def dense_weights(mlp: Dense, prefix: str = "") -> Weights:
     return {f"{prefix}{name}.weight": weight for name, weight in mlp._asdict().items()}
 
 
-_MIXTRAL = Family("Mixtral", _mixtral, _plain_block)
+_MIXTRAL = Family("Mixtral", _mixtral, _block)
 _QWEN2 = Family("Qwen2Moe", _qwen2, _qwen2_block)
-_QWEN3 = Family("Qwen3Moe", _qwen3, _plain_block)
+_QWEN3 = Family("Qwen3Moe", _qwen3, _block)
 _GRANITE = Family("GraniteMoe", _granite, _granite_block, "block_sparse_moe")
 
 # By `model_type`: the families that can have the same attention and norms, the nearest first.
@@ -192,7 +186,7 @@ FAMILIES_FOR = {
     "qwen3_moe": (_QWEN3,),
     "granite": (_GRANITE,),
     "granitemoe": (_GRANITE,),
-    "olmoe": (Family("Olmoe", _olmoe, _plain_block),),
+    "olmoe": (Family("Olmoe", _olmoe, _block),),
     "deepseek_v2": (Family("DeepseekV2", _deepseek_v2, _deepseek_v2_block),),
     "deepseek_v3": (Family("DeepseekV3", _deepseek_v3, _deepseek_v3_block),),
     "glm4_moe": (Family("Glm4Moe", _deepseek_v3, _deepseek_v3_block),),

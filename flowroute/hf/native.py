@@ -10,13 +10,13 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .._torch import class_of, is_dtensor, unwrap, without_autocast
+from .._torch import class_of, is_dtensor, unwrap
 from ..errors import FlowError, kind_of
-from ..patterns.contributions import evaluating
 from ..saving.pretrained import is_stock
 from . import feed_forward
 from .families import FAMILIES_FOR, Family, Layout, dense_weights
 from .feed_forward import Dense, Mixture, ObstacleError, Rule
+from .same_outputs import output_error
 
 _KEEP = "Save the model as it is, and load it with flowroute.hf.from_pretrained."
 
@@ -48,7 +48,15 @@ def to_native(model: nn.Module) -> Any:
         except ObstacleError as error:
             obstacles.append(f"Not {family.prefix}, because {error}.")
         else:
-            _require_same_outputs(source, native)
+            factors = _factors_for(native, layout.rule.scale)
+            if (error := output_error(source, native, factors)) is not None:
+                raise FlowError(
+                    f"A {type(native).__name__} with these weights gives other outputs than the "
+                    f"model, by {error:.2%}. Remove any hook or changed layer that its "
+                    f"configuration does not tell of. Or else: {_KEEP}"
+                )
+            for weight, factor in factors.items():  # only now, since 16 bits round the product
+                weight.mul_(factor)
             return native
     raise FlowError(f"No stock family can hold this model. {' '.join(obstacles)} {_KEEP}")
 
@@ -168,6 +176,13 @@ def _config(cls: Any, options: dict[str, Any], layout: Layout, blocks: list[Any]
     return cls(**copy.deepcopy(kept) | options)
 
 
+def _factors_for(native: Any, scale: float) -> dict[Tensor, float]:
+    """A family that has no factor for its routing weights gets that in its experts."""
+    if scale == 1 or "routed_scaling_factor" in _fields_of(type(native.config)):
+        return {}
+    return {x: scale for key, x in native.named_parameters() if key.endswith(".experts.down_proj")}
+
+
 def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_parameters(remove_duplicate=False)
     yield from model.named_buffers(remove_duplicate=False)
@@ -193,27 +208,3 @@ def _assign(native: Any, weights: dict[str, Tensor]) -> None:
         holder, _, name = key.rpartition(".")
         setattr(native.get_submodule(holder), name, copies[identity])
     native.config.dtype = native.dtype
-
-
-def _require_same_outputs(source: Any, native: Any) -> None:
-    is_narrow = any(x.dtype.itemsize < 4 for x in native.parameters())
-    generator, error = torch.Generator().manual_seed(0), torch.inf
-    for _ in range(3):  # where two scores all but tie, rounding may pick another expert
-        ids = torch.randint(source.config.vocab_size, (1, 32), generator=generator, device="cpu")
-        expected, actual = (_output_of(model, ids) for model in (source, native))
-        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
-        # In 16 bits, their scores tie on many rows where ours don't.
-        error = min(error, float(errors.median() if is_narrow else errors.max()))
-        if error <= (0.05 if is_narrow else 1e-3):
-            return
-    raise FlowError(
-        f"A {type(native).__name__} with these weights gives other outputs than the model, by "
-        f"{error:.2%}. Remove any hook or changed layer that its configuration does not tell of. "
-        f"Or else: {_KEEP}"
-    )
-
-
-def _output_of(model: Any, ids: Tensor) -> Tensor:
-    with evaluating(model), without_autocast(model.device.type):
-        options = {"use_cache": False, "output_router_logits": False}
-        return model(ids.to(model.device), **options)[0].float()  # type: ignore[no-any-return]

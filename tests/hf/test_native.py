@@ -130,6 +130,24 @@ def test_bfloat16_stays_bfloat16(tmp_path):
     assert {x.dtype for x in weights.values()} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {"scale": 1.7}), ("qwen3", {"split": 3}), ("deepseek_v3", {})]
+)
+def test_the_check_in_16_bits_passes_rounding_and_notices_a_hook_of_two_percent(family, options):
+    model = two_layers(family, intermediate_size=24, moe_intermediate_size=8)
+    hf.convert(model) if family in MATCHED else patterns.upcycle(model, 4, **options)
+    parameters = list(shaken(model).bfloat16().parameters())
+    assert {x.dtype for x in hf.to_native(model).parameters()} == {torch.bfloat16}
+    hook = mixtures_in(model)[1].register_forward_hook(lambda *call: 1.02 * call[2])
+    with pytest.raises(FlowError, match="other outputs"):
+        hf.to_native(model)
+    hook.remove()
+    mixtures_in(model)[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        hf.to_native(model)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+
+
 def changed(change, family="llama", **options):
     model = upcycled(family, **options)
     change(mixtures_in(model)[1])
