@@ -17,6 +17,7 @@ from ..routing.recording.record import Record, paired, record
 from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
 from ..saving.pretrained import prepare_models_around
+from .loss_weight import sums_losses, weight_of_micro_batch
 from .micro_batch import MicroBatch
 from .own_loss import require_none_left_to_model
 from .trainer_hooks import (
@@ -34,7 +35,7 @@ Method = Callable[..., Any]
 class RoutingCallback(TrainerCallback, ExportableState):
     """All that a `Trainer`, or a subclass of it, needs to train a model with flowroute's layers.
 
-    It adds the routers' losses to each micro-batch's loss, as `aux_loss / n_micro_batches`, and
+    It adds the routers' losses to each micro-batch's loss, with the same weight as that loss, and
     keeps padding out of them. It updates the routers' biases after each optimizer step. It adds
     "routing/<module path>/<figure>" to each training log, and "eval_routing/<module path>/<figure>"
     to each evaluation. The console shows neither.
@@ -55,6 +56,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
         self._dead = DeadBranches(self.dead_after, "Raise balance_coef, or set a bias_rate.")
         self._loads = Loads()  # since the last optimizer step
         self._training, self._n_steps = Window(), 0  # since the last log
+        self._is_summed: bool | None = None  # the first micro-batch tells
 
     def _connect(self, state: Any) -> Any:
         trainer = trainer_with(state)
@@ -102,6 +104,9 @@ class RoutingCallback(TrainerCallback, ExportableState):
     def _training_step(
         self, trainer: Any, step: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._is_summed is None:
+            self._is_summed = sums_losses(trainer, inputs)
+        weight = weight_of_micro_batch(trainer, self._is_summed)
         batch, n_backward = MicroBatch(trainer.model, inputs, trains=True), 0
 
         def backward(run: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +125,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
                     require_none_left_to_model(rec)
                 self._training.add(rec, in_full=True)
                 aux_loss = rec.aux_loss if own_loss is None else add(rec.aux_loss, own_loss)
-                loss = loss + aux_loss.to(loss.device) / trainer.current_gradient_accumulation_steps
+                loss = loss + weight * aux_loss.to(loss.device)
             return run(loss, *args, **kwargs)
 
         with batch.watching(), wrapping(trainer.accelerator, "backward", backward):

@@ -1,6 +1,7 @@
 """`from_block` and `convert`."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -16,6 +17,11 @@ from ..helpers import gradients
 from .models import IDS, MATCHED, block_of, mixtures_in, tiny, two_layers
 
 WITH_OWN_LOSS = ["mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "olmoe"]
+
+
+def stock_returns_router_logits(model):
+    """Granite MoE of transformers 5.17 takes `output_router_logits`, but collects none."""
+    return model(IDS, output_router_logits=True).router_logits is not None
 
 
 @pytest.mark.parametrize("family", MATCHED)
@@ -84,6 +90,8 @@ def test_convert_replaces_every_block_and_keeps_the_logits(family):
 @pytest.mark.parametrize("family", WITH_OWN_LOSS)
 def test_the_model_keeps_its_router_logits_and_its_own_loss(family, n_converted):
     model = two_layers(family, output_router_logits=True, router_aux_loss_coef=0.5).train()
+    if not stock_returns_router_logits(model):
+        pytest.skip("the stock model has no loss of its own in this version")
     batch = {"input_ids": IDS, "labels": IDS, "attention_mask": (IDS > 5).long()}
     parameters, expected = list(model.parameters()), model(**batch)
     for layer in model.model.layers[:n_converted]:
@@ -112,11 +120,20 @@ def test_other_losses_stay_in_the_record_while_the_model_adds_its_own():
 @pytest.mark.parametrize("family", WITH_OWN_LOSS)
 def test_the_record_has_the_configurations_loss_when_the_model_adds_none(family):
     model = tiny(family, router_aux_loss_coef=0.3)
-    expected = 0.3 * model(IDS, output_router_logits=True).aux_loss
+    block, inputs = block_of(model), []
+    with block.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+        has_own_loss = stock_returns_router_logits(model)
+    gate = block.gate if hasattr(block, "gate") else block.router
+    their_loss = inspect.getmodule(model).load_balancing_loss_func
+    expected = 0.3 * their_loss((inputs[0].flatten(0, 1) @ gate.weight.T,), 5, 2)
     hf.convert(model)
     with record(model) as rec:
         model(IDS)
     assert_close(rec.aux_loss, expected)
+    with record(model) as rec:
+        own = 0.3 * model(IDS, output_router_logits=True).aux_loss
+    assert_close(own if has_own_loss else rec.aux_loss, expected)
+    assert_close(own + rec.aux_loss, expected)  # once, in either case
 
 
 def test_the_coefficient_is_shared_among_the_layers_that_have_experts():

@@ -17,12 +17,14 @@ from flowroute.routing.recording.log import OPEN_RECORDS
 
 from .training import (
     LENGTH,
+    RATE,
     SIZES,
     VOCAB,
     assert_same,
     batches,
     by_batches,
     by_tokens,
+    classifier,
     dense_llama,
     llama,
     logits_of,
@@ -32,6 +34,7 @@ from .training import (
     plain_loop,
     summed_loss,
     trainer_for,
+    with_classes,
     with_own_loss,
 )
 
@@ -89,15 +92,30 @@ def test_a_model_that_takes_no_count_of_tokens(check):
     check(make, task=by_batches)
 
 
-def test_a_classifier_whose_losses_the_trainer_is_told_to_average(check):
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_classifiers_routers_weigh_the_same_whether_its_losses_are_summed_or_not(
+    check, is_summed
+):
     def make():
-        config = transformers.LlamaConfig(**SIZES, pad_token_id=0)
-        model = transformers.LlamaForSequenceClassification(config)
-        model.model, model.accepts_loss_kwargs = llama().model, False
+        model = classifier()
+        model.accepts_loss_kwargs = is_summed
         return model
 
-    data = [batch | {"labels": torch.tensor([0, 1, 0])} for batch in DATA]
-    check(make, data, task=lambda model, batch, group: model(**batch).loss)
+    data = with_classes(DATA)
+    options = {"data": data[:3], "learning_rate": RATE / 3} if is_summed else {"data": data}
+    check(make, task=lambda model, batch, group: model(**batch).loss, **options)
+
+
+def test_a_model_of_an_unknown_kind_that_divides_by_the_count_is_not_taken_for_summed(check):
+    def make():
+        model = llama()
+        model.loss_type = None  # as GPT-2's is
+        return model
+
+    data = copy.deepcopy(DATA)
+    for batch in data:
+        batch["labels"][:, 0] = -100  # the Trainer counts it for such a model
+    check(make, data)
 
 
 def test_a_stream_that_ends_in_the_middle_of_a_step(check):

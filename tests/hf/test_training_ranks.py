@@ -12,33 +12,36 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from .training import (
+    RATE,
     assert_same,
     batches,
     by_tokens,
+    classifier,
     llama,
     mixtral,
     plain_loop,
     trainer_for,
+    with_classes,
     with_own_loss,
 )
 
 DATA = batches(10)  # each rank has a step of three micro-batches, and a short one of two
 
 
-def train(make, folder, is_sharded=False, **options):
+def train(make, folder, is_sharded=False, data=DATA, **options):
     rank = str(dist.get_rank())
     launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     with mock.patch.dict(os.environ, launcher | {"OMP_NUM_THREADS": "1"}):
         try:
             model = make()
-            trainer = trainer_for(model, DATA, folder, logging_steps=1, **options)
+            trainer = trainer_for(model, data, folder, logging_steps=1, **options)
             assert trainer.args.world_size == 2
             if is_sharded:  # accelerate applies FSDP2 only on an accelerator
                 for module in [*model.model.layers, model]:
                     fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
                 trainer.accelerator.prepare_model = lambda model, **_: model
             trainer.train()
-            figures = trainer.state.log_history[0] | trainer.evaluate(DATA[:4])
+            figures = trainer.state.log_history[0] | trainer.evaluate(data[:4])
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
     state = model.state_dict()
@@ -86,4 +89,11 @@ def test_the_models_own_balance_loss_is_not_multiplied_by_the_ranks(ranks, tmp_p
     expected = make()
     plain_loop(expected, DATA, with_own_loss, size=6)
     for state, _ in ranks.run(train, make, tmp_path):
+        assert_same(state, expected)
+
+
+def test_losses_that_the_trainer_sums_over_the_ranks_keep_their_balance(ranks, tmp_path):
+    expected, data = classifier(), with_classes(DATA[:6])
+    plain_loop(expected, data, lambda model, batch, _: model(**batch).loss, size=6)
+    for state, _ in ranks.run(train, classifier, tmp_path, data=data, learning_rate=RATE / 6):
         assert_same(state, expected)

@@ -43,6 +43,18 @@ def llama(balance_coef=0.5, bias_rate=0.01):
     return model
 
 
+def classifier():
+    base = llama().model
+    config = transformers.LlamaConfig(**SIZES, pad_token_id=0)
+    model = transformers.LlamaForSequenceClassification(config)
+    model.model = base
+    return model
+
+
+def with_classes(data):
+    return [batch | {"labels": torch.tensor([0, 1, 0])} for batch in data]
+
+
 def mixtral(**options):
     torch.manual_seed(0)
     options = {"num_local_experts": 4, "router_aux_loss_coef": 0.5, "pad_token_id": 0} | options
