@@ -32,6 +32,7 @@ from .training import (
     mixtral,
     n_targets,
     plain_loop,
+    plain_step,
     summed_loss,
     trainer_for,
     with_classes,
@@ -118,12 +119,21 @@ def test_a_model_of_an_unknown_kind_that_divides_by_the_count_is_not_taken_for_s
     check(make, data)
 
 
-def test_a_stream_that_ends_in_the_middle_of_a_step(check):
+def test_a_stream_that_ends_in_the_middle_of_a_step(tmp_path):
     class Stream(torch.utils.data.IterableDataset):
+        n_epochs = 0
+
         def __iter__(self):
+            self.n_epochs += 1
             return iter(DATA)
 
-    check(data=Stream(), max_steps=2, accelerator_config={"dispatch_batches": False})
+    model, expected, stream = llama(), llama(), Stream()
+    options = {"max_steps": 2, "accelerator_config": {"dispatch_batches": False}}
+    trainer_for(model, stream, tmp_path, **options).train()
+    plain_loop(expected, DATA[:3])
+    # The Trainer of transformers 5.17 adds the short step's gradients to the next epoch's first.
+    plain_step(expected, [DATA[3:], DATA[:3]][: stream.n_epochs])
+    assert_same(model, expected)
 
 
 def test_checkpointing_counts_each_pass_once(check):

@@ -134,21 +134,24 @@ def mask_of(batch):
     return batch.get("attention_mask")
 
 
-def plain_loop(model, data, task=by_tokens, valid=mask_of, size=3):
-    """Trains `model`, and returns each step's records."""
-    optimizer, steps = torch.optim.SGD(model.train().parameters(), RATE), []
-    for start in range(0, len(data), size):
-        group, records = data[start : start + size], []
+def plain_step(model, groups, task=by_tokens, valid=mask_of):
+    """One optimizer step on the sum of the groups' mean losses. It returns the records."""
+    optimizer, records = torch.optim.SGD(model.train().parameters(), RATE), []
+    for group in groups:
         for batch in group:
             with record(model, valid=valid(batch)) as rec:
                 loss = task(model, batch, group)
             ((loss + rec.aux_loss) / len(group)).backward()
             records.append(rec)
-        optimizer.step()
-        update_routers(model, *records, group="local")
-        optimizer.zero_grad()
-        steps.append(records)
-    return steps
+    optimizer.step()
+    update_routers(model, *records, group="local")
+    optimizer.zero_grad()
+    return records
+
+
+def plain_loop(model, data, task=by_tokens, valid=mask_of, size=3):
+    """Trains `model`, and returns each step's records."""
+    return [plain_step(model, [data[n : n + size]], task, valid) for n in range(0, len(data), size)]
 
 
 def assert_same(state, model, atol=2e-6):
