@@ -49,10 +49,10 @@ def to_native(model: nn.Module) -> Any:
             obstacles.append(f"Not {family.prefix}, because {error}.")
         else:
             factors = _factors_for(native, layout.rule.scale)
-            if (error := output_error(source, native, factors)) is not None:
+            if (gap := output_error(source, native, factors)) is not None:
                 raise FlowError(
                     f"A {type(native).__name__} with these weights gives other outputs than the "
-                    f"model, by {error:.2%}. Remove any hook or changed layer that its "
+                    f"model, by {gap:.2%}. Remove any hook or changed layer that its "
                     f"configuration does not tell of. Or else: {_KEEP}"
                 )
             for weight, factor in factors.items():  # only now, since 16 bits round the product

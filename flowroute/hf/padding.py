@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from ..errors import FlowError, shape_or_kind
+from ..patterns.contributions import up_to_last_label
 
-_IGNORED_LABEL = -100
 _MASKED_SCORE = -1e3  # an additive mask has -1e4, -inf or its type's lowest value
 
 
@@ -38,7 +38,7 @@ def _mask_of(arguments: Mapping[str, Any], labels: Any) -> Tensor | None:
     # The collators give a decoder no mask. Its padding is what follows the last label.
     is_decoder = has_two_stacks or arguments.get("encoder_hidden_states") is not None
     if is_decoder and isinstance(labels, Tensor) and labels.shape == shape:
-        return (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
+        return up_to_last_label(labels)
     return None
 
 

@@ -172,8 +172,11 @@ def _with_decoder_mask(batch: dict[str, Any]) -> dict[str, Any]:
     has_tokens = isinstance(labels, Tensor) and labels.ndim == 2
     if not has_tokens or batch.get("decoder_attention_mask") is not None:
         return batch
-    mask = (batch["labels"] != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
-    return batch | {"decoder_attention_mask": mask}
+    return batch | {"decoder_attention_mask": up_to_last_label(batch["labels"])}
+
+
+def up_to_last_label(labels: Tensor) -> Tensor:
+    return (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
 
 
 def _decoder_of(model: Any) -> set[int]:
