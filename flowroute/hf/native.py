@@ -143,7 +143,7 @@ def _build(family: Family, source: Any, blocks: dict[str, Dense | Mixture], layo
         native = cls(config)
 
     inside = tuple(f"{path}." for path in blocks)
-    tensors = dict(_tensors_of(source))
+    tensors = {key.replace("._orig_mod.", "."): x for key, x in _tensors_of(source)}  # if compiled
     weights = {key: x for key, x in tensors.items() if not key.startswith(inside)}
     for path, block in blocks.items():
         own = family.weights(block) if isinstance(block, Mixture) else dense_weights(block)

@@ -185,6 +185,14 @@ def test_what_no_family_can_express_is_refused_by_its_obstacle(make, words):
         hf.to_native(make())
 
 
+def test_a_model_with_a_compiled_layer_is_exported():
+    model = upcycled("llama")
+    expected = model(IDS).logits
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(hf.to_native(model)(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_float64_is_exported():
     model = upcycled("llama", config={"intermediate_size": 8}).double()
     assert_close(hf.to_native(model)(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
