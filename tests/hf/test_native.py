@@ -130,6 +130,24 @@ def test_bfloat16_stays_bfloat16(tmp_path):
     assert {x.dtype for x in weights.values()} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {"scale": 1.7}), ("qwen3", {"split": 3}), ("deepseek_v3", {})]
+)
+def test_the_check_in_16_bits_passes_rounding_and_notices_a_hook_of_two_percent(family, options):
+    model = two_layers(family, intermediate_size=24, moe_intermediate_size=8)
+    hf.convert(model) if family in MATCHED else patterns.upcycle(model, 4, **options)
+    parameters = list(shaken(model).bfloat16().parameters())
+    assert {x.dtype for x in hf.to_native(model).parameters()} == {torch.bfloat16}
+    hook = mixtures_in(model)[1].register_forward_hook(lambda *call: 1.02 * call[2])
+    with pytest.raises(FlowError, match="other outputs"):
+        hf.to_native(model)
+    hook.remove()
+    mixtures_in(model)[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        hf.to_native(model)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+
+
 def changed(change, family="llama", **options):
     model = upcycled(family, **options)
     change(mixtures_in(model)[1])
@@ -165,6 +183,14 @@ def with_router(router):
 def test_what_no_family_can_express_is_refused_by_its_obstacle(make, words):
     with pytest.raises(FlowError, match=words):
         hf.to_native(make())
+
+
+def test_a_model_with_a_compiled_layer_is_exported():
+    model = upcycled("llama")
+    expected = model(IDS).logits
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(hf.to_native(model)(IDS).logits, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_float64_is_exported():
