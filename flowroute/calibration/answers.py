@@ -13,7 +13,8 @@ from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
 from ..flow.comparing import as_example
 from ..patterns.contributions import evaluating
 from ..routers.halting import scores_of
-from ..routing import streams
+from ..routing import columns, streams
+from ..routing.answers import as_tensor
 from ..routing.cascade import Cascade
 from ..routing.early_exit import has_one_per_row
 from .candidates import Answers
@@ -36,7 +37,7 @@ def answers_of(
     """`outputs` has each exit's output for the same rows."""
     n_rows, scores, misses = streams.apparent_rows(outputs[-1])[0], [], []
     for out in outputs[:-1]:
-        agreeing = agrees(*streams.cloned((out, outputs[-1])))
+        agreeing = as_tensor(agrees(streams.cloned(out), streams.cloned(outputs[-1])), None)
         misses.append(~_per_row(agreeing, n_rows, "`agrees`", "bool"))
         scores.append(_per_row(scores_of(out, scorer), n_rows, "The scorer", "score"))
     answers = Answers(torch.stack(scores, 1), torch.stack(misses, 1))
@@ -131,4 +132,6 @@ def _one_row_each(shape: streams.Shape, mask: Any, generator: torch.Generator) -
 
 
 def _select(outputs: list[Any], rows: Tensor) -> Any:
-    return streams.map_tensors(lambda x: x[rows.to(x.device)], outputs)
+    return streams.map_tensors(
+        lambda x: x[rows.to(x.device)], outputs, lambda x: columns.taken(x, rows.tolist())
+    )

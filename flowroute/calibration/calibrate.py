@@ -71,7 +71,7 @@ def calibrate(
 
     held, others = map(answers.of_rows, shuffled_rows(n_rows, seed).tensor_split([n_held]))
     depths = tuple(stage + 1 for stage in exit_stages(cascade))
-    report = choose(try_out(propose(others), held), depths, agreement, confidence)
+    report = choose(try_out(propose(others, depths), held), depths, agreement, confidence)
     set_thresholds(cascade, report)
     warn_if_useless(report)
     return report

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _N_LEVELS = 256
-_LOWEST_LEVEL = 1e-5  # of the chance of a miss, for the last row that an exit lets go
+_LOWEST_LEVEL = 1e-5  # of the chance of a miss per skipped stage, for an exit's last row
 _FLATTEST = 0.25  # an exit whose scores say nothing must still open by degrees
 
 
@@ -36,15 +36,15 @@ def shuffled_rows(n_rows: int, seed: int) -> Tensor:
     return torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
-def propose(answers: Answers) -> Tensor:
-    """[sets, exits - 1]. In each set, the last row to leave is equally risky at every exit.
+def propose(answers: Answers, depths: tuple[int, ...]) -> Tensor:
+    """[sets, exits - 1]. In a set, every exit's last row takes the same risk per skipped stage.
 
     Misses are too rare to read that risk off. So it is fitted: for the row at the share q of the
-    rows, counted from the best score, the chance of a miss is `worst * q ** power`.
+    rows, counted from the best score, the risk per stage is `worst * q ** power`.
     """
     n_rows = len(answers.scores)
     ranked, powers, worsts = [], [], []
-    for scores, misses in zip(answers.scores.T, answers.misses.T, strict=True):
+    for scores, misses, depth in zip(answers.scores.T, answers.misses.T, depths[:-1], strict=True):
         values, position, counts = scores.unique(return_inverse=True, return_counts=True)
         shares = counts.flip(0).cumsum(0).double() / n_rows  # that reach each value, best first
         of_misses = shares.flip(0)[position[misses]]
@@ -52,7 +52,7 @@ def propose(answers: Answers) -> Tensor:
         power = max(n_misses / (0.5 - float(of_misses.log().sum())) - 1, _FLATTEST)
         ranked.append((values.flip(0).float(), shares))
         powers.append(power)
-        worsts.append(n_misses / n_rows * (power + 1))
+        worsts.append(n_misses / n_rows * (power + 1) / (depths[-1] - depth))
 
     steps = torch.linspace(1, 0, _N_LEVELS, dtype=torch.float64, device="cpu")
     levels = max(worsts) * (_LOWEST_LEVEL / max(*worsts, 1)) ** steps

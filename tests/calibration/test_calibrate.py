@@ -90,6 +90,22 @@ def test_the_tokens_of_a_sample_count_as_one_row_and_padding_as_none():
     assert report == calibrate(refining(), [x[real]])
 
 
+def test_a_heads_array_keeps_to_its_rows_and_agrees_may_answer_with_an_array():
+    def labelled(head):
+        return lambda x: {"logits": head(x), "class": head(x).argmax(1).numpy()}
+
+    plain, x = refining(), rows(900)
+    heads = [None, *map(labelled, plain.heads[1:])]
+    halting = ThresholdHalting(0.9, lambda out: out["logits"].softmax(1).amax(1))
+    report = calibrate(
+        Cascade(plain.stages, heads, halting),
+        [x],
+        agrees=lambda out, last: out["class"] == last["class"],
+        mask=lambda batch: batch[:, 0] > -1,
+    )
+    assert report == calibrate(plain, [x[x[:, 0] > -1]])
+
+
 @pytest.mark.filterwarnings("ignore:At an agreement")
 def test_too_little_data_is_refused_with_numbers_that_would_do():
     cascade = refining()

@@ -15,6 +15,7 @@ WORLDS = {
     "uninformative": lambda s: torch.tensor([0.3, 0.1, 0.06]).expand_as(s),
     "wrong when surest": lambda s: torch.where(s > 0.9, 0.4, 0.02),
 }
+DEPTHS = (1, 2, 3, 4)
 GRID = ((torch.arange(2000) + 0.5) / 2000)[:, None].expand(-1, 3)
 
 
@@ -34,8 +35,8 @@ def true_agreement(world, thresholds):
 def test_the_true_agreement_falls_short_no_more_often_than_the_confidence_allows(name):
     world, n_runs, ours, naive = WORLDS[name], 200, [], []
     for _ in range(n_runs):
-        trials = try_out(propose(sample(world, 200)), sample(world, 400))
-        ours.append(true_agreement(world, choose(trials, (1, 2, 3, 4), 0.95, 0.9).thresholds))
+        trials = try_out(propose(sample(world, 200), DEPTHS), sample(world, 400))
+        ours.append(true_agreement(world, choose(trials, DEPTHS, 0.95, 0.9).thresholds))
         boldest = trials.thresholds[trials.misses <= 0.05 * 400][-1]
         naive.append(true_agreement(world, boldest.tolist()))
     allowed = binom.ppf(0.99, n_runs, 0.1)
@@ -64,8 +65,15 @@ def test_no_set_is_taken_after_one_has_failed():
 def test_the_sets_go_from_all_closed_to_all_open_whatever_the_scale_and_the_ties():
     scores, misses = sample(WORLDS["informative"], 300)
     scores = (scores * 10).round()
-    sets = propose(Answers(scores, misses))
+    sets = propose(Answers(scores, misses), DEPTHS)
     assert sets[0].isinf().all()
     assert (sets[1:] <= sets[:-1]).all()
     assert sets[-1].tolist() == [0, 0, 0]
-    assert torch.equal(propose(Answers(scores**3 - 7, misses)), sets**3 - 7)
+    assert torch.equal(propose(Answers(scores**3 - 7, misses), DEPTHS), sets**3 - 7)
+
+
+def test_of_two_equally_good_exits_the_one_that_skips_more_stages_opens_sooner():
+    scores, misses = (x[:, [0, 0]] for x in sample(WORLDS["informative"], 300))
+    early, late = propose(Answers(scores, misses), (1, 9, 10)).T
+    assert (early <= late).all()
+    assert (early < late).float().mean() > 0.5

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import Cascade, FlowError, calibrate, hf, patterns, record, summary
 from flowroute.hf.exits import ridge
@@ -29,7 +30,7 @@ def no_grad():
 def test_new_rows_keep_the_models_predictions_and_the_model_stays_as_it_was(family):
     model, new = classifier(family), batch_of(family, 3000)
     weights, own = copy.deepcopy(model.state_dict()), model(**new)
-    fast = with_exits(family, model.train())
+    fast = with_exits(family, model.train(), confidence=0.999)  # or one seed in 20 may fall short
     with record(fast) as rec:
         out = fast(**new)
     assert type(out) is type(own)
@@ -76,6 +77,43 @@ def test_with_its_exits_closed_it_is_the_model_for_any_mask(options):
     batch["labels"] = torch.randint(3, (8,))
     fast.cascade.until.threshold = [math.inf] * 2
     assert_close(dict(fast(**batch)), dict(fast.model(**batch)))
+
+
+@each_family
+def test_the_last_layer_runs_its_mlp_on_the_first_token_alone(family):
+    fast, batch, flops, logits = with_exits(family, after=[1]), batch_of(family, 8), [], []
+    if family != "vit":
+        batch["attention_mask"][0] = 1
+        batch["attention_mask"][1] = torch.arange(12) > 3  # padded on the left
+    fast.cascade.until.threshold = [math.inf]
+    for model in (fast, fast.model):
+        with FlopCounterMode(display=False) as counter:
+            logits.append(model(**batch).logits)
+        flops.append(counter.get_flop_counts()["Global"][torch.ops.aten.addmm])
+    assert_close(*logits)
+    n_others, mlp, exit_head = 4 if family == "vit" else 11, 2 * 2 * 16 * 8, 2 * 32 * 3
+    assert flops[1] - flops[0] == 8 * (n_others * mlp - exit_head)
+
+
+def test_a_last_layer_with_a_hook_is_called_whole():
+    model, batch = classifier("distilbert"), batch_of("distilbert", 8)
+    model.distilbert.transformer.layer[-1].register_forward_hook(lambda *call: call[-1].flip(1))
+    fast = hf.early_exit(
+        model, [batch_of("distilbert", 200)], agreement=0.5, after=[2], progress=False
+    )
+    fast.cascade.until.threshold, batch["attention_mask"][0] = [math.inf], 1
+    assert_close(fast(**batch).logits, model(**batch).logits)
+
+
+def test_it_takes_the_mask_by_position_and_may_be_made_in_inference_mode():
+    model, batch = classifier("distilbert"), batch_of("distilbert", 20)
+    with torch.inference_mode():
+        fast = with_exits("distilbert", model)
+    with torch.enable_grad():
+        logits = fast(batch["input_ids"], batch["attention_mask"]).logits
+    assert_close(logits, fast(**batch).logits)
+    with pytest.raises(FlowError, match="as for several labels at once"):
+        fast(**batch, labels=torch.ones(20, 3))
 
 
 def test_a_vit_takes_its_input_by_position_and_at_another_size():
@@ -291,6 +329,7 @@ IDS = torch.ones(2, 3, dtype=torch.int64)
         ({"batches": ["a sentence"]}, "In batch 0: It is a str"),
         ({"batches": [{"input_ids": [[1, 2]]}]}, "`input_ids` is a list.*return_tensors='pt'"),
         ({"batches": [IDS, IDS[0]]}, r"In batch 1: `input_ids` is shape \(3,\)"),
+        ({"batches": [{"input_ids": IDS, "labels": IDS.float()}]}, "several labels at once"),
         ({"batches": [{"attention_mask": IDS}]}, "`input_ids` is None"),
         ({"batches": [{"input_ids": IDS, "attention_mask": IDS.T}]}, "one number for each token"),
         ({"batches": [{"input_ids": IDS, "output_attentions": True}]}, "not 'output_attentions'"),

@@ -44,7 +44,7 @@ def early_exit(
         model: A `BertForSequenceClassification`, `DistilBertForSequenceClassification`,
             `RobertaForSequenceClassification` or `ViTForImageClassification`.
         batches: Each is a dict of the model's inputs, or its main input alone. They are read once,
-            and moved to the model's device. They need no labels, and any `labels` are not read.
+            and moved to the model's device. They need no labels, and any `labels` are not used.
             A row that comes several times counts once.
         agreement: The share of new rows that must get the model's own prediction.
         confidence: How sure that must be. The rest is the chance that the rows were misleading.
@@ -58,7 +58,8 @@ def early_exit(
     require_batches(batches)
     n_layers = len(layers_of(model))
     after = _checked_layers(range(1, n_layers) if after is None else after, n_layers)
-    fast = EarlyExitClassifier(model, after)
+    with torch.inference_mode(False):  # or the heads would fail wherever gradients are on
+        fast = EarlyExitClassifier(model, after)
     heads = [head for head in fast.cascade.heads if isinstance(head, ExitHead)]
 
     with evaluating(model), torch.no_grad():
@@ -78,9 +79,10 @@ def early_exit(
             left_out.append(fit.left_out.float())
             on_held.append(head.logits(x[held].to(model.device)).to(model.dtype).cpu())
 
-    candidates = propose(answers_of([*left_out, logits[seen]]))
+    depths = (*after, n_layers)
+    candidates = propose(answers_of([*left_out, logits[seen]]), depths)
     trials = try_out(candidates, answers_of([*on_held, logits[held]]))
-    report = choose(trials, (*after, n_layers), agreement, confidence)
+    report = choose(trials, depths, agreement, confidence)
     adopt(fast, report)
     if progress:
         print(report, file=sys.stderr)

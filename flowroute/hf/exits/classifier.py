@@ -41,7 +41,7 @@ class EarlyExitClassifier(nn.Module):
         ]
         self.embeddings = model.base_model.embeddings
         self.cascade = Cascade(
-            [LayerStage(layer, config) for layer in layers],
+            [LayerStage(layer, config, n == len(layers)) for n, layer in enumerate(layers, 1)],
             [*heads, OwnHead(family_of(model).head(model))],
             ThresholdHalting([math.inf] * len(after)),
         )
@@ -52,9 +52,9 @@ class EarlyExitClassifier(nn.Module):
         self,
         first: Tensor | None = None,
         /,
+        attention_mask: Tensor | None = None,
         *,
         input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
         interpolate_pos_encoding: bool | None = None,
@@ -73,6 +73,7 @@ class EarlyExitClassifier(nn.Module):
             "pixel_values": pixel_values,
             "interpolate_pos_encoding": interpolate_pos_encoding,
         }
+        require_one_class(labels)
         logits: Any = self.cascade(embed(self, first, inputs | refused))
         loss: Any = (
             None if labels is None else nn.functional.cross_entropy(logits, labels.flatten())
@@ -94,7 +95,7 @@ class EarlyExitClassifier(nn.Module):
         if self.report is None:
             raise FlowError(
                 "The thresholds have been changed or loaded since early_exit set them, so its "
-                "measurements may not hold. Use flowroute.calibrate(model, batches) on new batches."
+                "measurements may not hold. Call flowroute.hf.early_exit on the model again."
             )
         report = self.report.at(agreement)
         adopt(self, report)
@@ -128,6 +129,16 @@ class EarlyExitClassifier(nn.Module):
 def adopt(fast: EarlyExitClassifier, report: Calibration) -> None:
     set_thresholds(fast.cascade, report)
     fast._calibration = report
+
+
+def require_one_class(labels: Any) -> None:
+    """A model whose `problem_type` is not set learns it from its first labels."""
+    if isinstance(labels, Tensor) and math.prod(labels.shape[1:]) > 1:
+        raise FlowError(
+            f"`labels` has {shape_or_kind(labels)}, as for several labels at once, but early exit "
+            "keeps only each row's largest class. If the model does pick one class, pass its "
+            "number for each row, or no labels."
+        )
 
 
 def embed(fast: EarlyExitClassifier, first: Any, inputs: dict[str, Any]) -> Stream:

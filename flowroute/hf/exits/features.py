@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import FlowError, kind_of, locate
-from .classifier import EarlyExitClassifier, embed
+from .classifier import EarlyExitClassifier, embed, require_one_class
 from .families import family_of
 from .parts import ExitHead
 
@@ -48,6 +48,7 @@ def _inputs_of(fast: EarlyExitClassifier, batch: Any) -> dict[str, Any]:
             f"It is {kind_of(batch)}. Pass a dict of the model's inputs, as a tokenizer or an "
             "image processor returns it with return_tensors='pt'."
         )
+    require_one_class(batch.get("labels"))
     inputs = {name: x for name, x in batch.items() if name != "labels"}
     return {name: x.to(fast.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
 

@@ -12,6 +12,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from ..._frames import is_eager
 from ..._torch import is_fake, is_surely
 from ...routing.streams import map_tensors
+from .last_layer import first_token
 
 Stream = tuple[Tensor, Tensor | None]
 _SPARE = 2  # rows. With one, the attention of torch 2.11 asks whether the batch has a single row.
@@ -20,9 +21,11 @@ _SPARE = 2  # rows. With one, the attention of torch 2.11 asks whether the batch
 class LayerStage(nn.Module):
     """One of the model's layers, with the attention mask for the rows that are still in."""
 
-    def __init__(self, layer: nn.Module, config: Any) -> None:
+    is_last = False  # if true, only the first token of its output is read
+
+    def __init__(self, layer: nn.Module, config: Any, is_last: bool) -> None:
         super().__init__()
-        self.layer, self.config = layer, config
+        self.layer, self.config, self.is_last = layer, config, is_last
 
     def forward(self, stream: Stream) -> Stream:
         hidden, mask = stream
@@ -39,6 +42,8 @@ class LayerStage(nn.Module):
         attention = create_bidirectional_mask(
             config=self.config, inputs_embeds=hidden, attention_mask=mask
         )
+        if self.is_last and not self.config.chunk_size_feed_forward:
+            return first_token(self.layer, hidden, attention)
         return self.layer(hidden, attention)
 
 
@@ -71,7 +76,8 @@ class ExitHead(nn.Module):
         if mask is None:
             mean = hidden.mean(1)
         else:
-            total = hidden.where(mask[..., None], 0).sum(1)
+            with torch.autocast(hidden.device.type, enabled=False):
+                total = (mask[:, None].to(hidden.dtype) @ hidden)[:, 0]
             mean = total / mask.sum(1, keepdim=True).clamp(min=1)
         return torch.cat([hidden[:, 0], mean], 1)
 
