@@ -76,16 +76,16 @@ def test_a_mistake_is_named(mistake, words):
         mistake()
 
 
-def llama(attention):
+def llama(attention, at=1):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
         vocab_size=20, num_hidden_layers=2, use_cache=False, initializer_range=0.5, **sizes
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    model.model.layers[1] = MixtureOfDepths(
+    model.model.layers[at] = MixtureOfDepths(
         16,
-        model.model.layers[1],
+        model.model.layers[at],
         0.5,
         residual=True,
         per_row=["position_embeddings", "position_ids"],
@@ -129,5 +129,17 @@ def test_a_llama_generates_the_same_for_a_padded_batch_as_for_each_prompt_alone(
     both = model.eval().generate(ids, attention_mask=mask, **options)
     assert_close(both[:1], model.generate(ids[:1], **options))
     assert_close(both[1:, 2:], model.generate(ids[1:, 2:], **options))
-    with pytest.raises(FlowError, match="is a DynamicCache|turn the cache off"):
-        model.generate(ids, attention_mask=mask, use_cache=True, **options)
+
+
+@pytest.mark.parametrize("at", [0, 1])
+@pytest.mark.parametrize("n_sequences", [1, 2])
+def test_a_llamas_cache_is_refused_before_it_can_miscount_the_positions(at, n_sequences):
+    with pytest.raises(FlowError, match="is a DynamicCache.* Pass use_cache=False"):
+        llama("sdpa", at)(torch.randint(20, (n_sequences, 6)), use_cache=True)
+
+
+def test_a_llama_hands_valid_on_so_that_padding_takes_none_of_the_share():
+    model, ids = llama("sdpa"), torch.randint(3, 20, (2, 8))
+    mask = torch.arange(8) < torch.tensor([[8], [4]])
+    logits = model(ids, attention_mask=mask, valid=mask).logits
+    assert_close(logits[1, :4], model(ids[1:, :4]).logits[0])
