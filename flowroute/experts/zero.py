@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._torch import is_fake
+from .._torch import is_fake, is_vmapped
 from ..errors import FlowError
 from ..routing import dispatch
 from ..routing.choice import Slots, refuse_first_bad_index
@@ -29,8 +29,8 @@ def run(
         out = run_others(flat, bins, weight, (bins <= n_choices) & ~is_zero, weights)
     except FlowError:
         # The paths find a bad index, on all ranks at once, but would miscount the choices.
-        is_readable = not (torch.compiler.is_compiling() or is_fake(bins) or bins.is_meta)
-        if not is_readable or not ((bins < 0) | (bins == n_choices)).any():
+        has_no_values = torch.compiler.is_compiling() or is_fake(bins) or bins.is_meta
+        if has_no_values or is_vmapped(bins) or not ((bins < 0) | (bins == n_choices)).any():
             raise
         out = None
     if out is None:

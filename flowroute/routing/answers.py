@@ -25,8 +25,8 @@ def as_routing(answer: Any, keys: Sequence[Key], stream: Any) -> Any:
     if is_array(answer) and answer.dtype.kind in "UTO":  # strings or objects
         answer = answer.tolist()
     if isinstance(answer, (list, tuple)):
-        if answer and isinstance(answer[0], Tensor):  # an index and a weight, perhaps
-            return answer
+        if isinstance(answer, tuple) and answer and isinstance(answer[0], Tensor):
+            return answer  # an index and a weight, perhaps
         numbers = {key: number for number, key in enumerate(keys) if isinstance(key, str)}
         answer = _numbered(answer, numbers, keys, "")
     return as_tensor(answer, stream)
@@ -39,7 +39,7 @@ def _numbered(entries: Any, numbers: dict[str, int], keys: Sequence[Key], path: 
             if entry not in numbers:
                 refuse_name(entry, keys, f" at {path}[{at}]")
             found.append(numbers[entry])
-        elif isinstance(entry, list):
+        elif isinstance(entry, (list, tuple)):
             found.append(_numbered(entry, numbers, keys, f"{path}[{at}]"))
         else:
             found.append(entry)

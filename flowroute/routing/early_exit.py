@@ -3,6 +3,7 @@
 `Stepwise` asks the condition and looks after idle parts. `Exits` moves the rows of one call.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .._frames import refuse_vmap
 from .._peft import active_module
+from .._torch import is_instance
 from ..errors import FlowError, count_of, kind_of, locate
 from . import dispatch, streams, untrained
 from .answers import as_tensor
@@ -62,7 +64,8 @@ class Stepwise(Routed):
     ) -> bool | Tensor:
         value = self._call_condition(stream, per_row, keywords, n_rows)
         try:
-            return read_decision(at_exit(value, self.deciding_part(), exit_number), n_rows)
+            value = at_exit(value, self.deciding_part(), exit_number)
+            return read_decision(value, n_rows)
         except FlowError as error:
             if n_rows == 1:
                 _refuse_unseen_rows(value, self.deciding_name())
@@ -105,6 +108,8 @@ class Stepwise(Routed):
 
 def _refuse_unseen_rows(decision: Any, name: str) -> None:
     """A stream that can't be split counts as one row, and then the condition is not to blame."""
+    with contextlib.suppress(FlowError):
+        decision = as_tensor(decision, None)
     if isinstance(decision, Tensor) and decision.dtype == torch.bool and decision.ndim == 1:
         raise FlowError(
             f"The stream shows 1 row, but `{name}` decided for {len(decision)}. If the batch has "
@@ -156,7 +161,7 @@ def read_decision(value: Any, n_rows: int) -> bool | Tensor:
             f"It returned shape {tuple(value.shape)} for the {count_of(n_rows, 'row')} still in. "
             "Return one bool, or one per row. List a keyword that has rows in `per_row`."
         )
-    if type(value).__name__ not in ("bool", "bool_"):  # numpy has its own
+    if not isinstance(value, bool) and not is_instance(value, "numpy", "bool_"):
         raise FlowError(f"It returned {kind_of(value)}. Return one bool, or one per row.")
     return bool(value)
 
@@ -266,6 +271,5 @@ class Exits:
         if not asks_condition(recorded):
             return steps == step
         done = torch.where(steps < 0, torch.as_tensor(ask(), device=steps.device), steps == step)
-        return (
-            done if done.any() and not done.all() else bool(done.all())
-        )  # a whole batch is not split
+        is_split = done.any() and not done.all()
+        return done if is_split else bool(done.all())

@@ -356,8 +356,16 @@ def test_a_gate_refuses_labels_that_differ():
         flow(X)
 
 
-def test_a_cascade_blames_a_stream_whose_rows_it_cannot_see():
-    cascade = Cascade([lambda b: b.x, abs], [abs] * 2, lambda out: out[:, 0] > 0)
+@pytest.mark.parametrize(
+    "until",
+    [
+        lambda out: out[:, 0] > 0,
+        lambda out: (out[:, 0] > 0).tolist(),
+        flowroute.routers.ThresholdHalting([0.5]),
+    ],
+)
+def test_a_cascade_blames_a_stream_whose_rows_it_cannot_see(until):
+    cascade = Cascade([lambda b: b.x, abs], [abs] * 2, until)
     with pytest.raises(FlowError, match="^The stream shows 1 row.* can't be split"):
         cascade(types.SimpleNamespace(x=X))
 
@@ -394,6 +402,14 @@ def test_a_router_may_answer_with_a_list_or_an_array(answer):
 )
 def test_a_numpy_scalar_chooses_for_the_whole_batch(answer):
     assert routed(answer, {"keep": abs, "flip": len})(torch.ones(3)) == 3
+
+
+def test_tuples_of_names_choose_for_tokens_and_a_list_of_tensors_is_named():
+    switch = Switch(InputRouter("to"), NAMED, row_dims=2)
+    out = switch(torch.ones(2, 2), to=[("flip", "keep"), ("keep", "flip")])
+    assert out.tolist() == [[-1, 1], [1, -1]]
+    with pytest.raises(FlowError, match="holds a Tensor. Return one tensor"):
+        Switch(lambda x: [row.argmax() for row in x], NAMED)(torch.eye(2))
 
 
 def test_lists_choose_for_tokens_and_for_stacked_experts():
@@ -459,6 +475,7 @@ VMAPPED = {
     "per row": lambda: Switch(lambda x: x[:, 0] > 0, linears(2)),
     "whole batch": lambda: Switch(lambda x: x.sum() > 0, linears(2)),
     "moe": lambda: flowroute.MoE(4, 6, 3),
+    "zero experts": lambda: flowroute.MoE(4, 6, 3, zero_experts=1),
     "depths": lambda: flowroute.MixtureOfDepths(4, nn.Linear(4, 4), 0.5).eval(),
     "loop": lambda: Loop(torch.sin, until=lambda x: x.sum() > 0, max_steps=2),
     "cascade": lambda: Cascade(linears(2), linears(2), lambda x: x[:, 0] > 0),
