@@ -339,3 +339,19 @@ def test_a_model_that_has_kept_its_record_can_be_saved_and_copied(x):
     model.last = recorded(model, x)
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert_close(twin.last.choices(), model.last.choices())
+
+
+def test_a_saved_record_has_no_weights_of_branches_and_still_reads_and_replays(x):
+    inner = MoE(8, 4096, 4, shared=1)
+    loop = Loop(nn.Linear(8, 8), until=LearnedHalting(8), max_steps=3, row_dims=2)
+    outer = Switch(TopKRouter(8, 2), [MoE(8, 4096, 4), nn.Tanh()], row_dims=2)
+    model, file = nn.Sequential(inner, loop, outer), io.BytesIO()
+    rec = recorded(model, x, valid={"0": x[..., 0] > 0}, states=True)
+    torch.save(rec, file)
+    assert file.tell() < 50_000  # one stack has 500 kB
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_close([loaded[path].counts for path in rec], [entry.counts for entry in rec.values()])
+    assert_close((loaded.aux_loss, loaded["1"].states), (rec.aux_loss, rec["1"].states))
+    with pytest.raises(FlowError, match="gets only the rows that '2' sends it"):
+        loaded.choices()
+    assert_close(replayed(model, loaded, x), model(x))

@@ -24,6 +24,7 @@ from .nesting import Nesting
 from .padding import Padding, Valid, masks_by_module
 from .replay import Tape, playing
 from .stats import Stats
+from .weightless import weightless
 
 
 class Record(Mapping[str, Any]):
@@ -94,6 +95,19 @@ class Record(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The same calls, of layers whose branches have no weights."""
+        copies: dict[nn.Module, Any] = {}
+        modules: dict[str, Any] = {x.path: weightless(x.module, copies) for x in self._modules}
+        log = CallLog(modules.values(), any(x.log.wants_states for x in self._modules))
+        nesting, stats = Nesting(modules, log), []
+        for old, (path, module) in zip(self._modules, modules.items(), strict=True):
+            log.calls[module] += old.log.calls_of(old.module)
+            log.chose_by_row |= {module} if old.module in old.log.chose_by_row else set()
+            padding = old.padding and Padding(old.padding.mask, path, module, nesting)
+            stats.append(Stats(path, module, log, padding))
+        return vars(Record(stats, self._reducer, nesting))
 
     def __repr__(self) -> str:
         return f"Record({self._entries})"
