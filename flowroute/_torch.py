@@ -631,7 +631,8 @@ def forward_ad_is_off() -> bool:
 
 def autocast_dtype(device: str) -> torch.dtype | None:
     """The type that autocast casts to on this type of device, or None where it is off."""
-    if torch.compiler.is_compiling():  # torch 2.11 can't trace is_autocast_available
+    # Torch 2.11 can't trace is_autocast_available, and for the CPU it need not be asked.
+    if device == "cpu" or torch.compiler.is_compiling():
         available = device != "meta"
     else:
         available = torch.amp.is_autocast_available(device)

@@ -37,8 +37,6 @@ class Block(NamedTuple):
     # With few rows for a lone expert's size, packing its weights is much of a product's cost. BLAS
     # does that faster when the result is stored by column, which makes them the left operand.
     by_column: bool
-    # In place of runs, for torch's own loop over all experts: where the rows of each one end.
-    ends: Tensor | None = None
 
     def of(self, padded: Tensor) -> Tensor:
         """Its part of a tensor [padded, ...]."""
@@ -55,11 +53,6 @@ class Layout(NamedTuple):
     positions: Tensor  # [slots]: where a stable sort by expert puts each slot
     has_padding: bool
 
-    @property
-    def is_grouped_mm(self) -> bool:
-        """Whether it is one block for torch's own loop, in which each place is that position."""
-        return bool(self.blocks) and self.blocks[0].ends is not None
-
     def sorted_positions(self) -> Tensor:
         """[padded]: the position of the slot at each place. For padding, the one after the last."""
         spare = functional.pad(self.positions, (0, 1), value=self.positions.shape[0])
@@ -72,12 +65,7 @@ def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = Non
     numbers = torch.arange(n_slots, device="cpu")
     order = dispatch.sorted_slots(counts) if order is None else order
     positions = numbers.scatter(0, order, numbers)
-    planned, most_rows = _plan(counts, weights)
-    if planned is None:
-        ends = torch.frombuffer(array("i", itertools.accumulate(sizes)), dtype=torch.int32)
-        block = Block([], [n_slots], slice(0, n_slots), len(sizes), by_column=False, ends=ends)
-        own_rows = _rows_of(order, k)
-        return Layout(counts, k, [block], order, own_rows, positions, positions, has_padding=False)
+    planned, most_rows = _plan(sizes, weights)
 
     # By bin, how far its slots move from their sorted positions. Dropped ones go past the end.
     shifts, n_padded, n_kept = [0] * len(sizes), 0, 0
@@ -106,33 +94,23 @@ def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = Non
     )
 
 
-def _plan(counts: Counts, weights: Weights) -> tuple[list[Run] | None, int]:
-    """The runs, or None for torch's `grouped_mm`; and the most rows in a block."""
+def size_of_a_row(weights: Weights) -> tuple[int, int]:
+    """The work of one slot in multiply-adds, and the most slots in a block."""
     _, out_dim, hidden = weights.down.shape
     _, width, dim = (0, 0, hidden) if weights.up is None else weights.up.shape
-    row_elements = width + max(dim, out_dim) if width else dim + out_dim
-    most_rows = _BLOCK_ELEMENTS // row_elements
-    if counts_flops():  # it would count the padding, and not `grouped_mm`
-        return runs.one_by_one(counts.per_branch), most_rows
-    row_work = width * dim + hidden * out_dim + _WORK_PER_ELEMENT * row_elements
-    threads = torch.get_num_threads()
+    elements = width + max(dim, out_dim) if width else dim + out_dim
+    work = width * dim + hidden * out_dim + _WORK_PER_ELEMENT * elements
+    return work, _BLOCK_ELEMENTS // elements
+
+
+def _plan(counts: list[int], weights: Weights) -> tuple[list[Run], int]:
+    """The runs, and the most rows in a block."""
+    row_work, most_rows = size_of_a_row(weights)
+    if counts_flops():  # it would count the padding
+        return runs.one_by_one(counts), most_rows
     if weights.down.itemsize == 2:  # their batched product copies experts that are not neighbours
-        return runs.of_neighbours(counts.per_branch, row_work, most_rows), most_rows
-    choose = runs.if_faster if _suits_grouped_mm(counts, weights) else runs.batched
-    return choose(counts.per_branch, row_work, most_rows, threads), most_rows
-
-
-def _suits_grouped_mm(counts: Counts, weights: Weights) -> bool:
-    """It has no biases, and wants each row to begin on a multiple of 16 bytes."""
-    for stack in weights:
-        if stack is not None and not (
-            stack.ndim == 3
-            and stack.dtype == torch.float32
-            and stack.is_contiguous()
-            and stack.shape[1] % 4 == stack.shape[2] % 4 == 0
-        ):
-            return False
-    return counts.dropped is None and counts.bins.shape[0] > 1
+        return runs.of_neighbours(counts, row_work, most_rows), most_rows
+    return runs.batched(counts, row_work, most_rows, torch.get_num_threads()), most_rows
 
 
 def _rows_of(slots: Tensor, k: int) -> Tensor:
@@ -155,8 +133,6 @@ def _blocks(planned: list[Run], most_rows: int, hidden: int) -> Iterator[Block]:
 
 def project(values: Tensor, stack: Tensor, block: Block) -> Tensor:
     """Each expert's part of [rows, a], times its [a, b] of the stack."""
-    if block.ends is not None:
-        return functional.grouped_mm(values.contiguous(), stack, offs=block.ends)
     rows, width = values.shape[0], stack.shape[2]
     if rows < 16 * block.n_experts:
         values = values.contiguous()  # BLAS's kernels for a handful of rows need them whole
@@ -172,19 +148,13 @@ def project(values: Tensor, stack: Tensor, block: Block) -> Tensor:
     return out
 
 
-def outer(left: Tensor, right: Tensor, block: Block, stack: Tensor | None) -> Tensor:
-    """The stack, with each expert's left.T @ right written straight into its place.
-
-    `grouped_mm` takes no stack. It makes a whole one, with zeros for the idle experts.
-    """
-    if stack is None:
-        return functional.grouped_mm(left.contiguous().mT, right.contiguous(), offs=block.ends)
+def outer(left: Tensor, right: Tensor, block: Block, stack: Tensor) -> None:
+    """Write each expert's left.T @ right straight into its place in the stack."""
     for into, a, b in _by_run(block, stack, left, right):
         if stack.dtype == a.dtype:
             (torch.mm if a.ndim == 2 else torch.bmm)(a.mT, b, out=into)
         else:
             into.copy_(a.mT @ b)
-    return stack
 
 
 def add_bias(values: Tensor, stack: Tensor, block: Block) -> None:
@@ -212,3 +182,14 @@ def _by_run(block: Block, stack: Tensor, *tensors: Tensor) -> Iterator[Any]:
                 stack if n == stack.shape[0] else stack[experts.start : experts.stop : experts.step]
             )
             yield own, *[part.view(n, rows, -1) for part in parts]
+
+
+def zero_where_idle(stacks: list[Tensor | None], counts: list[int]) -> None:
+    """An idle expert's gradient is unwritten, or in a run is zero times what may be NaN."""
+    start = 0
+    for is_busy, neighbours in itertools.groupby(counts, bool):
+        stop = start + len(list(neighbours))
+        for stack in () if is_busy else stacks:
+            if stack is not None:
+                stack[start:stop].zero_()
+        start = stop

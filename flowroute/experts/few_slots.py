@@ -18,7 +18,7 @@ def applies(x: Tensor, slots: Slots, weights: Weights) -> bool:
     per_expert = max(first.numel(), down.numel()) // down.shape[0]
     if not 0 < slots.index.shape[0] * per_expert <= _MOST_ELEMENTS:
         return False
-    if torch.is_grad_enabled() or x.itemsize < 4 or not first.is_contiguous():
+    if x.itemsize < 4 or not first.is_contiguous():
         return False
     is_weighted = weight is not None and weight.dtype == x.dtype and weight.is_cpu
     return is_weighted and slots.keep is None and slots.index.dtype == torch.int64

@@ -30,10 +30,11 @@ _MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
 
 def applies(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
     """Whether the operator takes these in the working `dtype`, and reads nothing to the host."""
+    if not has_kernel(x.device, dtype):
+        return False
     (n_experts, out_dim, hidden), first = weights.down.shape, weights.first()
     return (
-        has_kernel(x.device, dtype)
-        and n_experts <= _MOST_EXPERTS
+        n_experts <= _MOST_EXPERTS
         and first.shape[2] % _ALIGN == hidden % _ALIGN == out_dim % _ALIGN == 0
         and is_surely(x.shape[0] > 0)
         and _is_aligned(first)

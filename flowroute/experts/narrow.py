@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import bag_dots, counts_flops
+from .._torch import bag_dots
+from ..routing import dispatch
+from ..routing.choice import Counts
 from .activations import Activation
-from .blocks import Layout
 from .plain import Weights
 
 _MOST_UNITS = 8  # at 16, matrix products repay the copies
@@ -25,88 +26,89 @@ _LEAST_SLOTS = 2048  # fewer rows stay in the cache, where a copy is cheap
 _LEAST_SLOTS_PER_EXPERT = 32  # each call transposes the whole of `down`
 
 
-def applies(weights: Weights, layout: Layout) -> bool:
+def applies(counts: Counts, weights: Weights) -> bool:
     up, down, up_bias, down_bias = weights
     if up is None or up.shape[1] > _MOST_UNITS or min(up.shape[2], down.shape[1]) < _LEAST_WIDTH:
         return False
     if up.dtype != torch.float32 or up_bias is not None or down_bias is not None:
         return False
     least = max(_LEAST_SLOTS, _LEAST_SLOTS_PER_EXPERT * up.shape[0])
-    return sum(layout.counts.per_branch) >= least and not counts_flops()
+    return sum(counts.per_branch) >= least
 
 
-def forward(
-    x: Tensor, weight: Tensor, weights: Weights, layout: Layout, activation: Activation
-) -> tuple[Tensor, Tensor]:
-    """As `cpu.forward_saving`."""
-    kept, (up, down, *_) = _Kept(layout, x.shape[0]), weights.map(Tensor.detach)
-    assert up is not None
-    pre = kept.dots(x.detach(), up)
-    hidden = activation.function(pre) * weight.detach()[kept.slots, None]
-    saved = pre.new_zeros((weight.shape[0], pre.shape[1])).index_copy_(0, kept.positions, pre)
-    return kept.sum_by_row(hidden, down.mT), saved
+class Narrow:
+    """A `cpu.Method`: three products over the kept slots. A stack is [experts, units, width]."""
 
+    def __init__(self, counts: Counts, k: int) -> None:
+        self._counts = torch.tensor(counts.per_branch, device="cpu")
+        positions = dispatch.inverse_permutation(dispatch.sorted_slots(counts))
+        self._slots = (positions < sum(counts.per_branch)).nonzero().view(-1)
+        self._positions = positions.index_select(0, self._slots)  # in the sort by expert
+        self._experts = counts.bins.index_select(0, self._slots)
+        self._rows = self._slots // k
+        rows = torch.arange(positions.shape[0] // k, device="cpu")
+        self._starts = torch.searchsorted(self._rows, rows)
 
-def backward(
-    grad: Tensor,
-    saved: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    weights: Weights,
-    layout: Layout,
-    activation: Activation,
-    needs: Sequence[bool],
-) -> list[Any]:
-    """As `cpu.backward`."""
-    kept, (up, down, *_) = _Kept(layout, x.shape[0]), weights.map(Tensor.detach)
-    assert up is not None
-    assert activation.recompute is not None
-    grad, scale = grad.contiguous(), weight[kept.slots, None]
-    hidden, through_activation = activation.recompute(saved.index_select(0, kept.positions))
-    grad_x = grad_weight = grad_up = grad_down = None
-    if needs[3]:
-        grad_down = torch.empty_like(down).copy_(kept.sum_by_unit(hidden * scale, grad).mT)
-    if any(needs[:3]):
-        grad_hidden = kept.dots(grad, down.mT)
-        if needs[1]:
-            dots = (grad_hidden * hidden).sum(1)
-            grad_weight = weight.new_zeros(weight.shape).index_copy_(0, kept.slots, dots)
-        grad_pre = through_activation(grad_hidden.mul_(scale))
-        if needs[0]:
-            grad_x = kept.sum_by_row(grad_pre, up)
-        if needs[2]:
-            grad_up = torch.empty_like(up).copy_(kept.sum_by_unit(grad_pre, x.detach()))
-    return [grad_x, grad_weight, grad_up, grad_down, None, None]
+    def forward(
+        self, x: Tensor, weight: Tensor, weights: Weights, activation: Activation, saves: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        up, down, _, _ = weights.map(Tensor.detach)
+        assert up is not None
+        pre = self._dots(x.detach(), up)
+        hidden = activation.function(pre) * weight.detach()[self._slots, None]
+        saved = None
+        if saves:
+            saved = pre.new_zeros((weight.shape[0], pre.shape[1]))
+            saved.index_copy_(0, self._positions, pre)
+        return self._sum_by_row(hidden, down.mT), saved
 
+    def backward(
+        self,
+        grad: Tensor,
+        saved: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        weights: Weights,
+        activation: Activation,
+        needs: Sequence[bool],
+    ) -> list[Any]:
+        up, down, _, _ = weights.map(Tensor.detach)
+        assert up is not None
+        assert activation.recompute is not None
+        grad, scale = grad.contiguous(), weight[self._slots, None]
+        hidden, through_activation = activation.recompute(saved.index_select(0, self._positions))
+        grad_x = grad_weight = grad_up = grad_down = None
+        if needs[3]:
+            grad_down = torch.empty_like(down).copy_(self._sum_by_unit(hidden * scale, grad).mT)
+        if any(needs[:3]):
+            grad_hidden = self._dots(grad, down.mT)
+            if needs[1]:
+                dots = (grad_hidden * hidden).sum(1)
+                grad_weight = weight.new_zeros(weight.shape).index_copy_(0, self._slots, dots)
+            grad_pre = through_activation(grad_hidden.mul_(scale))
+            if needs[0]:
+                grad_x = self._sum_by_row(grad_pre, up)
+            if needs[2]:
+                grad_up = torch.empty_like(up).copy_(self._sum_by_unit(grad_pre, x.detach()))
+        return [grad_x, grad_weight, grad_up, grad_down, None, None]
 
-class _Kept:
-    """The kept slots, and the three products over them. A stack is [experts, units, width]."""
-
-    def __init__(self, layout: Layout, n_rows: int) -> None:
-        self._counts = torch.tensor(layout.counts.per_branch, device="cpu")
-        self.slots = (layout.positions < sum(layout.counts.per_branch)).nonzero().view(-1)
-        self.positions = layout.positions.index_select(0, self.slots)  # in the sort by expert
-        self._experts = layout.counts.bins.index_select(0, self.slots)
-        self._rows = self.slots // layout.k
-        self._starts = torch.searchsorted(self._rows, torch.arange(n_rows, device="cpu"))
-
-    def dots(self, values: Tensor, stack: Tensor) -> Tensor:
+    def _dots(self, values: Tensor, stack: Tensor) -> Tensor:
         """[rows, width] -> [kept, units]: each slot's row, times each line of its expert."""
         units = stack.shape[1]
         rows = self._rows[:, None].expand(-1, units).reshape(-1)
         return bag_dots(values.contiguous(), *self._lines(stack), rows).view(-1, units)
 
-    def sum_by_row(self, factors: Tensor, stack: Tensor) -> Tensor:
+    def _sum_by_row(self, factors: Tensor, stack: Tensor) -> Tensor:
         """[kept, units] -> [rows, width]: the weighted sum of the lines of each row's experts."""
         return _weighted_sums(*self._lines(stack), factors.reshape(-1))
 
-    def sum_by_unit(self, factors: Tensor, values: Tensor) -> Tensor:
+    def _sum_by_unit(self, factors: Tensor, values: Tensor) -> Tensor:
         """[kept, units] and [rows, width] -> a stack: the weighted sum of each expert's rows."""
         counts, units = self._counts, factors.shape[1]
         # Expert by expert, so that an expert's rows are still in the cache for its next unit.
         firsts = counts.cumsum(0) - counts
         starts = firsts[:, None] * units + counts[:, None] * torch.arange(units, device="cpu")
-        within = self.positions - firsts.index_select(0, self._experts)
+        within = self._positions - firsts.index_select(0, self._experts)
         places = (starts.index_select(0, self._experts) + within[:, None]).view(-1)
         rows = self._rows[:, None].expand(-1, units).reshape(-1)
         rows, factors = (t.scatter(0, places, t) for t in (rows, factors.reshape(-1)))

@@ -19,7 +19,6 @@ from ..routing import dispatch
 from ..routing.choice import Slots
 from . import activations, cpu
 from .activations import Activation
-from .blocks import lay_out
 from .plain import Weights, plain_gradients
 from .sorting import Order, counts_of, require_same_choice, signature_of, sort_slots, with_counts
 
@@ -109,11 +108,11 @@ def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
     ends = slots.new_tensor([*itertools.accumulate(counts.per_branch)], dtype=torch.int32)
     order = Order(slots, dispatch.inverse_permutation(slots), ends)
     weights = call.weights()
-    layout = lay_out(counts, call.k, weights, order.slots)
+    method = cpu.method_for(counts, call.k, weights, order.slots)
     activation = activations.build(call.activation, call.gated)
     with without_autocast("cpu"):
-        out, pre = cpu.forward_saving(call.x, call.weight, weights, layout, activation)
-    return out, pre, order
+        out, pre = method.forward(call.x, call.weight, weights, activation, True)
+    return out, call.x.new_empty((slots.shape[0], 0)) if pre is None else pre, order
 
 
 def _on_triton(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
@@ -149,9 +148,9 @@ def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> li
             tensors = (grad, x, weight, weights, *order, pre)
             grads = _kernels(x, weights).backward(*tensors, k, activation, gated, needs)
         else:
-            layout = lay_out(counts_of(order), k, weights, order.slots)
+            method = cpu.method_for(counts_of(order), k, weights, order.slots)
             built = activations.build(activation, gated)
-            grads = cpu.backward(grad, pre, x, weight, weights, layout, built, needs)
+            grads = method.backward(grad, pre, x, weight, weights, built, needs)
             if needs[0]:
                 grads[0] = grads[0].to(x.dtype)
     return [grad for grad, need in zip(grads, needs, strict=True) if need]

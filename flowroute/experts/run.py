@@ -36,18 +36,20 @@ def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activatio
     if x.dtype != weights.down.dtype and autocast is None:
         return run_experts(x.to(weights.down.dtype), slots, weights, activation).to(x.dtype)
     flat = x if x.ndim == 2 else x.reshape(math.prod(slots.row_shape), x.shape[-1])
-    path = _pick_path(flat, slots, weights, activation)
+    dtype = _under(autocast, x.dtype)
+    path = _pick_path(flat, slots, weights, activation, dtype)
     if path is plain.run or autocast is None:
         out = path(flat, slots, weights, activation)
     else:
-        dtype = working_dtype(x)
         flat, weights = flat.to(dtype), weights.map(lambda stack: stack.to(dtype))
         with without_autocast(x.device.type):
             out = path(flat, slots, weights, activation)
     return out if x.ndim == 2 else out.reshape(*x.shape[:-1], out.shape[1])
 
 
-def _pick_path(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Path:
+def _pick_path(
+    x: Tensor, slots: Slots, weights: Weights, activation: Activation, dtype: torch.dtype
+) -> Path:
     if activation.recompute is None or activation.post_norm is not None or needs_plain_operators():
         return plain.run
     if activation.backend == "triton":
@@ -64,7 +66,7 @@ def _pick_path(x: Tensor, slots: Slots, weights: Weights, activation: Activation
     # An exported program has only ATen's operators, so that it loads without flowroute.
     if is_exporting() or not _are_ordinary(x, weights):
         return plain.run
-    if grouped_mm.applies(x, weights, working_dtype(x)) and not counts_flops():
+    if grouped_mm.applies(x, weights, dtype) and not counts_flops():
         return grouped_mm.run if slots.counts is None or any(slots.counts.per_branch) else plain.run
     if not (x.is_cpu and slots.index.is_cpu):
         return plain.run
@@ -109,8 +111,12 @@ def _is_like(field: object, index: Tensor) -> bool:
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
-    """The type that the experts return. Autocast leaves float64 alone."""
-    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device.type) or x.dtype
+    """The type that the experts return."""
+    return _under(autocast_dtype(x.device.type), x.dtype)
+
+
+def _under(autocast: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
+    return dtype if autocast is None or dtype == torch.float64 else autocast
 
 
 def check_shape(x: object, dim: int) -> None:

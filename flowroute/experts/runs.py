@@ -5,12 +5,16 @@ experts, so the threads meet only once. But all its experts need the same number
 be evenly spaced in the stack. Neighbours are, and so are any two. Costs here are in rows.
 """
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
+
+Product = Literal["bmm", "grouped_mm"]
 
 _CALL_WORK = 1 << 21  # the multiply-adds that take as long as the calls for one more run
-_READING = 12  # rows: what reading an expert's weights costs, even if it has no rows
-_PADDING = 3  # calls: what it costs to have any padding at all
-_IN_TORCHS_LOOP = 0.25  # calls: what one expert costs there
+_READING = 20  # rows: what reading an expert's weights costs, even if it has no rows
+_IN_TORCHS_LOOP = 0.25  # calls: what one expert costs in `grouped_mm`
+_FOR_RUNS = 4  # calls: what it costs to lay out runs at all
+_WITH_WHOLE_EXPERTS = 0.7  # the share of its time that a product takes if no threads split it
 _SMALL = 32  # an expert is small if a call costs as much as this many rows
 
 
@@ -25,18 +29,20 @@ def one_by_one(counts: list[int]) -> list[Run]:
     return [Run(range(e, e + 1), count) for e, count in enumerate(counts) if count]
 
 
-def if_faster(counts: list[int], row_work: int, most_rows: int, threads: int) -> list[Run] | None:
-    """`batched`, or None if torch's own loop over the experts, which pads nothing, is quicker."""
-    call, total = _CALL_WORK / row_work, sum(counts)
-    if total > most_rows or (threads > 1 and call < _SMALL):
-        return batched(counts, row_work, most_rows, threads)
-    n_busy = len(counts) - counts.count(0)
-    if threads == 1 or n_busy * _IN_TORCHS_LOOP < _PADDING:
+def one_product(counts: list[int], row_work: int, most_rows: int, threads: int) -> Product | None:
+    """The quicker product for all experts at once, or None if they are better taken in runs."""
+    call, total, n_busy = _CALL_WORK / row_work, sum(counts), len(counts) - counts.count(0)
+    if total > most_rows:
         return None
-    runs = batched(counts, row_work, most_rows, threads)
-    padded = sum(len(experts) * (rows + _READING) for experts, rows in runs)
-    in_loop = total + n_busy * (_READING + _IN_TORCHS_LOOP * call)
-    return runs if padded + (_PADDING + len(runs) - 1) * call < in_loop else None
+    unpadded, padded = total + n_busy * _READING, len(counts) * max(counts)
+    in_loop = unpadded + n_busy * _IN_TORCHS_LOOP * call
+    share = _WITH_WHOLE_EXPERTS if threads > 1 else 1
+    in_batch = share * (padded + len(counts) * _READING) + call if padded <= most_rows else math.inf
+    # Only large experts gain from pairs, and only on two threads.
+    may_pair = threads == 2 and call < _SMALL
+    if may_pair and share * unpadded + (_FOR_RUNS + n_busy) * call < min(in_loop, in_batch):
+        return None
+    return "bmm" if in_batch < in_loop else "grouped_mm"
 
 
 def of_neighbours(counts: list[int], row_work: int, most_rows: int) -> list[Run]:

@@ -22,6 +22,7 @@ from .recording.log import OPEN_RECORDS
 from .recording.replay import is_pending
 from .routed import Routed, locate_in_part
 from .split_merge import check_rows, join
+from .streams import contiguous_copy
 
 # Up to here it is quicker to read the sorted indices than to count them with more operators.
 _MOST_ROWS = 512
@@ -48,8 +49,8 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
     if type(routing) is not Tensor or routing.numel() == 1:
         is_number = type(routing) is int and 0 <= routing < len(keys)
         number: Any = routing if is_number else whole_batch_choice(routing, keys)
-        try:
-            return branches[number](_copy(x) if type(routing) is Tensor else x)
+        try:  # One index for one row may be a per-row router's, whose branches get a copy.
+            return branches[number](contiguous_copy(x) if type(routing) is Tensor else x)
         except Exception as error:
             _raise_from_branch(error, keys[number], x.shape[0])
 
@@ -77,7 +78,7 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
     # Combine
     if len(busy) == 1:
         return output
-    positions = dispatch.inverse_permutation(order)
+    positions = order.argsort()  # for so few rows, quicker than `inverse_permutation`
     if are_tensors and not is_any_autocast_on():
         try:
             return torch.cat(outputs).index_select(0, positions)
@@ -96,11 +97,6 @@ def _runs_in(ordered: list[int]) -> tuple[list[int], list[int]]:
         counts.append(stop - start)
         start = stop
     return numbers, counts
-
-
-def _copy(x: Tensor) -> Tensor:
-    """One index for one row may be a per-row router's, whose branches get a copy."""
-    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _raise_from_branch(error: Exception, key: Key, n_rows: int) -> NoReturn:

@@ -242,9 +242,9 @@ def cloned_among(
 
 def contiguous_copy(stream: Any) -> Any:
     """A copy that is contiguous, as gathered rows are."""
-    return map_tensors(
-        lambda x: x.clone(memory_format=torch.contiguous_format), stream, columns.copied
-    )
+    if isinstance(stream, Tensor):
+        return stream.clone(memory_format=torch.contiguous_format)
+    return map_tensors(contiguous_copy, stream, columns.copied)
 
 
 def without_rows(stream: Any) -> Any:

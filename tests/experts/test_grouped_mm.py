@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
-from flowroute.experts import activations, blocks, grouped_mm, sparse
+from flowroute.experts import activations, at_once, grouped_mm, sparse
 from flowroute.experts.grouped_mm import has_kernel
 from flowroute.experts.run import run_experts, slots_of
 from flowroute.routers import ExpertChoiceRouter, ThresholdRouter
@@ -239,7 +239,7 @@ def test_a_recomputation_that_gives_the_experts_as_many_other_rows_is_refused():
 
 
 def test_what_the_operator_refuses_takes_another_path(device, calls, monkeypatch):
-    monkeypatch.setattr(blocks, "_suits_grouped_mm", lambda *_: False)  # the CPU's own rules
+    monkeypatch.setattr(at_once, "is_possible", lambda *_: False)  # the CPU's own rules
     shifted, strided = GroupedMLP(8, 8, 3, device=device), GroupedMLP(8, 8, 3, device=device)
     shifted.down_proj.data = torch.randn(193, device=device)[1:].view(3, 8, 8)
     strided.down_proj.data = torch.randn(3, 8, 9, device=device)[..., :8]

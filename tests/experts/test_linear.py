@@ -27,7 +27,7 @@ from flowroute import (
     shapes,
     summary,
 )
-from flowroute.experts import blocks, few_slots, grouped_mm, narrow, plain, run
+from flowroute.experts import blocks, few_slots, grouped_mm, narrow, plain, run, runs
 from flowroute.patterns import group_branches, prune_experts, upcycle
 from flowroute.routers import TopKRouter
 from flowroute.saving.descriptions import build, describe
@@ -48,6 +48,7 @@ KINDS = {
 PATHS = {
     "default": contextlib.nullcontext,
     "small blocks": lambda: mock.patch.object(blocks, "_BLOCK_ELEMENTS", 100),
+    "padded at once": lambda: mock.patch.object(runs, "one_product", return_value="bmm"),
     "plain": lambda: mock.patch.object(run, "_pick_path", return_value=plain.run),
     "grouped_mm": lambda: mock.patch.object(grouped_mm, "has_kernel", return_value=True),
 }
@@ -108,7 +109,8 @@ def narrow_calls(monkeypatch):
     for name in ("_LEAST_WIDTH", "_LEAST_SLOTS", "_LEAST_SLOTS_PER_EXPERT"):
         monkeypatch.setattr(narrow, name, 1)
     monkeypatch.setattr(narrow, "_MOST_UNITS", 16)
-    with mock.patch.object(narrow, "forward", wraps=narrow.forward) as spy:
+    forward = narrow.Narrow.forward
+    with mock.patch.object(narrow.Narrow, "forward", autospec=True, side_effect=forward) as spy:
         yield spy
 
 

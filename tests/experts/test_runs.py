@@ -1,5 +1,8 @@
 """The CPU path pads experts to multiply them together, and that changes no result."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +12,6 @@ from torch.testing import assert_close
 from flowroute import FlowError, GroupedMLP
 from flowroute.experts import blocks, few_slots, operators, runs
 from flowroute.experts.run import slots_of
-from flowroute.routing import dispatch
 
 from ..helpers import gradients
 from .test_grouped import inputs, slot_by_slot
@@ -80,13 +82,16 @@ def test_any_plan_for_skewed_routes_equals_a_slot_by_slot_loop(
 @pytest.mark.parametrize("row", [0, 5])
 def test_a_nan_reaches_nothing_through_the_padding(monkeypatch, block_elements, where, row):
     monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
-    experts = GroupedMLP(3, 4, 5, bias=True)
+    assert_a_nan_stays(GroupedMLP(3, 4, 5, bias=True), where, row)
+
+
+def assert_a_nan_stays(experts, where, row):
     x, _, weight = inputs(experts, rows=6, k=1)
-    index, grad = torch.tensor([[0], [1], [1], [1], [3], [4]]), torch.randn(6, 3)
+    index, grad = torch.tensor([[0], [1], [1], [1], [3], [4]]), torch.randn(6, experts.dim)
     expert = 2 if where == "an idle expert" else int(index[row])
     with torch.no_grad():
-        if where in ("input", "gradient"):
-            (x if where == "input" else grad)[row] = torch.nan
+        if where in ("input", "gradient", "weight"):
+            {"input": x, "gradient": grad, "weight": weight}[where][row] = torch.nan
         else:
             experts.gate_up_proj[expert] = experts.down_proj[expert] = torch.nan
     sources = [x, weight, *experts.parameters()]
@@ -94,7 +99,8 @@ def test_a_nan_reaches_nothing_through_the_padding(monkeypatch, block_elements, 
     assert_close(actual, expected, equal_nan=True)
     grads = [torch.autograd.grad(out, sources, grad) for out in (actual, expected)]
     assert_close(*grads, equal_nan=True)
-    assert all(tensor[1].isfinite().all() for tensor in grads[0])
+    clean = 1 if expert != 1 else 0  # as a row and as an expert
+    assert all(tensor[clean].isfinite().all() for tensor in grads[0])
 
 
 @pytest.mark.parametrize("block_elements", [1, 1 << 21])
@@ -122,18 +128,60 @@ def test_inference_on_a_few_slots_equals_a_slot_by_slot_loop(monkeypatch, gated,
     assert len(taken) == 3
 
 
-@pytest.mark.parametrize("frozen", [(), ("down_proj",), ("gate_up_proj",)])
-@pytest.mark.parametrize(("gated", "used"), [(True, 5), (False, 2)])
-def test_torchs_own_loop_over_a_few_small_experts_gives_the_same(frozen, gated, used):
+@pytest.fixture(params=["bmm", "grouped_mm"])
+def product(request, monkeypatch):
+    """Have a small call use this product, and check afterwards that it was asked."""
+    choose = mock.Mock(return_value=request.param)
+    monkeypatch.setattr(runs, "one_product", choose)
+    yield
+    assert choose.called
+
+
+@pytest.mark.usefixtures("product")
+@pytest.mark.parametrize(
+    "frozen",
+    [(), ("down",), ("up",), ("x", "weight"), ("x", "up", "down"), ("x", "weight", "up")],
+)
+@pytest.mark.parametrize(("gated", "used", "k"), [(True, 5, 2), (False, 2, 2), (True, 3, 1)])
+def test_one_product_for_all_experts_equals_a_slot_by_slot_loop(frozen, gated, used, k):
     experts = GroupedMLP(8, 4, 5, gated=gated)
-    for name, parameter in experts.named_parameters():
-        parameter.requires_grad_(name not in frozen)
-    x, index, weight = inputs(experts, used=used)
-    sources = [x, weight, *(p for p in experts.parameters() if p.requires_grad)]
-    counts = dispatch.count(slots_of(x, index, weight, None, 5), 5)
-    assert blocks.lay_out(counts, 2, experts._weights()).is_grouped_mm
+    x, index, weight = inputs(experts, k=k, used=used)
+    index = (index + 1) % 5  # so that the first expert may be idle, and the last
+    named = dict(
+        zip(["x", "weight", "up", "down"], [x, weight, *experts.parameters()], strict=True)
+    )
+    sources = [t for name, t in named.items() if t.requires_grad_(name not in frozen).requires_grad]
     actual, expected = experts(x, index, weight), slot_by_slot(experts, x, index, weight)
     assert_close(actual, expected)
+    assert_close(gradients(actual.mul_(2), sources), gradients(2 * expected, sources))
+
+
+@pytest.mark.usefixtures("product")
+@pytest.mark.parametrize("where", ["input", "gradient", "weight", "weights", "an idle expert"])
+@pytest.mark.parametrize("row", [0, 3, 5])
+def test_a_nan_stays_in_its_row_and_its_expert_in_one_product(where, row):
+    assert_a_nan_stays(GroupedMLP(4, 4, 5), where, row)
+
+
+def test_all_experts_are_padded_at_once_only_if_their_rows_are_about_even():
+    small, large, even, skewed = 1 << 14, 1 << 21, [30, 28, 33, 31] * 8, [600] + [10] * 31
+    assert runs.one_product(even, small, 9999, 2) == "bmm"
+    assert runs.one_product(skewed, small, 99999, 2) == "grouped_mm"
+    assert runs.one_product(skewed, large, 99999, 2) is None
+    assert runs.one_product(even, large, 9999, 1) == "grouped_mm"
+    assert runs.one_product(even, small, sum(even), 2) == "grouped_mm"
+    assert runs.one_product(even, small, sum(even) - 1, 2) is None
+
+
+@pytest.mark.parametrize("products", [*itertools.permutations(["bmm", "grouped_mm", None], 2)])
+def test_an_operators_backward_pass_may_take_another_method_than_its_forward(monkeypatch, products):
+    monkeypatch.setattr(runs, "one_product", mock.Mock(side_effect=products))
+    experts = GroupedMLP(8, 4, 6)
+    x, index, weight = inputs(experts, rows=9)
+    sources = [x, weight, *experts.parameters()]
+    slots = slots_of(x, index, weight, None, 6)
+    actual = operators.run(x, slots, experts._weights(), experts._activation())
+    expected = slot_by_slot(experts, x, index, weight)
     assert_close(gradients(actual, sources), gradients(expected, sources))
 
 
