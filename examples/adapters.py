@@ -24,7 +24,7 @@ from flowroute.routers import InputRouter
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DOMAINS = ("manual", "docstrings", "code")
-LENGTH, HIDDEN = 48, 8  # the number of tokens in a row, and how many of them are masked
+LENGTH, N_MASKED = 48, 8  # the number of tokens in a row, and how many of them are masked
 N_CLASSES, RANK = 500, 64  # how many of the commonest tokens may be masked; an adapter's width
 
 
@@ -35,7 +35,7 @@ def adapter(dim: int, rank: int) -> nn.Module:
 
 
 def make_flow(dim: int, variant: str) -> Flow:
-    """A flow that maps the encoder's states `[rows, HIDDEN, dim]` and the domains to logits."""
+    """A flow that maps the encoder's states `[rows, N_MASKED, dim]` and the domains to logits."""
     head = nn.Linear(dim, N_CLASSES)
     builder = FlowBuilder(nn.LayerNorm(dim)).input("domain")
     if variant == "per domain":
@@ -80,9 +80,9 @@ def encode(encoder: Any, tokenizer: Any, rows: list[Tensor], classes: Tensor) ->
     ids = torch.cat(rows)
     domain = torch.cat([torch.full((len(part),), n) for n, part in enumerate(rows)])
     eligible = torch.isin(ids, classes)
-    enough = eligible.sum(1) >= HIDDEN
+    enough = eligible.sum(1) >= N_MASKED
     ids, domain = ids[enough], domain[enough]
-    places = torch.multinomial(eligible[enough].float(), HIDDEN)  # [rows, HIDDEN]
+    places = torch.multinomial(eligible[enough].float(), N_MASKED)  # [rows, N_MASKED]
     masked = ids.scatter(1, places, tokenizer.mask_token_id)
     masked = nn.functional.pad(masked, (1, 1), value=tokenizer.sep_token_id)
     masked[:, 0] = tokenizer.cls_token_id
@@ -123,7 +123,7 @@ def report(name: str, logits: Tensor, labels: Tensor, domain: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a BERT on the hub, or a folder")
-    parser.add_argument("--rows", type=int, default=1500, help="the most to train on, per domain")
+    parser.add_argument("--rows", type=int, default=1500, help="most training rows per domain")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="60 rows per domain, of 10 modules")
     parser.add_argument("--seed", type=int, default=0)
@@ -151,7 +151,7 @@ def main() -> None:
     states, labels, domain = held_out.tensors
     print(f"\nTrained on {len(training)} rows. The loss in nats on {len(held_out)} held-out rows:")
     print(" " * 16 + "".join(f"{title:>12}" for title in (*DOMAINS, "all", "accuracy")))
-    guesses = frequencies(training)[domain, None].expand(-1, HIDDEN, -1)
+    guesses = frequencies(training)[domain, None].expand(-1, N_MASKED, -1)
     report("frequencies", guesses, labels, domain)
     with torch.no_grad():
         with record(flows["per domain"]) as rec:

@@ -120,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--quick", dest="epochs", action="store_const", const=4, help="4 epochs")
-    parser.add_argument("--sure", type=float, default=0.9, help="confidence that ends at the guess")
+    parser.add_argument("--sure", type=float, default=0.9, help="confidence that skips the CNN")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 

@@ -1,7 +1,8 @@
 """Give a pretrained text classifier early exits, and plot its speed against its agreement.
 
-The text file has one sentence a line, and needs no labels. A fifth of the sentences is kept from
-`early_exit`, and all figures are measured on those. The script downloads 270 MB.
+The agreement is the fraction of predictions that equal the original model's. The text file has one
+sentence per line, and needs no labels. A fifth of the sentences is held out for the measurements.
+The script downloads 270 MB.
 """
 
 import argparse
@@ -29,9 +30,9 @@ MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 @dataclass
 class Result:
-    """What the model with early exits did at one setting, batch by batch."""
+    """What the model with early exits did at one target agreement."""
 
-    same: list[bool] = field(default_factory=list)  # by row: as the model predicted
+    same: list[bool] = field(default_factory=list)  # by row: whether the prediction is the model's
     depths: list[int] = field(default_factory=list)  # by row
     seconds: float = 0.0
     speed: float = 0.0  # the model's time divided by `seconds`
@@ -48,7 +49,7 @@ def load(name: str, quick: bool) -> tuple[Any, Any]:
 
 
 def read_sentences(path: Path | None) -> list[str]:
-    """Each line once, so that no test sentence has a copy among the others."""
+    """The distinct lines, so that no test sentence is also a training sentence."""
     if path is None:
         return [f"{number:x}" for number in random.sample(range(16**6), 1000)]
     lines = (line.strip() for line in path.read_text(encoding="utf-8").splitlines())
@@ -64,7 +65,7 @@ def as_batches(tokenizer: Any, sentences: list[str], size: int, device: str) -> 
 
 @torch.no_grad()
 def measure(fast: Any, batches: list[Any], targets: list[float]) -> dict[float, Result]:
-    """Each batch goes through the model and through every setting, in a shuffled order."""
+    """Each batch goes through the model and through every target, in a shuffled order."""
     results, model_seconds = {target: Result() for target in targets}, 0.0
     depths = torch.tensor(fast.report.depths)
     fast.model(**batches[0]), fast(**batches[0])  # to warm up
@@ -106,27 +107,27 @@ def plot(results: dict[float, Result], title: str, path: Path) -> None:
     ax.set_title(title, fontsize=10)
     ax.margins(0.05, 0.12)
     left, right = ax.get_xlim()
-    ax.set_xlim(right, left - 0.2 * (right - left))  # it falls to the right, with room for a label
+    ax.set_xlim(right, left - 0.2 * (right - left))  # reversed, with room for the last label
     ax.grid(alpha=0.3)
     figure.savefig(path, dpi=130)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, nargs="?", help="a file with one sentence a line")
+    parser.add_argument("text", type=Path, nargs="?", help="a file with one sentence per line")
     parser.add_argument("--model", default=MODEL, help="a classifier on the hub, or a folder")
     parser.add_argument("--agreement", type=float, nargs="+", default=[0.99, 0.98, 0.95])
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--sort", action="store_true", help="batch the test sentences by length")
     parser.add_argument("--picture", type=Path, default=Path("early_exit.png"))
-    parser.add_argument("--save", type=Path, help="a folder for the model, at the first agreement")
-    parser.add_argument("--load", type=Path, help="what --save wrote, for the same text and seed")
+    parser.add_argument("--save", type=Path, help="a folder for the model at the first --agreement")
+    parser.add_argument("--load", type=Path, help="a --save folder for the same text and seed")
     parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     if args.text is None and not args.quick:
-        parser.error("pass a text file with one sentence a line, or --quick")
+        parser.error("pass a text file with one sentence per line, or --quick")
 
     random.seed(args.seed)
     torch.manual_seed(args.seed)

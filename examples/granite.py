@@ -55,7 +55,7 @@ def generate(model: Any, prompt: Tensor, n_tokens: int) -> tuple[list[int], floa
 
 
 def speed_up(runs: dict[str, list[Any]], column: int) -> Any:
-    """Over the faster of the stock implementations: the median of the ratios within a round."""
+    """The median over the rounds of flowroute's speed-up, against the faster stock experts."""
     return min(
         statistics.median(
             theirs[column] / ours[column]

@@ -102,7 +102,7 @@ def draw(prose: Tensor, code: Tensor, distances: dict[str, Tensor], title: str) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Granite MoE on the hub, or a folder")
-    parser.add_argument("--rows", type=int, default=16, help="of each kind of text; 2 or more")
+    parser.add_argument("--rows", type=int, default=16, help="rows of each kind of text; 2 or more")
     parser.add_argument("--length", type=int, default=256, help="tokens in a row")
     parser.add_argument("--output", type=Path, default="granite_usage.png")
     parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")

@@ -1,6 +1,6 @@
 """Remove a quarter of the experts of a real mixture-of-experts checkpoint, and measure the cost.
 
-The experts are judged on one part of a text, and the perplexity is measured on another part. The
+One half of a text decides which experts to remove, and the other half measures the perplexity. The
 script downloads 2.5 GB, and needs about 8 GB of memory in float32.
 """
 
@@ -34,7 +34,7 @@ def load(name: str, quick: bool) -> tuple[Any, Any]:
 
 
 def read_paragraphs(path: Path | None) -> list[str]:
-    """Each paragraph once. By default those of Python's manual, without listings and headings."""
+    """The distinct paragraphs. By default those of Python's manual, without code and headings."""
     text = "\n\n".join(topics.values()) if path is None else path.read_text(encoding="utf-8")
     parts = [part for part in text.split("\n\n") if part.strip()]
     if path is None:
@@ -69,9 +69,9 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a Granite MoE on the hub, or a folder")
     parser.add_argument("--text", type=Path, help="a file; by default, Python's manual")
     parser.add_argument("--keep", type=int, default=24, help="experts in each layer")
-    parser.add_argument("--rows", type=int, default=16, help="of each part of the text")
+    parser.add_argument("--rows", type=int, default=16, help="rows from each half of the text")
     parser.add_argument("--length", type=int, default=256, help="tokens in a row")
-    parser.add_argument("--limit", type=float, default=1.15, help="on the ratio of perplexities")
+    parser.add_argument("--limit", type=float, default=1.15, help="highest ratio of perplexities")
     parser.add_argument("--quick", action="store_true", help="a tiny random model, no download")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")

@@ -73,7 +73,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--parallel", choices=["experts", "fsdp", "ddp"], default="experts")
-    parser.add_argument("--expert-ranks", type=int, default=0, help="for a 2-D mesh; 0 is all")
+    parser.add_argument("--expert-ranks", type=int, default=0, help="per expert group; 0 is all")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--quick", dest="steps", action="store_const", const=15, help="15 steps")
     parser.add_argument("--batch", type=int, default=512, help="rows over all ranks")

@@ -1,4 +1,4 @@
-"""The whole job on a real language model: upcycle, train, inspect, prune, save and share.
+"""Upcycle a pretrained language model, train it, prune it, and save it for use without flowroute.
 
 The script downloads 270 MB. It needs about 8 GB of memory, and 2.5 GB of disk for its two folders.
 """
