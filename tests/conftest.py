@@ -1,4 +1,5 @@
 import gc
+import os
 import signal
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from .distributed.ranks import Ranks, backends
+
+gc.set_threshold(100_000)  # at the default of 700, collecting takes a tenth of a compile's time
+# Inductor's pool of compilers would import torch again, and the other cores are busy anyway.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -19,8 +24,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """Else every full collection would walk all that torch and `transformers` have imported."""
+# The files that use inductor or ONNX. Each process sets those up once, which takes many seconds.
+COMPILING = {"test_compile", "test_compiled", "test_export", "test_grouped_mm", "test_backends"}
+# The long groups go first, so that no worker waits for one at the end.
+FIRST = ("ranks", "compiling", "tests/test_notebooks", "tests/examples/", "tests/experts/")
+
+
+def _group_of(item):
+    if {"two", "four"} & set(item.fixturenames):  # then only one worker starts ranks
+        return "ranks"
+    return "compiling" if item.path.stem in COMPILING else item.nodeid.partition("::")[0]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup`, a worker takes one group of tests at a time."""
+    if config.getoption("loadgroup", False):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+        items.sort(key=lambda item: [not _group_of(item).startswith(name) for name in FIRST])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Hides what earlier files have left from `gc.collect`, and from the search in `upcycle`."""
     gc.collect()
     gc.freeze()
 

@@ -1,6 +1,7 @@
 """Real processes on loopback, kept between tests since each takes seconds to start."""
 
 import datetime
+import gc
 import io
 import multiprocessing
 import os
@@ -65,7 +66,7 @@ class Ranks:
         store = Path(self._folder.name, "store").as_uri()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (rank, self.size, self.backend, store, theirs)
+            arguments = (rank, self.size, self.backend, store, theirs, gc.get_threshold())
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
@@ -80,7 +81,8 @@ class Ranks:
         self._processes, self._pipes, self._folder = [], [], None
 
 
-def _serve(rank, size, backend, store, pipe):
+def _serve(rank, size, backend, store, pipe, gc_threshold):
+    gc.set_threshold(*gc_threshold)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torch.set_num_threads(1)
     if backend == "nccl":
