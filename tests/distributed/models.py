@@ -46,7 +46,8 @@ def without_parameters(idle):
 
 
 def top_k(idle):
-    return around(TopKRouter(WIDTH, 12, k=2), linears(12), idle)
+    """Three rows have six slots, so each rank has an idle branch."""
+    return around(TopKRouter(WIDTH, 7, k=2), linears(7), idle)
 
 
 def stacked(idle):

@@ -77,7 +77,7 @@ def behaviour(model):
     results = []
     for *modes, is_on, args in itertools.product(*[(True, False)] * 3, calls):
         model.train(modes[0]).part.train(modes[1])
-        torch.manual_seed(1)
+        torch.default_generator.manual_seed(1)  # torch.manual_seed takes longer than the model
         with torch.set_grad_enabled(is_on):
             out = model(*args)
         results.append((out.detach(), gradients(out, [x, y])))
