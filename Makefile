@@ -1,20 +1,31 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 INSTALL := $(PIP) --editable
 
-.PHONY: demo test docs bench gpu-check graphviz clean
+# Most installed files are never imported, so pip compiles none, and Python caches those that are.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint typecheck pytest docs bench gpu-check graphviz clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
-test: $(VENV)/.dev graphviz docs
+test:
+	@$(MAKE) --no-print-directory --jobs 2 graphviz lint typecheck docs pytest
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+typecheck: $(VENV)/.dev
+	$(BIN)/mypy
+
+# tests/conftest.py forms the groups, and orders them.
+pytest: $(VENV)/.dev graphviz
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 docs: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build
