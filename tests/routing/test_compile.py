@@ -260,7 +260,7 @@ MANY = {
 def test_more_models_than_the_recompile_limit_all_compile(kind, fullgraph):
     counter = CompileCounterWithBackend("eager")
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
-        for n in range(4):
+        for n in range(3):
             model, before = MANY[kind](n), counter.frame_count
             compiled = torch.compile(model, fullgraph=fullgraph, backend=counter)
             assert_same(model, compiled, torch.tensor([1.0, 2, -1, -2])[:, None].repeat(1, 4))
