@@ -52,7 +52,7 @@ def read_sentences(path: Path | None) -> list[str]:
     """The distinct lines, so that no test sentence is also a training sentence."""
     if path is None:
         return [f"{number:x}" for number in random.sample(range(16**6), 1000)]
-    lines = (line.strip() for line in path.read_text(encoding="utf-8").splitlines())
+    lines = (line.strip() for line in path.read_text(encoding="utf-8-sig").split("\n"))
     return list(dict.fromkeys(filter(None, lines)))
 
 
@@ -131,8 +131,13 @@ def main() -> None:
 
     random.seed(args.seed)
     torch.manual_seed(args.seed)
+    try:
+        sentences = read_sentences(args.text)
+    except UnicodeDecodeError:
+        parser.error(f"{args.text} is not UTF-8 text. Save it as UTF-8.")
+    except OSError as error:
+        parser.error(str(error))
     tokenizer, model = load(args.model, args.quick)
-    sentences = read_sentences(args.text)
     random.shuffle(sentences)
     test, others = sentences[: len(sentences) // 5], sentences[len(sentences) // 5 :]
 
