@@ -121,7 +121,7 @@ class AtOnce:
     def _outer(self, left: Tensor, right: Tensor) -> Tensor:
         """[places, a], [places, b] -> [experts, a, b]: each expert's left.T @ right."""
         if self._ends is not None:
-            return functional.grouped_mm(left.contiguous().mT, right, offs=self._ends)
+            return functional.grouped_mm(left.contiguous().mT, right.contiguous(), offs=self._ends)
         n_experts = len(self._counts)
         left, right = (
             left.view(n_experts, -1, left.shape[1]),

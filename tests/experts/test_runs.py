@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from flowroute import FlowError, GroupedMLP
-from flowroute.experts import blocks, few_slots, operators, runs
+from flowroute.experts import activations, blocks, cpu, few_slots, operators, runs
 from flowroute.experts.run import slots_of
 
 from ..helpers import gradients
@@ -161,6 +161,16 @@ def test_one_product_for_all_experts_equals_a_slot_by_slot_loop(frozen, gated, u
 @pytest.mark.parametrize("row", [0, 3, 5])
 def test_a_nan_stays_in_its_row_and_its_expert_in_one_product(where, row):
     assert_a_nan_stays(GroupedMLP(4, 4, 5), where, row)
+
+
+@pytest.mark.usefixtures("product")
+def test_one_product_takes_an_activation_that_stores_its_result_by_column():
+    experts = GroupedMLP(8, 4, 5, gated=False, activation=torch.tanh)
+    x, index, weight = inputs(experts, rows=5)
+    activation = activations.pure(lambda pre: pre.mT.contiguous().mT.tanh())
+    actual = cpu.run(x, slots_of(x, index, weight, None, 5), experts._weights(), activation)
+    sources = [x, weight, *experts.parameters()]
+    assert_close(gradients(actual, sources), gradients(experts(x, index, weight), sources))
 
 
 def test_all_experts_are_padded_at_once_only_if_their_rows_are_about_even():
