@@ -1,5 +1,8 @@
 """A record that stays open may be read after every step."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -84,18 +87,64 @@ def test_losses_that_change_between_reads_are_those_of_a_record_that_is_read_onc
             own = routing.scores.square().mean() * schedule["scale"]
             return super().losses(routing) | {"own": (own, 1.0)}
 
-    model = Switch(Scheduled(4, 3), [nn.Identity()] * 3, row_dims=2)
     changes = [
-        lambda: schedule.update(scale=2),
-        lambda: vars(model.router).update(balance="sequence"),
+        (Scheduled, lambda: schedule.update(scale=2)),
+        (TopKRouter, lambda: vars(model.router).update(balance="sequence")),
     ]
-    for change in changes:
+    for router, change in changes:
+        model = Switch(router(4, 3), [nn.Identity()] * 3, row_dims=2)
         with record(model) as often, record(model) as once:
             for sequences in (3, 3, 3, 3, 3, 3, 1):
                 model(torch.randn(sequences, 5, 4))
                 _ = often.aux_loss
         change()
         assert_close(often.aux_loss, once.aux_loss)
+
+
+def test_a_users_losses_follow_a_change_that_the_last_call_does_not_show():
+    class Hinged(TopKRouter):
+        margin = 0.4
+
+        def losses(self, routing):
+            return {"hinge": ((routing.scores - self.margin).relu().mean(), 1.0)}
+
+    model = Switch(Hinged(4, 3), [nn.Identity()] * 3)
+    with record(model) as often, record(model) as once:
+        for scale in (9, 9, 9, 9, 9, 0):
+            model(scale * torch.randn(6, 4))
+            _ = often.aux_loss
+    model.router.margin = 0.9
+    assert_close(often.aux_loss, once.aux_loss)
+
+
+def test_a_loss_on_the_routers_weight_has_a_new_graph_for_each_read():
+    class Decayed(TopKRouter):
+        def losses(self, routing):
+            return {"decay": (self.weight.square().sum(), 0.5)}
+
+    model = Switch(Decayed(4, 3), [nn.Identity()] * 3)
+    with record(model) as rec:
+        for x in torch.randn(7, 6, 4):
+            model(x)
+            rec.aux_loss.backward()
+    assert_close(model.router.weight.grad, 7 * model.router.weight)
+
+
+@torch.no_grad()
+def test_a_shallow_copy_of_an_open_record_goes_on_and_a_deep_one_does_not():
+    model, x = Switch(lambda x: x[:, 0] > 0, [nn.Identity()] * 2), torch.ones(3, 4)
+    with record(model) as rec:
+        model(x)
+        shallow, deep = copy.copy(rec), copy.deepcopy(rec)
+        model(x)
+    assert (shallow[""].counts.tolist(), deep[""].counts.tolist()) == ([0, 6], [0, 3])
+
+
+def test_a_record_can_be_pickled_while_a_branch_is_still_lazy():
+    model = Switch(nn.Identity(), [nn.Identity(), nn.LazyLinear(4)])
+    with record(model) as rec:
+        model(torch.zeros(3, dtype=torch.int64))
+    assert pickle.loads(pickle.dumps(rec))[""].counts.tolist() == [3, 0]
 
 
 def test_a_compiled_function_reads_the_loss_of_many_calls_in_one_graph():

@@ -96,6 +96,9 @@ class Record(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __copy__(self) -> "Record":
+        return Record(self._modules, self._reducer, self._nesting)
+
     def __getstate__(self) -> dict[str, Any]:
         """The same calls, of layers whose branches have no weights."""
         copies: dict[nn.Module, Any] = {}

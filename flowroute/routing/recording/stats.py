@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..._torch import is_capturing, is_fake, is_transformed
+from ..._traced import package_of
 from ...errors import FlowError
 from ..choice import Routing, read_slots, real_rows
 from ..dispatch import count_slots
@@ -91,10 +92,10 @@ class Stats:
         return self._main if self.calls() and self._main_rank else []
 
     def has_gradients(self) -> bool:
-        return bool(self.calls()) and self._has_gradients
+        return len(self.calls()) > 0 and self._has_gradients
 
     def had_rows(self) -> bool:
-        return bool(self.calls()) and self._had_rows
+        return len(self.calls()) > 0 and self._had_rows
 
     def n_rows(self) -> int:
         return sum(int(real_rows_of(call).sum()) for call in self.calls())
@@ -176,8 +177,10 @@ class Stats:
         return sums
 
     def _still_holds(self, last: _LossesSoFar, weighted: bool) -> bool:
-        """A router's `losses` may depend on anything. So ask it about one call again."""
+        """A user's `losses` may depend on anything. A stock one is asked about one call again."""
         for call, settings, before in last.samples.values():
+            if not _has_stock_losses(call.router):
+                return False
             if not _can_be_read(call.routing.index) or settings != _settings_of(call.router):
                 return False
             now = self.terms(call, weighted)
@@ -265,6 +268,11 @@ def _summed(start: LossSums, by_call: list[list[Term]]) -> LossSums:
 
 def _can_be_read(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor) or is_capturing(tensor))
+
+
+def _has_stock_losses(router: Any) -> bool:
+    losses = getattr(router, "losses", None)
+    return not callable(losses) or package_of(losses) == "flowroute"
 
 
 def _settings_of(router: Any) -> list[Any]:

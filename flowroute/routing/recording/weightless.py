@@ -14,7 +14,7 @@ def weightless(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Modu
         vars(copy).update({name: x for name, x in vars(nn.Module()).items() if name in HOOKS})
         for table in tensor_tables(copy):
             for name, x in table.items():
-                if x is not None:
+                if x is not None and not nn.parameter.is_lazy(x):
                     table[name] = torch.empty(x.shape, dtype=x.dtype, device="meta")
         router = module.deciding_part() if isinstance(module, Routed) else None
         for name, child in children_of(module).items():
