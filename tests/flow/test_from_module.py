@@ -4,11 +4,13 @@ import concurrent.futures
 import contextlib
 import copy
 import dataclasses
+import datetime
 import functools
 import itertools
 import math
 import operator
 import os
+import pathlib
 import pickle
 import random
 import subprocess
@@ -27,6 +29,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
 
 from flowroute import Flow, FlowError, MoE, capture, from_module, record, shapes, summary
 from flowroute.flow.tracing.runner import Runner
@@ -301,8 +304,22 @@ def uses_harmless_blocks(self, x):
         return sum(linear(part) for part in iter([x, -x]))
 
 
+FOLDER, SIZES = pathlib.Path("runs"), (4, 4)
+DELAYS = datetime.timedelta(1), datetime.timedelta(1)
+
+
+def reports_its_progress(self, x):
+    try:
+        for _ in tqdm(range(2), disable=True):
+            x = self.linear(x)
+        return x * len(FOLDER.name)
+    finally:
+        print(SIZES, file=sys.stderr)
+
+
 TRICKY = [
     uses_harmless_blocks,
+    reports_its_progress,
     lambda self, x: x * np.sqrt(2),
     lambda self, x: x.softmax(-1, dtype=torch.float32).to(x.dtype).masked_fill(x == 0, 1),
     accumulates,
@@ -594,6 +611,8 @@ BEYOND_A_GRAPH = [
     (lambda self, x: -x if os.environ.get("FLIP") else x, "state of the process"),
     (lambda self, x: -x if time.time() < 0 else x, "state of the process"),
     (lambda self, x: -x if torch.distributed.is_initialized() else x, "state of the process"),
+    (lambda self, x: -x if DELAYS[0] == DELAYS[1] else x, "state of the process"),
+    (lambda self, x: -x if "day" in f"{DELAYS[0]}" else x, "state of the process"),
     (counts_in_a_class, "keeps state between calls, in '.*Helper'"),
     (counts_in_options, "keeps state between calls, in '.*OPTIONS'"),
     (counts_in_an_array, "keeps state between calls, in '.*TABLE'"),

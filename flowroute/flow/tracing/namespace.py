@@ -114,7 +114,8 @@ class Globals:
 
 
 def _may_follow_except(value: Any) -> bool:
-    return type(value) is tuple or (isinstance(value, type) and issubclass(value, Exception))
+    classes = value if type(value) is tuple else (value,)
+    return any(isinstance(x, type) and issubclass(x, Exception) for x in classes)
 
 
 class _Namespace(dict[str, Any]):

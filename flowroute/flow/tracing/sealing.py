@@ -22,6 +22,7 @@ _KNOWN_BLOCKS = (
     *(contextlib.nullcontext, contextlib.ExitStack, warnings.catch_warnings),
     torch.profiler.record_function,
 )
+_SELDOM_BLOCKS = ("pathlib", "tqdm")  # packages whose classes allow a `with` that changes no result
 _PROCESS_PACKAGES = (
     *("os", "posix", "nt", "io", "_io", "time", "datetime"),
     *("queue", "_queue", "secrets", "uuid"),
@@ -30,6 +31,7 @@ _RANK_QUESTIONS = ("is_initialized", "get_rank", "get_world_size")
 _USES = (
     *("__call__", "__getattr__", "__next__", "__iter__", "__enter__", "__exit__"),
     *("__getitem__", "__setitem__", "__contains__", "__len__", "__instancecheck__"),
+    *("__eq__", "__str__"),
 )
 
 
@@ -41,7 +43,7 @@ def why_sealed(value: Any) -> str | None:
     cls = value if isinstance(value, type) else type(value)
     if cls is not value and hasattr(cls, "__next__"):
         return "it reads from an iterator that outlives the call"
-    if issubclass(cls, _KNOWN_BLOCKS):
+    if issubclass(cls, _KNOWN_BLOCKS) or package_of(cls) in _SELDOM_BLOCKS:
         return None
     is_function = inspect.isroutine(value)
     named = value if is_function else cls

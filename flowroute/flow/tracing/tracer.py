@@ -272,7 +272,8 @@ class Tracer(fx.proxy.TracerBase):
         began = zip(self.stack[::-1], self._contexts[::-1], strict=True)
         opener = next(path for path, context in began if context == usual)
         if in_function_forward() and usual[0]:
-            self.refuse("it calls an autograd.Function, whose backward would be lost", opener)
+            reason = "it calls an autograd.Function or a checkpoint, whose backward would be lost"
+            self.refuse(reason, opener)
         if now[3] != usual[3]:
             self.refuse("it changes a setting of torch's, such as a choice of kernels", opener)
         if now[2] != usual[2]:

@@ -98,6 +98,8 @@ class TreeCopy(ModelCopy):
             return self._copies[id(value)][1]
         if self._globals is not None and issubclass(type(value), ModuleType):
             return self._remember(value, self._globals.view_of(value))
+        if value is sys.stdout or value is sys.stderr:  # as for any `print`
+            return value
         if reason := why_sealed(value):
             return self._remember(value, Sealed(functools.partial(self._refuse, reason)))
         if type(value) is FunctionType:
