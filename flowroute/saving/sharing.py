@@ -43,8 +43,8 @@ def without_repeats(state: dict[str, Tensor], shared: dict[str, str]) -> dict[st
 
 def vacate(model: nn.Module, shared: dict[str, str]) -> None:
     """Empty the further places, so that a loader looks for no weights there."""
-    for place, source in shared.items():
-        _put(model, place, nn.Module() if isinstance(_at(model, source), nn.Module) else None)
+    for place, source in shared.items():  # a flow wants a forward, and a switch a length
+        _put(model, place, nn.Sequential() if isinstance(_at(model, source), nn.Module) else None)
 
 
 def share(model: nn.Module, shared: dict[str, str]) -> None:

@@ -515,6 +515,7 @@ def sharing(name):
         ("llama", "mlp"),
         ("llama", "mlp.moe"),
         ("llama", "mlp.moe.router"),
+        ("llama", "mlp.moe.branches"),
         ("llama", "mlp.moe.branches.down_proj"),
         ("qwen2_moe", "mlp"),
         ("qwen2_moe", "mlp.shared"),
@@ -528,6 +529,17 @@ def test_what_two_layers_share_is_saved_once_and_comes_back_shared(family, name,
     assert sorted(dict(loaded.named_parameters())) == sorted(names)
     assert len(load_file(tmp_path / "model.safetensors")) == len(names)
     assert_stock_loading_fails(tmp_path, type(model))
+
+
+def test_named_branches_that_two_switches_share_come_back_shared(tmp_path):
+    model = two_layers("llama")
+    for layer in model.model.layers:
+        experts = {name: nn.Linear(16, 16) for name in ("b", "a")}
+        layer.mlp = Switch(routers.TopKRouter(16, 2), experts, row_dims=2)
+    hf.convert(sharing("mlp.branches")(model))
+    loaded = reloaded(model, tmp_path)
+    assert_same(loaded, model)
+    assert loaded.model.layers[1].mlp.branches is loaded.model.layers[0].mlp.branches
 
 
 def test_a_rebuild_may_share_only_what_was_shared(tmp_path):
