@@ -96,7 +96,7 @@ class MixtureOptions:
                 "`shared`, set that dropout to 0, or leave this MLP out with `where`."
             )
         else:
-            layer = Switch(router, [copy.deepcopy(x) for x in copies], row_dims=-1)
+            layer = Switch(router, [_copy_of(x) for x in copies], row_dims=-1)
         layer.training = layer.branches.training = mlp.training
         if isinstance(router, nn.Module):
             router.train(mlp.training)
@@ -237,6 +237,16 @@ def _linears(mlp: nn.Module) -> list[Any]:
 
 
 @torch.no_grad()
+def _copy_of(mlp: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(mlp)
+    except TypeError as error:  # it holds a lock or an open file, say
+        raise FlowError(
+            f"It can't be copied: {first_line(error)}. Take that attribute out of it, or leave "
+            "this MLP out with `where`."
+        ) from error
+
+
 def _silent_expert(experts: GroupedMLP, count: int) -> nn.Module:
     """What `MoE(shared=count)` makes, with an output of zero. Its random units all differ."""
     has_bias = any(name.endswith("_bias") for name in stacks_of(experts))

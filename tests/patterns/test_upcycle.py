@@ -1,6 +1,7 @@
 """MLPs that no graph shows, and real families of models."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -235,3 +236,19 @@ def test_an_mlp_that_reads_an_iterator_is_left_and_the_iterator_is_not_used_up()
     with pytest.warns(UserWarning, match="was not upcycled"):
         assert P.upcycle(nn.Sequential(mlp), 2) == 0
     assert len(list(mlp.rates)) == 99
+
+
+def test_an_mlp_that_can_not_be_copied_is_named_and_left_as_it_was():
+    class Locked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down, self.lock = nn.Linear(4, 8), nn.Linear(8, 4), threading.Lock()
+
+        @torch.no_grad()
+        def forward(self, x):
+            return self.down(self.up(x).relu())
+
+    model = nn.Sequential(Locked())
+    with pytest.raises(FlowError, match="can't be copied.*lock"):
+        P.upcycle(model, 2)
+    assert type(model[0]) is Locked
