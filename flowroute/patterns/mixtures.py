@@ -236,7 +236,6 @@ def _linears(mlp: nn.Module) -> list[Any]:
     return [x for x in mlp.modules() if isinstance(x, nn.Linear)]
 
 
-@torch.no_grad()
 def _copy_of(mlp: nn.Module) -> nn.Module:
     try:
         return copy.deepcopy(mlp)
@@ -247,6 +246,7 @@ def _copy_of(mlp: nn.Module) -> nn.Module:
         ) from error
 
 
+@torch.no_grad()
 def _silent_expert(experts: GroupedMLP, count: int) -> nn.Module:
     """What `MoE(shared=count)` makes, with an output of zero. Its random units all differ."""
     has_bias = any(name.endswith("_bias") for name in stacks_of(experts))
