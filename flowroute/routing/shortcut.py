@@ -26,6 +26,7 @@ from .streams import contiguous_copy
 
 # Up to here it is quicker to read the sorted indices than to count them with more operators.
 _MOST_ROWS = 512
+_RANKS = torch.arange(_MOST_ROWS, device="cpu")
 _INDEX_TYPES = (torch.int64, torch.int32, torch.bool)
 
 
@@ -78,7 +79,7 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
     # Combine
     if len(busy) == 1:
         return output
-    positions = order.argsort()  # for so few rows, quicker than `inverse_permutation`
+    positions = order.scatter(0, order, _RANKS)  # `inverse_permutation` in one operator
     if are_tensors and not is_any_autocast_on():
         try:
             return torch.cat(outputs).index_select(0, positions)
