@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from ..routing.choice import Counts
 from .activations import Activation
-from .blocks import zero_where_idle
+from .blocks import rows_of, zero_where_idle
 from .plain import Weights
 
 
@@ -40,9 +40,8 @@ def is_possible(counts: Counts, weights: Weights) -> bool:
 class AtOnce:
     """A `cpu.Method`. With `padded`, it uses `bmm`."""
 
-    def __init__(self, counts: Counts, k: int, padded: bool) -> None:
-        self._counts, self._k = counts.per_branch, k
-        experts, order = counts.bins.sort(stable=True)
+    def __init__(self, counts: Counts, order: Tensor, k: int, padded: bool) -> None:
+        self._counts = counts.per_branch
         ends = list(itertools.accumulate(counts.per_branch))
         numbers = torch.arange(ends[-1], device="cpu")
         self._ends = self._sorted = self._positions = None
@@ -54,13 +53,13 @@ class AtOnce:
             first, last, shift = table.view(3, -1, 1).unbind()
             # [places]: the sorted position of each, and [slots]: the place of each position
             self._positions = torch.minimum(first + numbers[:most], last).view(-1)
-            self._sorted = shift.take(experts).add_(numbers)
+            self._sorted = shift.take(counts.bins.take(order)).add_(numbers)
             slots = order.index_select(0, self._positions)
             self._places = numbers.scatter_(0, order, self._sorted)
         else:
             self._ends = torch.frombuffer(array("i", ends), dtype=torch.int32)
             slots, self._places = order, numbers.scatter(0, order, numbers)
-        self._rows = slots if k == 1 else slots.div(k, rounding_mode="trunc")  # [places]
+        self._rows = rows_of(slots, k)  # [places]
         self._starts = torch.arange(0, ends[-1], k, device="cpu")  # of each row's slots
 
     def forward(
@@ -123,11 +122,8 @@ class AtOnce:
         if self._ends is not None:
             return functional.grouped_mm(left.contiguous().mT, right.contiguous(), offs=self._ends)
         n_experts = len(self._counts)
-        left, right = (
-            left.view(n_experts, -1, left.shape[1]),
-            right.view(n_experts, -1, right.shape[1]),
-        )
-        return torch.bmm(left.mT, right)
+        left = left.view(n_experts, -1, left.shape[1])
+        return torch.bmm(left.mT, right.view(n_experts, -1, right.shape[1]))
 
     def _sum_by_row(self, values: Tensor, weight: Tensor | None) -> Tensor:
         """[places, width] -> [rows, width]"""

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._torch import counts_flops
-from ..routing import dispatch
 from ..routing.choice import Counts
 from . import runs
 from .plain import Weights
@@ -45,7 +44,6 @@ class Block(NamedTuple):
 
 class Layout(NamedTuple):
     counts: Counts
-    k: int
     blocks: list[Block]
     slots: Tensor  # [padded]: the slot at each place
     rows: Tensor  # [padded]: the row of that slot
@@ -59,11 +57,10 @@ class Layout(NamedTuple):
         return spare.index_select(0, self.slots)
 
 
-def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = None) -> Layout:
-    """`order` is the slots in a stable sort by expert, if that is known."""
+def lay_out(counts: Counts, order: Tensor, k: int, weights: Weights) -> Layout:
+    """`order` is the slots in a stable sort by expert."""
     sizes, n_slots = counts.per_branch, counts.bins.shape[0]
     numbers = torch.arange(n_slots, device="cpu")
-    order = dispatch.sorted_slots(counts) if order is None else order
     positions = numbers.scatter(0, order, numbers)
     planned, most_rows = _plan(sizes, weights)
 
@@ -84,10 +81,9 @@ def lay_out(counts: Counts, k: int, weights: Weights, order: Tensor | None = Non
     slots = slots if n_kept == n_slots else slots[:n_padded]
     return Layout(
         counts,
-        k,
         list(_blocks(planned, most_rows, weights.down.shape[2])),
         slots,
-        _rows_of(slots, k),
+        rows_of(slots, k),
         places if n_kept == n_slots else None,
         positions,
         n_padded > n_kept,
@@ -113,7 +109,7 @@ def _plan(counts: list[int], weights: Weights) -> tuple[list[Run], int]:
     return runs.batched(counts, row_work, most_rows, torch.get_num_threads()), most_rows
 
 
-def _rows_of(slots: Tensor, k: int) -> Tensor:
+def rows_of(slots: Tensor, k: int) -> Tensor:
     return slots if k == 1 else slots.div(k, rounding_mode="trunc")
 
 

@@ -47,15 +47,16 @@ class Method(Protocol):
 
 def method_for(counts: Counts, k: int, weights: Weights, order: Tensor | None = None) -> Method:
     """`order` is the slots in a stable sort by expert, if that is known."""
+    order = dispatch.sorted_slots(counts) if order is None else order
     if not counts_flops():  # it knows only the products of `Blockwise`
         if narrow.applies(counts, weights):
-            return narrow.Narrow(counts, k)
+            return narrow.Narrow(counts, order, k)
         if at_once.is_possible(counts, weights):
             sizes = blocks.size_of_a_row(weights)
             product = runs.one_product(counts.per_branch, *sizes, torch.get_num_threads())
             if product is not None:
-                return at_once.AtOnce(counts, k, padded=product == "bmm")
-    return Blockwise(blocks.lay_out(counts, k, weights, order))
+                return at_once.AtOnce(counts, order, k, padded=product == "bmm")
+    return Blockwise(blocks.lay_out(counts, order, k, weights))
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:

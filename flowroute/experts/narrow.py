@@ -39,9 +39,9 @@ def applies(counts: Counts, weights: Weights) -> bool:
 class Narrow:
     """A `cpu.Method`: three products over the kept slots. A stack is [experts, units, width]."""
 
-    def __init__(self, counts: Counts, k: int) -> None:
+    def __init__(self, counts: Counts, order: Tensor, k: int) -> None:
         self._counts = torch.tensor(counts.per_branch, device="cpu")
-        positions = dispatch.inverse_permutation(dispatch.sorted_slots(counts))
+        positions = dispatch.inverse_permutation(order)
         self._slots = (positions < sum(counts.per_branch)).nonzero().view(-1)
         self._positions = positions.index_select(0, self._slots)  # in the sort by expert
         self._experts = counts.bins.index_select(0, self._slots)
