@@ -1,16 +1,19 @@
 """Modules and plain functions, treated alike: wrapping them, and reading their keywords."""
 
+import copy
 import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ._peft import active_module
+from ._torch import children_of
 from ._traced import name_of
 from .errors import FlowError, kind_of
 
@@ -47,6 +50,59 @@ def require_callable(target: object, role: str) -> None:
 def as_module(target: Any, role: str) -> nn.Module:
     require_callable(target, role)
     return target if isinstance(target, nn.Module) else Function(target)
+
+
+def deep_copy(module: Any, memo: dict[int, Any]) -> Any:
+    """A `__deepcopy__` after which `lambda x: x * self.gain` reads the copy's own `gain`.
+
+    Python shares a function between the two. Here each function in the copy refers to the copies of
+    whatever has been copied, and still shares all else.
+    """
+    new = memo[id(module)] = object.__new__(type(module))
+    cls: Any = type_before_parametrizations(module)  # a parametrized class refuses to be pickled
+    new.__setstate__(copy.deepcopy(cls.__getstate__(module), memo))
+    parts, seen = [new], {id(new)}
+    for part in parts:
+        for name, value in list(vars(part).items()):
+            if type(value) in (FunctionType, functools.partial):
+                vars(part)[name] = _rebound(value, memo)
+        for child in children_of(part).values():
+            if child is not None and id(child) not in seen and memo.get(id(child)) is not child:
+                seen.add(id(child))
+                parts.append(child)
+    return new
+
+
+def _rebound(value: Any, memo: dict[int, Any], depth: int = 3) -> Any:
+    """`depth` is for the functions that a function refers to, such as a helper beside it."""
+    if id(value) in memo or not depth:
+        return memo.get(id(value), value)
+    if type(value) is MethodType and id(value.__self__) in memo:
+        return MethodType(value.__func__, memo[id(value.__self__)])
+    if type(value) is functools.partial:
+        function = _rebound(value.func, memo, depth)
+        return (
+            value
+            if function is value.func
+            else functools.partial(function, *value.args, **value.keywords)
+        )
+    if type(value) is not FunctionType:
+        return value
+    cells, defaults = value.__closure__ or (), value.__defaults__ or ()
+    held = [*(x.cell_contents for x in cells if x != CellType()), *defaults]  # a cell may be empty
+    copies = {id(x): new for x in held if (new := _rebound(x, memo, depth - 1)) is not x}
+    if not copies:
+        return value
+    cells = tuple(
+        CellType(copies[id(x.cell_contents)])
+        if x != CellType() and id(x.cell_contents) in copies
+        else x
+        for x in cells
+    )
+    defaults = tuple(copies.get(id(x), x) for x in defaults)
+    function = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+    return function
 
 
 def only_reads(forward: F) -> F:

@@ -36,6 +36,7 @@ _METHODS_WITH_NEEDS = (
     *("to", "type", "cuda", "xpu", "pin_memory", "record_stream"),
 )
 
+_LONGEST_ASSERTION = 254  # CUDA refuses a longer message, even if the condition holds
 M = TypeVar("M", bound=nn.Module)
 
 _FAKE_MODE_OPEN = contextvars.ContextVar("fake_mode_open", default=False)  # in this thread
@@ -51,7 +52,6 @@ HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
 check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
 assert_in_graph = torch._assert  # (a condition, message), which a proxy may be
-assert_on_device = torch._assert_async  # (one bool, message), with no read from the device
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 is_func_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -180,11 +180,6 @@ def has_call_hooks(module: nn.Module) -> bool:
     """Whether any run in a forward or a backward pass."""
     backward = module._backward_pre_hooks or module._backward_hooks
     return any(has_forward_hooks(module)) or bool(backward)
-
-
-def note_in_metadata(state: Any, prefix: str, name: str, value: Any) -> None:
-    """Loading hands it back to the module at `prefix`. A plain dict has no place for it."""
-    getattr(state, "_metadata", {}).get(prefix[:-1], {})[name] = value
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
@@ -365,6 +360,14 @@ def is_free_to_read(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not torch.compiler.is_compiling() and not is_fake(tensor)
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """For one bool, with no read from the device. But in torch 2.11, MPS has no such assertion."""
+    if not condition.is_mps or torch.compiler.is_compiling() or is_fake(condition):
+        torch._assert_async(condition, message[:_LONGEST_ASSERTION])
+    elif not condition:
+        raise FlowError(message)
+
+
 def require_on_device(condition: torch.Tensor, message: str) -> None:
     """A FlowError where a read costs nothing, and a failed assertion on the device elsewhere."""
     if not is_free_to_read(condition):
@@ -485,6 +488,32 @@ def is_exporting_to_onnx() -> bool:
     return is_exporting() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def cond(condition: Any, if_true: Any, if_false: Any, operands: tuple[torch.Tensor, ...]) -> Any:
+    """`torch.cond` without Dynamo, which takes less of Python than the export around it does."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    def tracer() -> Any:
+        return getattr(get_proxy_mode(), "tracer", None)
+
+    def with_paths(*given: torch.Tensor) -> Any:
+        if hasattr(tracer(), "proxy_paths"):
+            tracer().proxy_paths = paths
+        return if_true(*given)
+
+    # In a model with a shared module, the export has stand-ins that the inner tracer must know.
+    paths = getattr(tracer(), "proxy_paths", {})
+    return torch.ops.higher_order.cond(condition, with_paths, if_false, operands)
+
+
+@contextlib.contextmanager
+def left_out_of_graph(fake: Any) -> Iterator[None]:
+    """An export records nothing of this block. `fake` is any of its tensors."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing  # slow to import
+
+    with disable_proxy_modes_tracing(), fake.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
+        yield
+
+
 def needs_plain_operators() -> bool:
     """Whether `torch.func` or forward-mode gradients are on, which custom operators would fail."""
     return is_func_transformed() or in_forward_ad()
@@ -594,6 +623,11 @@ def is_checkpoint_operator(function: Any) -> bool:
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes."""
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def current_node_number() -> int:
+    """Of the node that a backward pass is at, such as the one that a checkpoint recomputes for."""
+    return torch._C._current_autograd_node()._sequence_nr()
 
 
 def nodes_since(number: int, outputs: list[torch.Tensor]) -> set[Any]:

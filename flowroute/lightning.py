@@ -13,7 +13,7 @@ import torch.distributed as dist
 from .errors import require_size
 from .inspection.monitoring import DeadBranches, Window
 from .routing.ranks import is_distributed
-from .routing.recording.record import Record, paired, record
+from .routing.recording.record import Record, record
 from .routing.recording.updates import Loads
 
 try:
@@ -33,6 +33,11 @@ class _Recording(Callback):
 
     def __init__(self) -> None:
         self._open: tuple[contextlib.ExitStack, Record] | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Tells the routers that their options are looked after. A `Tuner` trains without callbacks.
+        self._begin(pl_module)
+        self._end()
 
     def _begin(self, model: LightningModule) -> None:
         self._end()
@@ -72,6 +77,7 @@ class RoutingMonitor(_Recording):
         self._dead = DeadBranches(patience)
         self._training, self._evaluations = Window(), list[Window]()
         self._n_steps = 0  # since the last log
+        self._step_at_start = 0  # of this batch
         self._unlogged: list[Record] | None = None  # the last batch's, unless that was logged
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -79,17 +85,24 @@ class RoutingMonitor(_Recording):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._begin(pl_module)
+        self._step_at_start = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        will_log, rec = _will_log(trainer), self._end()
+        if pl_module.automatic_optimization:
+            will_log = trainer._logger_connector.should_update_logs
+            has_stepped = not trainer.fit_loop._should_accumulate()
+        else:  # Lightning's own interval then counts batches
+            will_log = 0 < vars(trainer)["log_every_n_steps"] <= self._n_steps + 1
+            has_stepped = trainer.global_step != self._step_at_start
+        rec = self._end()
         self._unlogged = [] if rec is None else [rec]
         if rec is not None:
             self._training.add(rec, in_full=will_log)
-        if pl_module.automatic_optimization and trainer.fit_loop._should_accumulate():
+        if not has_stepped:
             return
         self._n_steps += 1
         if will_log:
-            totals = self._training.read(_all_ranks(trainer))
+            totals = self._training.read(_all_ranks(trainer), trainer.lightning_module)
             _log(trainer, totals.metrics("train"), trainer.loggers)
             for message in self._dead.warnings(totals, self._n_steps):
                 rank_zero_warn(message)
@@ -109,7 +122,11 @@ class RoutingMonitor(_Recording):
         if records is not None:
             for rec in records:
                 window.add(rec, in_full=True)
-            _log(trainer, window.read(_all_ranks(trainer)).metrics("train"), [])
+            _log(
+                trainer,
+                window.read(_all_ranks(trainer), trainer.lightning_module).metrics("train"),
+                [],
+            )
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._catch_up(trainer)
@@ -140,7 +157,7 @@ class RoutingMonitor(_Recording):
         metrics: dict[str, float] = {}
         for number, window in enumerate(windows):
             stage = ("test" if trainer.testing else "val") + (f"_{number}" * (len(windows) > 1))
-            metrics |= window.read(_all_ranks(trainer)).metrics(stage)
+            metrics |= window.read(_all_ranks(trainer), trainer.lightning_module).metrics(stage)
         # `validate` and `test` return only what is logged like this. Without a sync, it warns.
         pl_module.log_dict(metrics, sync_dist=True, reduce_fx="max")
 
@@ -171,7 +188,7 @@ class UpdateRouters(_Recording):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if (rec := self._end()) is not None:
-            self._loads.add(paired(pl_module, rec))
+            self._loads.add(pl_module, rec)
         if trainer.global_step != self._step:
             ranks = _all_ranks(trainer)
             self._loads.update(lambda *_: [] if ranks is None else [ranks])
@@ -180,10 +197,6 @@ class UpdateRouters(_Recording):
 
 def _all_ranks(trainer: Trainer) -> "dist.ProcessGroup | None":
     return dist.group.WORLD if trainer.world_size > 1 and is_distributed() else None
-
-
-def _will_log(trainer: Trainer) -> bool:
-    return trainer._logger_connector.should_update_logs
 
 
 def _n_separate_loaders(trainer: Trainer) -> int:

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="module", autouse=True)
 def small_heap():
-    """Hides what earlier files have left from `gc.collect`, and from the search in `upcycle`."""
+    """Hides what earlier files have left from `gc.collect`."""
     gc.collect()
     gc.freeze()
 
@@ -60,6 +61,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def recursion_limit():
+    """Inductor raises it for good, so the tests of deep nesting would depend on their order."""
+    sys.setrecursionlimit(1000)
 
 
 def _ranks(size, backend):

@@ -4,8 +4,11 @@ import os
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
+
+pytest.importorskip("nbclient")  # `make gpu-check` collects this file, and installs nothing
+
+import nbformat
 from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient

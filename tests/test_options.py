@@ -1,12 +1,29 @@
 """An option either takes effect or is refused."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from flowroute import FlowBuilder, FlowError, GroupedMLP, Loop, MixtureOfDepths, MoE, record
-from flowroute.routers import ExpertChoiceRouter, TopKRouter
+from flowroute import (
+    FlowBuilder,
+    FlowError,
+    GroupedMLP,
+    Loop,
+    MixtureOfDepths,
+    MoE,
+    SoftMoE,
+    record,
+)
+from flowroute.routers import (
+    ExpertChoiceRouter,
+    GumbelRouter,
+    HashRouter,
+    SinkhornRouter,
+    TopKRouter,
+)
 
 
 def test_a_misspelt_normalize_is_refused():
@@ -63,3 +80,74 @@ def test_a_condition_is_not_taken_for_learned_halting_by_an_attributes_name():
 
     loop = Loop(lambda x: x / 2, until=Small(), max_steps=9)
     assert loop(torch.tensor([3.0, 1.0])).tolist() == [0.75, 0.5]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"k": 1},
+        {"balance_coef": 0},
+        {"z_coef": 0.1},
+        {"score": "sigmoid"},
+        {"normalize": False},
+        {"scale": 2.0},
+        {"capacity_factor": 0.5},
+        {"activation": "relu"},
+    ],
+)
+def test_assigning_an_option_of_a_moe_is_the_same_as_passing_it(option):
+    assigned, passed, x = MoE(4, 6, 4), MoE(4, 6, 4, **option), torch.randn(16, 4)
+    passed.load_state_dict(assigned.state_dict())
+    ((name, value),) = option.items()
+    setattr(assigned, name, value)
+    assert getattr(assigned, name) == value
+    with record(assigned) as a, record(passed) as b:
+        assert_close(assigned(x), passed(x))
+    assert_close(a.aux_loss, b.aux_loss)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "words"),
+    [
+        (MoE(4, 6, 4), "k", 5, "Lower k"),
+        (MoE(4, 6, 4), "score", "sofmax", "Use one of"),
+        (MoE(4, 6, 4), "n_experts", 8, "Make a new MoE"),
+        (MoE(4, 6, 4), "shared", 1, "Make a new MoE"),
+        (MoE(4, 6, 4), "combine", False, "to_modules"),
+        (MoE(4, 6, 4, n_groups=2, k_groups=1), "k", 3, "enough groups"),
+        (MoE(4, 6, 4, router=HashRouter(4)), "k", 2, "HashRouter has no option 'k'"),
+        (MoE(4, 6, 4, router=abs), "z_coef", 1, "no option 'z_coef'"),
+        (GumbelRouter(4, 2), "k", 2, "no option 'k'"),
+        (SinkhornRouter(4, 2), "capacity_factor", 1.0, "no option"),
+        (ExpertChoiceRouter(4, 2), "balance_coef", 0.1, "no option"),
+        (TopKRouter(4, 2), "noise", -1, "Pass a finite number"),
+        (SoftMoE(4, GroupedMLP(4, 4, 2)), "slots", 2, "Make a new SoftMoE"),
+        (Loop(abs, times=1), "idle", "zeros", "Use one of"),
+    ],
+)
+def test_an_assignment_that_could_not_act_is_refused(module, name, value, words):
+    before = getattr(module, name, None)
+    with pytest.raises(FlowError, match=words):
+        setattr(module, name, value)
+    assert getattr(module, name, None) == before
+
+
+def test_a_subclass_keeps_attributes_of_its_own_under_everyday_names():
+    class Scaled(MoE):
+        def __init__(self):
+            super().__init__(4, 6, 4)
+            self.dim, self.scale, self.drop = 4, nn.Parameter(torch.ones(1)), nn.Dropout()
+
+    layer = Scaled()
+    layer.k = 1
+    assert (layer.router.k, layer.router.scale, layer.router.drop) == (1, 1.0, "position")
+    assert "scale" in layer.state_dict()
+
+
+def test_a_configuration_file_may_pass_every_default_beside_a_router():
+    parameters = inspect.signature(TopKRouter).parameters.values()
+    defaults = {x.name: x.default for x in parameters if x.kind == x.KEYWORD_ONLY}
+    router = SinkhornRouter(4, 4)
+    assert MoE(4, 6, 4, router=router, **defaults).router is router
+    with pytest.raises(FlowError, match="'noise' is an option of the default router"):
+        MoE(4, 6, 4, router=router, **defaults | {"noise": 0.1})

@@ -331,6 +331,26 @@ def test_the_changelogs_migration_gives_a_folder_the_keys_that_torch_asks_for(tm
     assert (tmp_path / "new" / "meta.pt").read_text() == "Lightning's own"
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_that_migration_serves_format_3_too(tmp_path):
+    names, flow = {}, contained()
+    exec(python_blocks(ROOT / "CHANGELOG.md")[0], names)
+    names["upgrade"](FOLDER / "contained_3", tmp_path / "new", contained())
+    dcp.load({"state_dict": (state := flow.state_dict())}, checkpoint_id=tmp_path / "new")
+    flow.load_state_dict(state)
+    stored = torch.load(FOLDER / "contained_3.pt", weights_only=False)
+    assert_close(observe(flow, stored["inputs"]), stored["observed"])
+
+
+def test_a_stored_model_of_transformers_saves_and_a_stored_record_is_read(tmp_path):
+    """`stored/upcycled_3.pickle` has a model, an input and the record of that call."""
+    model, ids, rec = torch.load(FOLDER / "upcycled_3.pickle", weights_only=False)
+    model.save_pretrained(tmp_path)
+    with record(loaded := hf.from_pretrained(tmp_path)) as again:
+        loaded(ids)
+    assert_close((rec.aux_loss, rec.choices()), (again.aux_loss, again.choices()))
+
+
 def write_lightning(path):
     dead_branches(RoutingMonitor(12), max_epochs=1)[0].save_checkpoint(path)
 

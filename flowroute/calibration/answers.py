@@ -1,6 +1,7 @@
 """Running a model on batches, to collect what each exit of its cascade makes of each row."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..routing.answers import as_tensor
 from ..routing.cascade import Cascade
 from ..routing.early_exit import has_one_per_row
 from .candidates import Answers
+from .repeats import fingerprints_of
 
 Agrees = Callable[[Any, Any], Tensor]
 
@@ -36,9 +38,10 @@ def answers_of(
 ) -> Answers:
     """`outputs` has each exit's output for the same rows."""
     n_rows, scores, misses = streams.apparent_rows(outputs[-1])[0], [], []
-    for out in outputs[:-1]:
+    for out in outputs:  # the last one too, since `agrees` may compare with a label
         agreeing = as_tensor(agrees(streams.cloned(out), streams.cloned(outputs[-1])), None)
         misses.append(~_per_row(agreeing, n_rows, "`agrees`", "bool"))
+    for out in outputs[:-1]:
         scores.append(_per_row(scores_of(out, scorer), n_rows, "The scorer", "score"))
     answers = Answers(torch.stack(scores, 1), torch.stack(misses, 1))
     is_nan = any(x.isnan().any() for x in streams.tensors_in(outputs[-1]))
@@ -69,9 +72,10 @@ def collect(
     judge: Callable[[list[Any]], Answers],
     mask: Callable[[Any], Tensor] | None,
     seed: int,
-) -> Answers:
-    """The answers for one row of each sample, since a sample's rows are not independent."""
+) -> tuple[Answers, list[bytes]]:
+    """Answers and fingerprints for one row of each sample, since its rows are not independent."""
     generator, found = torch.Generator().manual_seed(seed), []
+    fingerprints: list[bytes] = []
     with evaluating(model), torch.no_grad(), _all_exits(cascade) as calls:
         for number, batch in enumerate(batches):
             args, kwargs = as_example(batch)
@@ -86,7 +90,13 @@ def collect(
                     )
                 stream, outputs = calls.pop()
                 shape = streams.rows_of_batch(stream, cascade.row_dims, {})
-                rows = _one_row_each(shape, None if mask is None else mask(batch), generator)
+                real = None if mask is None else mask(batch)
+                rows = _one_row_each(shape, real, generator)
+                # The model's own inputs are exact, where the stream has been through its rounding.
+                padding = kwargs.get("attention_mask") if real is None else real
+                own = fingerprints_of((args, kwargs), shape[0], padding)
+                own = own or fingerprints_of(stream, shape[0], real) or []
+                fingerprints += [own[row // math.prod(shape[1:])] for row in rows.tolist()]
                 found.append(judge(_select(streams.merge_row_dims(outputs, shape), rows)))
             except Exception as error:
                 detail = ". A batch is one input, a tuple of inputs or a dict of keywords"
@@ -94,7 +104,7 @@ def collect(
                 raise
     if not found:
         raise FlowError("`batches` is empty, or a generator that is used up. Pass some batches.")
-    return Answers(*map(torch.cat, zip(*found, strict=True)))
+    return Answers(*map(torch.cat, zip(*found, strict=True))), fingerprints
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ def most_misses(n_rows: int, agreement: float, confidence: float) -> int:
 
 
 def require_rows(n_rows: int, needed: int, agreement: float, confidence: float, held: int) -> None:
-    """`held` of the `n_rows` would be tested on."""
+    """`held` of the `n_rows` different rows would be tested on."""
     if n_rows < needed:
         best = math.floor(1000 * (1 - confidence) ** (1 / held)) / 1000 if held else 0
         lower = f", or ask for an agreement of {best} or less" if best >= 0.5 else ""

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,10 +12,11 @@ from .._callables import require_callable
 from .._peft import active_module
 from ..errors import FlowError, count_of, kind_of, require_size
 from ..routers.halting import ThresholdHalting
-from ..routing.cascade import Cascade, exit_stages
+from ..routing.cascade import Cascade, exit_stages, note_calibrated, set_thresholds
 from .answers import answers_of, collect, require_batches, same_class
 from .binomial import fewest_rows, require_levels, require_rows
-from .candidates import propose, shuffled_rows, try_out
+from .candidates import propose, try_out
+from .repeats import split
 from .report import Calibration, choose, warn_if_useless
 
 
@@ -40,8 +42,8 @@ def calibrate(
             rows like those that the model will get, and none that the heads were trained on.
         agreement: The share of new rows that must get the last exit's answer.
         confidence: How sure that must be. The rest is the chance that the rows were misleading.
-        agrees: Gets an exit's output and the last exit's, and returns one bool per row. By default
-            both are logits, and agree if their largest class is the same.
+        agrees: Gets an exit's output and the last exit's, and returns one bool per row. It judges
+            the last exit too. By default both are logits, and agree if their largest class does.
         mask: Gets a batch, and returns a tensor [*rows] that is zero for padding.
         seed: For the choice of the rows that are held out.
 
@@ -63,25 +65,17 @@ def calibrate(
 
     agrees = same_class if agrees is None else agrees
     judge = functools.partial(answers_of, scorer=halting.scorer, agrees=agrees)
-    answers = collect(model, cascade, batches, judge, mask, seed)
-    n_rows = len(answers.scores)
-    n_held = 2 * n_rows // 3
-    needed = math.ceil(1.5 * fewest_rows(agreement, confidence))
-    require_rows(n_rows, needed, agreement, confidence, n_held)
+    answers, fingerprints = collect(model, cascade, batches, judge, mask, seed)
 
-    held, others = map(answers.of_rows, shuffled_rows(n_rows, seed).tensor_split([n_held]))
+    n_rows, needed = len(set(fingerprints)), math.ceil(1.5 * fewest_rows(agreement, confidence))
+    require_rows(n_rows, needed, agreement, confidence, 2 * n_rows // 3)
+    fitted, held, unseen = map(answers.of_rows, split(fingerprints, Fraction(2, 3), seed))
     depths = tuple(stage + 1 for stage in exit_stages(cascade))
-    report = choose(try_out(propose(others, depths), held), depths, agreement, confidence)
-    set_thresholds(cascade, report)
+    report = choose(try_out(propose(fitted, depths), held, unseen), depths, agreement, confidence)
+    set_thresholds(cascade, report.thresholds)
+    note_calibrated(cascade)
     warn_if_useless(report)
     return report
-
-
-def set_thresholds(cascade: Cascade, report: Calibration) -> None:
-    halting = active_module(cascade.until)
-    halting.threshold = report.thresholds
-    if (weight := next(cascade.parameters(), None)) is not None and not weight.is_meta:
-        halting.threshold = halting.threshold.to(weight.device)
 
 
 def _only_cascade(model: Any) -> Cascade:

@@ -15,10 +15,10 @@ _FLATTEST = 0.25  # an exit whose scores say nothing must still open by degrees
 
 
 class Answers(NamedTuple):
-    """What each exit but the last makes of each row. Both are [rows, exits - 1], on the CPU."""
+    """What each exit makes of each row, on the CPU."""
 
-    scores: Tensor
-    misses: Tensor  # whether its answer differs from the last exit's
+    scores: Tensor  # [rows, exits - 1]
+    misses: Tensor  # [rows, exits]: whether its answer fails to agree with the last exit's
 
     def of_rows(self, rows: Tensor) -> "Answers":
         return Answers(self.scores[rows], self.misses[rows])
@@ -30,10 +30,9 @@ class Trials(NamedTuple):
     thresholds: Tensor  # [sets, exits - 1]
     misses: Tensor  # [sets]
     counts: Tensor  # [sets, exits]: the rows that left at each exit
-
-
-def shuffled_rows(n_rows: int, seed: int) -> Tensor:
-    return torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed), device="cpu")
+    # The misses [sets] among the different rows, and their number. Earlier releases had no repeats.
+    unseen_misses: Tensor | None = None
+    n_unseen: Tensor | None = None
 
 
 def propose(answers: Answers, depths: tuple[int, ...]) -> Tensor:
@@ -44,7 +43,8 @@ def propose(answers: Answers, depths: tuple[int, ...]) -> Tensor:
     """
     n_rows = len(answers.scores)
     ranked, powers, worsts = [], [], []
-    for scores, misses, depth in zip(answers.scores.T, answers.misses.T, depths[:-1], strict=True):
+    caused = answers.misses[:, :-1] & ~answers.misses[:, -1:]  # the others no threshold can mend
+    for scores, misses, depth in zip(answers.scores.T, caused.T, depths[:-1], strict=True):
         values, position, counts = scores.unique(return_inverse=True, return_counts=True)
         shares = counts.flip(0).cumsum(0).double() / n_rows  # that reach each value, best first
         of_misses = shares.flip(0)[position[misses]]
@@ -64,12 +64,18 @@ def propose(answers: Answers, depths: tuple[int, ...]) -> Tensor:
     return torch.stack(columns, 1).unique_consecutive(dim=0)  # type: ignore[no-any-return]
 
 
-def try_out(thresholds: Tensor, answers: Answers) -> Trials:
-    """Send the rows through the cascade with each set of thresholds."""
-    misses = torch.nn.functional.pad(answers.misses, (0, 1))  # the last exit never misses
+def try_out(thresholds: Tensor, held: Answers, unseen: Answers) -> Trials:
+    """Send both kinds of held-out rows through the cascade with each set of thresholds."""
+    n_unseen = torch.tensor(len(unseen.scores), device="cpu")
+    return Trials(
+        thresholds, *_outcomes(thresholds, held), _outcomes(thresholds, unseen)[0], n_unseen
+    )
+
+
+def _outcomes(thresholds: Tensor, answers: Answers) -> tuple[Tensor, Tensor]:
     n_misses, counts = [], []
     for one_set in thresholds:
         exits = (answers.scores < one_set).cumprod(1).sum(1)  # [rows]
-        n_misses.append(misses.gather(1, exits[:, None]).sum())
-        counts.append(exits.bincount(minlength=misses.shape[1]))
-    return Trials(thresholds, torch.stack(n_misses), torch.stack(counts))
+        n_misses.append(answers.misses.gather(1, exits[:, None]).sum())
+        counts.append(exits.bincount(minlength=answers.misses.shape[1]))
+    return torch.stack(n_misses), torch.stack(counts)

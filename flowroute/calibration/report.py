@@ -74,13 +74,25 @@ def choose(
     trials: Trials, depths: tuple[int, ...], agreement: float, confidence: float
 ) -> Calibration:
     n_rows, needed = int(trials.counts[0].sum()), fewest_rows(agreement, confidence)
-    if n_rows < needed:
-        raise FlowError(
-            f"Too little data: to show an agreement of {agreement} takes at least {needed:,} "
-            f"held-out rows, and there were {n_rows:,}. Calibrate on more rows, or ask for less."
-        )
-    passes = trials.misses <= most_misses(n_rows, agreement, confidence)
-    chosen = int(passes.cumprod(0).sum()) - 1  # the first set has no misses, and always passes
+    tests = [(trials.misses, n_rows)]
+    if trials.unseen_misses is not None and trials.n_unseen is not None:
+        tests.insert(0, (trials.unseen_misses, int(trials.n_unseen)))
+    chosen = len(trials.misses) - 1
+    for misses, n_tested in tests:
+        if n_tested < needed:
+            raise FlowError(
+                f"Too little data: to show an agreement of {agreement} takes at least {needed:,} "
+                f"held-out rows, and there were {n_tested:,} different ones. Calibrate on more "
+                "rows, or ask for less."
+            )
+        passes = misses <= most_misses(n_tested, agreement, confidence)
+        if not passes[0]:  # the first set closes all other exits
+            share = 1 - int(misses[0]) / n_tested
+            raise FlowError(
+                f"Even at the last exit, `agrees` holds for only {share:.1%} of the held-out rows, "
+                f"which can't show an agreement of {agreement}. Ask for less."
+            )
+        chosen = min(chosen, int(passes.cumprod(0).sum()) - 1)
     return Calibration(
         target=agreement,
         confidence=confidence,

@@ -19,6 +19,8 @@ from .._paths import below, modules_by_path
 from ..errors import FlowError, kind_of
 from ..experts.stacked import StackedExperts
 from ..routing import branches
+from ..routing.derived import is_derived_key
+from ..routing.thresholds import HasThreshold
 from . import folders, optimizers
 from .guards import require_one_model, require_shape
 
@@ -37,8 +39,7 @@ def save_checkpoint(
     if Path(folder).is_file() or "://" in str(folder):
         found = "a file" if Path(folder).is_file() else "a URL"
         raise FlowError(f"{str(folder)!r} is {found}, but a checkpoint is a folder. Pass another.")
-    orders = {path: branches.names_of(x) for path, x in _with_named_branches(model).items()}
-    state: dict[str, Any] = {_MODEL: get_model_state_dict(model), _BRANCHES: json.dumps(orders)}
+    state: dict[str, Any] = {_MODEL: get_model_state_dict(model)}
     require_one_model(model, state[_MODEL])
     if optimizer is not None:
         state[_OPTIMIZER] = optimizers.state_of(optimizer, model)
@@ -65,7 +66,7 @@ def load_checkpoint(
         paths = {path[1:] for path in entries if path[0] == _OPTIMIZER}
         state[_OPTIMIZER] = optimizers.room_for(optimizer, model, paths)
     folders.read(Path(folder), state)
-    _check_branches(model, json.loads(state.get(_BRANCHES, "{}")), list(stored))
+    _check_branches(model, json.loads(state.get(_BRANCHES, "{}")), state[_MODEL], stored)
     try:
         set_model_state_dict(model, state[_MODEL], options=StateDictOptions(strict=False))
         if optimizer is not None:
@@ -103,8 +104,12 @@ def _room_for(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
     for key in sorted(own, key=lambda key: not is_experts[key]):
         if isinstance(own[key], Tensor) and hasattr(stored.get(key), "size"):
             require_shape(key, tuple(stored[key].size), own[key], is_experts=is_experts[key])
-    # Formats 1 and 2 lack the buffers of some modules, which then know what to do.
+    # Earlier formats lack the buffers of some modules, which then know what to do.
     optional = {key for key in own if getattr(owners[key], "may_be_unsaved", False)}
+    optional |= {key for key in own if is_derived_key(owners[key], key)}
+    for key in stored.keys() - own.keys():  # a cascade that was built with a single threshold
+        if isinstance(modules.get(key.removesuffix(".threshold")), HasThreshold):
+            own[key] = torch.empty(stored[key].size, device="cpu")
     own = {key: x for key, x in own.items() if key in stored or key not in optional}
     for key in (*own, *stored):
         if key not in own or key not in stored:
@@ -118,17 +123,12 @@ def _room_for(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _with_named_branches(model: nn.Module) -> dict[str, branches.HasBranches]:
-    return {
-        path: module
-        for path, module in modules_by_path(model)
-        if isinstance(module, branches.HasBranches) and branches.names_of(module)
-    }
-
-
-def _check_branches(model: nn.Module, orders: dict[str, list[str]], stored: list[str]) -> None:
-    for path, module in _with_named_branches(model).items():
-        prefix = below(path, "")
-        keys = [key.removeprefix(prefix) for key in stored if key.startswith(prefix)]
-        saved = orders.get(path) or branches.order_of_keys(keys)
-        branches.require_order(module, path, saved, keys)
+def _check_branches(
+    model: nn.Module, orders: dict[str, list[str]], state: dict[str, Any], stored: dict[str, Any]
+) -> None:
+    """Before anything is loaded. Format 3 has the `orders` beside the state dict."""
+    for path, module in modules_by_path(model):
+        if isinstance(module, branches.HasBranches) and branches.names_of(module):
+            prefix = below(path, "")
+            own = {key.removeprefix(prefix): state[key] for key in stored if key.startswith(prefix)}
+            branches.require_order(module, path, own, orders.get(path))

@@ -12,7 +12,7 @@ from .._paths import below, modules_by_path
 from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit, running_ddp, set_ignored_by_ddp
 from ..errors import FlowError, count_of
 from ..experts.stacked import StackedExperts, is_sharded
-from ..routing.ranks import is_distributed
+from ..routing.ranks import collectives_on, device_of, is_distributed
 
 _SAMPLED = 16  # values of each parameter
 _RECIPE = "fully_shard(model, mesh=mesh, ignored_params=expert_parameters(model))"
@@ -153,7 +153,8 @@ def require_one_model(model: nn.Module, state: dict[str, Any]) -> None:
             if type(own) is Tensor:  # a subclass may be sharded or packed in a way of its own
                 samples[key, place] = own.flatten()[:_SAMPLED].tolist()
     gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, samples)
+    with collectives_on(device_of(model)):
+        dist.all_gather_object(gathered, samples)
     firsts: dict[Any, tuple[int, list[float]]] = {}
     for rank, theirs in enumerate(gathered):
         for (key, place), values in theirs.items():

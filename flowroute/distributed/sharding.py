@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._paths import modules_by_path
+from .._retired import retiring
 from .._torch import is_fsdp_managed, never_compiled
 from ..errors import FlowError, count_of, kind_of
 from ..experts.stacked import StackedExperts, set_sharded_runner, stacks_of
@@ -45,13 +46,14 @@ def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
     # Tied weights stay tied. A whole stack is freed once its last layer has let go of it.
     sharded: WeakIdKeyDictionary = WeakIdKeyDictionary()
     averaging = guards.AveragingCheck(model) if check else None
-    for experts, number in zip(layers.values(), numbers, strict=True):
-        for name, whole in stacks_of(experts).items():
-            if whole not in sharded:
-                part = distribute_tensor(whole.detach(), mesh, [Shard(0)])
-                sharded[whole] = nn.Parameter(part, whole.requires_grad)
-            setattr(experts, name, sharded[whole])
-        set_sharded_runner(experts, _Runner(number, averaging))
+    with retiring(model):
+        for experts, number in zip(layers.values(), numbers, strict=True):
+            for name, whole in stacks_of(experts).items():
+                if whole not in sharded:
+                    part = distribute_tensor(whole.detach(), mesh, [Shard(0)])
+                    sharded[whole] = nn.Parameter(part, whole.requires_grad)
+                setattr(experts, name, sharded[whole])
+            set_sharded_runner(experts, _Runner(number, averaging))
     model.register_load_state_dict_pre_hook(guards.before_loading)
     guards.refuse_wrapping_in_ddp(model)
     return model

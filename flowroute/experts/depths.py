@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .._peft import active_module
 from .._torch import is_instance, unwrap
-from ..errors import FlowError, kind_of, require_size, shape_or_kind
+from .._transformers import refuse_cache
+from ..errors import FlowError, require_size, shape_or_kind
 from ..routers.capacity import require_ratio
 from ..routers.depth import DepthRouter
 from ..routing import streams
@@ -55,6 +56,7 @@ class MixtureOfDepths(Switch):
     # Earlier pickles have neither.
     dim: int | None = None
     per_pair: tuple[str, ...] = ()
+    branch_order = None  # it is always the same, and so is not saved
 
     def __init__(
         self,
@@ -136,7 +138,9 @@ class MixtureOfDepths(Switch):
         is_ours = isinstance(router, DepthRouter) and getattr(routing, "logits", None) is not None
         tokens = Tokens(x, slots, router.most_tokens(rows[1]) if is_ours else None)
         block = self.branches["block"]
-        _refuse_models_cache(block, keywords.whole)
+        # A block of the user's may keep a cache of its own, of just the chosen tokens.
+        if is_instance(unwrap(block), "transformers.modeling_layers", "GradientCheckpointingLayer"):
+            refuse_cache(keywords.whole)
         out = run_block(block, tokens, per_row, self.per_pair, keywords.whole, self.residual)
         if slots.weight is not None and slots.weight.requires_grad:
             return out
@@ -153,18 +157,6 @@ def _router_with(layer: MixtureOfDepths, option: str) -> Any:
             "Use the options of that router."
         )
     return router
-
-
-def _refuse_models_cache(block: nn.Module, whole: dict[str, Any]) -> None:
-    """A `transformers` model counts the tokens in its cache to find the next token's position."""
-    if is_instance(unwrap(block), "transformers.modeling_layers", "GradientCheckpointingLayer"):
-        for name, value in whole.items():
-            if is_instance(value, "transformers.cache_utils", "Cache"):
-                raise FlowError(
-                    f"{name!r} is {kind_of(value)}, in which the model expects every token, but "
-                    "this layer would store only the chosen ones. Pass use_cache=False, or set it "
-                    "in the model's config and generation_config."
-                )
 
 
 def _for_each_sequence(value: Any, n_sequences: int) -> Any:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from .._callables import may_work_in_place
 from .._peft import active_module
-from .._torch import autocast_dtype, first_dtype
+from .._torch import autocast_dtype, children_of, first_dtype
 from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
+from ..routers.options import OPTIONS, has_option, is_ours, lacks_option, require_no_options
 from ..routing import keywords
 from ..routing.choice import Routing, real_rows
 from ..routing.routed import Keywords, call_part
@@ -21,11 +22,24 @@ from .grouped import GroupedMLP
 from .run import NARROW
 from .stacked import require_float
 
+_FORWARDED = (*OPTIONS, "activation", "backend")
+_FIXED = ("dim", "hidden", "n_experts", "zero_experts", "gated", "bias")
+# A subclass may have attributes of its own under such everyday names as `scale` or `drop`.
+_ALWAYS_THE_ROUTERS = (
+    "k",
+    "balance_coef",
+    "z_coef",
+    "entropy_coef",
+    "bias_rate",
+    "capacity_factor",
+)
+
 
 class MoE(Switch):
     """A mixture-of-experts layer: a `Switch(TopKRouter, GroupedMLP, row_dims=-1)`.
 
     It maps `[..., dim]` to the same. A call may pass `valid`, a mask that is false for padding.
+    The options of its router are also attributes of the layer, as in `moe.k = 1`.
 
     Args:
         dim, hidden, n_experts, activation, gated, bias, backend: As for `GroupedMLP`.
@@ -67,16 +81,9 @@ class MoE(Switch):
         n_choices += require_size(zero_experts, "zero_experts", at_least=0)
         if router is None:
             router = TopKRouter(dim, n_choices, 2 if k is None else k, **router_options, **place)
-        elif router_options:
-            raise FlowError(
-                f"{next(iter(router_options))!r} is an option of the default router, but `router` "
-                "was given. Set it on that router."
-            )
-        elif k is not None and getattr(active_module(router), "k", None) != k:
-            raise FlowError(
-                f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k "
-                "on that router, and leave it out here."
-            )
+        else:
+            require_no_options(router_options, TopKRouter)
+            _require_k(router, k)
         experts = GroupedMLP(
             dim, hidden, n_experts, zero_experts=zero_experts, backend=backend, **kind
         )
@@ -88,6 +95,34 @@ class MoE(Switch):
             width = hidden * require_size(shared, "shared")
             (self.shared,) = GroupedMLP(dim, width, 1, **kind).to_modules()
         self.check_nesting()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        part = self._part_with(name)
+        if part is not None and (is_ours(self) or not isinstance(value, nn.Module)):
+            vars(self).pop(name, None)
+            return setattr(part, name, value)
+        if name in OPTIONS and is_ours(self) and value:
+            raise lacks_option(active_module(self.router), name)
+        if (name in _FIXED or (name == "shared" and type(value) is int)) and is_ours(self):
+            raise FlowError(
+                f"{name!r} decided which weights the layer has, and can't be assigned. Make a new "
+                "MoE, or assign a module to its `branches` or `shared`."
+            )
+        return super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if (part := self._part_with(name)) is None:
+                raise
+            return getattr(part, name)
+
+    def _part_with(self, option: str) -> Any:
+        if option not in _FORWARDED or not (option in _ALWAYS_THE_ROUTERS or is_ours(self)):
+            return None
+        part = active_module(children_of(self).get("router" if option in OPTIONS else "branches"))
+        return part if has_option(part, option) else None
 
     def run_branches(self, stream: Any, routing: Any, given: Keywords) -> Any:
         out: Tensor = super().run_branches(stream, routing, given)
@@ -109,6 +144,14 @@ class MoE(Switch):
                 f"{tuple(out.shape)}."
             )
         return out + (shared if real is None else shared.masked_fill(~real[..., None], 0))
+
+
+def _require_k(router: Any, k: int | None) -> None:
+    if k is not None and getattr(active_module(router), "k", None) != k:
+        raise FlowError(
+            f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k on "
+            "that router, and leave it out here."
+        )
 
 
 def _narrowed(stream: Tensor, experts: nn.Module, shared: nn.Module) -> Tensor:

@@ -1,5 +1,7 @@
 """`SoftMoE`: experts that get mixtures of tokens."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -42,6 +44,11 @@ class SoftMoE(nn.Module):
         self.experts = Switch(_Owners(self.slots), branches, row_dims=-1)
         n_slots = len(self.experts.branches) * self.slots
         self.scorer = LinearScorer(dim, n_slots, device=device, dtype=dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "slots" and value != vars(self).get(name, value):
+            raise FlowError("`slots` decided which weights the layer has. Make a new SoftMoE.")
+        super().__setattr__(name, value)
 
     @compiled_by_structure
     def forward(self, x: Tensor, valid: Tensor | None = None) -> Tensor:

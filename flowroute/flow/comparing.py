@@ -120,7 +120,7 @@ def _difference(old: Tensor, new: Tensor, tolerance: float | None) -> str | None
 
 def _size(values: Tensor) -> float:
     """The largest of them, but for those far above the rest, such as the -1e9 of a mask."""
-    sizes = values.abs().flatten().double()
+    sizes = values.abs().flatten().cpu().double()
     sizes = sizes[sizes.isfinite() & (sizes > 0)]
     if not len(sizes):
         return 0.0

@@ -103,6 +103,17 @@ class Draft(Names):
     def free_name(self, base: str) -> str:
         return names.free(base, lambda name: self.has(name) or name in names.TAKEN, self.suffixes)
 
+    def _require_used(self, ends: tuple[Port, ...]) -> None:
+        read = [port for node in self.nodes.values() for port in node.reads]
+        used = {port.owner for port in (*read, *self.outputs.values())}
+        for end in ends:
+            if end.owner in self.nodes and end.owner not in used:
+                raise FlowError(
+                    f"The result of node {end.owner!r} goes nowhere, since a flow with named "
+                    "outputs returns only those. Name it too, with .output(). For a node that is "
+                    "there for its side effect, use .fork()."
+                )
+
     def wiring(self) -> Wiring:
         """The finished graph, which later verbs leave as it is."""
         if not self.outputs and not self.paths:
@@ -110,6 +121,8 @@ class Draft(Names):
                 "The flow has nothing to return. Add a module with .through(), or for an empty "
                 "flow to edit, call Flow()."
             )
+        if self.outputs:
+            self._require_used(self.paths)
         stream = None if self.outputs and len(self.paths) != 1 else self.stream("build")
         tables: list[Any] = [self.inputs, self.values, self.nodes, self.tags, self.outputs]
         return Wiring(*map(copy.copy, tables), stream=stream)  # type: ignore[misc]

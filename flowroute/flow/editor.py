@@ -47,6 +47,7 @@ class Editor:
         self._graph = Rewiring(flow._graph)
         self._staging = Staging(flow)
         self._new_modules: list[nn.Module] = []
+        self._resizes = False  # whether a router or a stack of experts may get new parameters
         # The nodes and values of a traced model that reach into a member under another name
         self._users_below: dict[str, list[str]] = {}
         aliases = [(n.name, n.alias_of) for n in flow._graph.nodes.values() if n.alias_of]
@@ -267,6 +268,7 @@ class Editor:
         self._graph.nodes[name] = dataclasses.replace(node, alias_of=None)
         self._graph.touched[name] = None
         self._exchange([node], name, switch)
+        self._resizes = True
         self._new_modules += [router] if isinstance(router, nn.Module) else []
 
     def _exchange(self, gone: list[Node], name: str, module: nn.Module) -> None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._callables import as_module
+from .._callables import as_module, deep_copy
 from .._frames import callback, copy_for, never_a_start
 from .._torch import children_of
+from .._transformers import wrap_save_pretrained
 from ..errors import FlowError, kind_of, locate, printable
 from ..graph import storage
 from ..graph.queries import arguments_of
@@ -70,6 +71,7 @@ class Flow(FlowBase):
         wiring = Wiring() if builder is None else draft.wiring()
         name, metadata = names.labels(name, metadata)
         super().__init__()
+        wrap_save_pretrained()
         vars(self)["_edit_lock"] = EditLock()
         for key, member in draft.members.items():
             if hasattr(self, key):
@@ -213,6 +215,9 @@ class Flow(FlowBase):
         own = {"_graph": storage.load(state["_graph"]), "_edit_lock": EditLock()}
         super().__setstate__(state | own)
         self._generate()
+        wrap_save_pretrained()
+
+    __deepcopy__ = deep_copy
 
 
 def _assemble(wiring: Wiring, source: nn.Module) -> Flow:

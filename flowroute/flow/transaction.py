@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from .._retired import retiring
 from .._torch import children_of
 from ..errors import FlowError
 from . import in_place, names, nesting, signatures
@@ -26,7 +27,8 @@ def editing(flow: FlowBase, check: bool) -> Iterator[Editor]:
                 "The flow was converted or assigned to during the edit, which would undo that. "
                 "Do it before or after the `with`."
             )
-        commit(editor, check)
+        with retiring(flow) if editor._resizes else contextlib.nullcontext():
+            commit(editor, check)
 
 
 def edit_lock(flow: FlowBase) -> contextlib.AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import FlowError
 from .wiring import Input, Node, Port, Wiring
 
-FORMAT = 3
+FORMAT = 4
 
 
 def dump(wiring: Wiring) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def dump(wiring: Wiring) -> dict[str, Any]:
 def load(data: dict[str, Any]) -> Wiring:
     if data["format"] == 1:
         data = _from_format_1(data)
-    if data["format"] not in (2, FORMAT):  # 3 has new kinds of member, but the same graph
+    if data["format"] not in (2, 3, FORMAT):  # 3 and 4 have new members, but the same graph
         raise FlowError(
             f"This flow was stored in format {data['format']}, and this version of flowroute "
             f"reads up to format {FORMAT}. Upgrade flowroute."

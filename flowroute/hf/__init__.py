@@ -17,6 +17,7 @@ except ImportError as error:
         'flowroute.hf needs transformers 5. In a clone of flowroute, run: pip install ".[hf]"'
     ) from error
 
+from .._transformers import wrap_save_pretrained
 from .blocks import _GatedExpert, convert, from_block  # noqa: F401  (pickles name the class here)
 from .exits.build import early_exit
 from .experts import register
@@ -33,3 +34,5 @@ __all__ = [
     "register",
     "to_native",
 ]
+
+wrap_save_pretrained()

@@ -12,7 +12,7 @@ from ..errors import FlowError, locate
 from ..experts.moe import MoE
 from ..routers.unapplied import set_default
 from ..routing.routed import Routed
-from ..saving.pretrained import is_stock_mixture, prepare_models_around
+from ..saving.pretrained import is_stock_mixture
 from .experts import has_default_gate, named_activation, weights_of
 from .router_logits import ConvertedMoE
 
@@ -33,7 +33,7 @@ def convert(model: nn.Module) -> int:
         if is_stock_mixture(module):
             try:
                 _require_replaceable(module, is_root=not path)
-                layers[module] = converted(module)
+                layers[module] = from_block(module)
             except FlowError as error:
                 locate(error, repr(path) if path else "the model")
                 raise
@@ -45,7 +45,6 @@ def convert(model: nn.Module) -> int:
     for holder in model.modules():  # with the wrappers, which then hold the new layer
         children = children_of(holder)
         children.update({name: layers[x] for name, x in children.items() if x in layers})
-    prepare_models_around(unwrap(model))
     return len(layers)
 
 
@@ -68,12 +67,6 @@ def from_block(block: nn.Module) -> MoE:
     It takes the blocks of Mixtral, Qwen2-MoE, Qwen3-MoE, OLMoE, Granite MoE, DeepSeek-V2 and -V3,
     and GLM-4 MoE, and refuses any block that it can't match.
     """
-    layer = converted(block)
-    prepare_models_around(block)
-    return layer
-
-
-def converted(block: nn.Module) -> MoE:
     family = class_of(block).__name__ if isinstance(block, nn.Module) else type(block).__name__
     if family not in _ROUTER_OPTIONS:
         raise _refusal(family, f"it knows only {', '.join(_ROUTER_OPTIONS)}")

@@ -17,7 +17,7 @@ from ..flow.flow import Flow
 from ..routers import GumbelRouter, SinkhornRouter, TopKRouter
 from ..routing.switch import Switch
 from ..saving.pretrained import is_stock, is_stock_mixture
-from .blocks import _GatedExpert, converted
+from .blocks import _GatedExpert, from_block
 from .router_logits import ConvertedMoE
 
 
@@ -64,7 +64,7 @@ def read(module: nn.Module, hidden_act: str) -> Dense | Mixture:
             raise ObstacleError("it is a flow with other nodes than one mixture")
         return read(nodes[0], hidden_act)
     if is_stock_mixture(module):
-        module = converted(module)
+        module = from_block(module)
     return (
         _mixture(module, hidden_act) if isinstance(module, Switch) else _dense(module, hidden_act)
     )

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file
 
 from ..errors import FlowError, first_line
-from ..saving.pretrained import SPARE, weight_files
+from ..saving.folders import SPARE, weight_files
 
 _OPTIONAL = {
     "_raise_exceptions_for_missing_entries": False,

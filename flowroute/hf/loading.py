@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -13,11 +14,14 @@ from transformers import PreTrainedModel
 from ..errors import FlowError, count_of, first_line, kind_of
 from ..flow.members import prefixes_of
 from ..patterns.upcycling import upcycle
+from ..routing.derived import is_derived_key
+from ..routing.thresholds import HasThreshold
 from ..saving.comparing import Facts, differences, facts_in
 from ..saving.descriptions import Description, UnknownPartError, build
-from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of, prepare
+from ..saving.folders import finish
+from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of
 from ..saving.sharing import share, vacate
-from .blocks import converted
+from .blocks import from_block
 from .exits import folders as exit_folders
 from .exits.build import with_saved_exits
 from .folders import read_config, spare_layout, unreadable_weights, weight_names
@@ -61,6 +65,7 @@ def from_pretrained(
             "`config` and `use_safetensors`. Pass an entry to change as a keyword: use_cache=False."
         )
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    finish(Path(folder, hub.get("subfolder") or ""))
     stored, names = read_config(folder, hub), weight_names(folder, hub, options.get("variant"))
     has_mixtures = any(".branches." in name for name in names)
     layout, is_guarded = stored.pop(KEY, None), stored.pop(GUARD_KEY, None) is not None
@@ -99,7 +104,6 @@ def from_pretrained(
                 f"`rebuild` does not make the model that was saved: {difference}. Have it make the "
                 "saved model, and change that after loading."
             )
-    prepare(model)
     if exits is not None:
         model = with_saved_exits(model, folder, exits, hub)
     return (model, info) if wants_info else model
@@ -202,7 +206,7 @@ def _put_layers(model: Any, layers: dict[str, Description], flows: dict[str, Any
         upcycle(model, 2, where=was_upcycled)
     for path, layer in layers.items():
         if layer.get("copy_of") == ConvertedMoE.__name__ and not _is_converted(model, path):
-            model.set_submodule(path, converted(model.get_submodule(path)))
+            model.set_submodule(path, from_block(model.get_submodule(path)))
         model.set_submodule(path, build(layer, path, functools.partial(_nearby, model, path)))
 
 
@@ -225,6 +229,13 @@ def _nearby(model: nn.Module, path: str) -> list[nn.Module]:
     return [module for holder in holders for module in holder.modules()]
 
 
+def _is_optional(holder: Any, key: str) -> bool:
+    """Earlier releases saved no derived keys. A cascade's derived key holds its thresholds too."""
+    return is_derived_key(holder, key) or (
+        isinstance(holder, HasThreshold) and key.endswith(".threshold")
+    )
+
+
 def _require_whole(
     model: Any, info: dict[str, Any], has_new_head: bool, may_resize: bool, remedy: str
 ) -> None:
@@ -232,12 +243,17 @@ def _require_whole(
         in_base = model.base_model is model or key.startswith(f"{model.base_model_prefix}.")
         return has_new_head and not in_base and ".branches." not in key
 
+    modules = dict(model.named_modules(remove_duplicate=False))
+    missing, unexpected = (
+        [x for x in info[kind] if not _is_optional(modules.get(x.rpartition(".")[0]), x)]
+        for kind in ("missing_keys", "unexpected_keys")
+    )
     resized = [key for key, *_ in info["mismatched_keys"]]
     faults = {
-        "lacks": [key for key in info["missing_keys"] if not is_of_new_head(key)],
+        "lacks": [key for key in missing if not is_of_new_head(key)],
         "has another shape for": [x for x in resized if not (may_resize and is_of_new_head(x))],
         "has no place in the model for": [
-            key for key in info["unexpected_keys"] if not has_new_head or ".branches." in key
+            key for key in unexpected if not has_new_head or ".branches." in key
         ],
     }
     said = [

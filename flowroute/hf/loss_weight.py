@@ -1,8 +1,8 @@
 """The weight that a Trainer gives each micro-batch's loss, which the routers' losses get too.
 
 A Trainer passes most models the number of labels in the whole step, and trusts them to divide by
-it. Many ignore it, such as T5, BERT and the classifiers. Their losses are then summed, and not
-averaged, over the micro-batches and the ranks.
+it. Many ignore it, such as T5, BERT, BART and the classifiers. Their losses are then summed, and
+not averaged, over the micro-batches and the ranks.
 """
 
 from typing import Any
@@ -20,7 +20,6 @@ def sums_losses(trainer: Any, inputs: Any) -> bool:
         trainer.args.gradient_accumulation_steps * trainer.args.world_size == 1
         or not trainer.model_accepts_loss_kwargs
         or "labels" not in inputs  # so there is no count, and the Trainer averages
-        or getattr(trainer.model, "loss_type", None) == "ForCausalLM"  # which divides by the count
         # The user's own code decides on the scale.
         or type(trainer).compute_loss is not Trainer.compute_loss
         or type(trainer).training_step is not Trainer.training_step

@@ -1,5 +1,6 @@
 """One micro-batch of a Trainer: a record of its forward passes, each with its own padding."""
 
+import bisect
 import contextlib
 import functools
 import inspect
@@ -10,12 +11,22 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .._callables import accepts
 from .._paths import modules_by_path
-from .._torch import class_of, in_backward, in_function_forward, never_compiled
+from .._torch import (
+    class_of,
+    current_node_number,
+    in_backward,
+    in_function_forward,
+    never_compiled,
+    next_node_number,
+)
 from ..errors import FlowError
+from ..routing.recording.padding import mask_for_rows
 from ..routing.recording.record import Record, joined, record
 from ..routing.recording.stats import add
 from ..routing.routed import Routed
+from ..routing.router_traits import RouterTraits, traits_of
 from .own_loss import take_own_loss
 from .padding import real_tokens
 
@@ -25,13 +36,17 @@ class MicroBatch:
 
     A layer takes the mask of the innermost `transformers` model that is running, so an encoder, a
     decoder and a vision tower each use their own. One record is open at a time, and a new one
-    starts whenever that mask changes.
+    starts whenever that mask changes. A router that compares rows gets the mask as `valid`.
     """
 
     def __init__(self, model: nn.Module, batch: Any, *, trains: bool) -> None:
         self._model, self._trains = model, trains
         self._batch = dict(batch) if isinstance(batch, Mapping) else {}  # the Trainer pops labels
         self._masks: list[Tensor | None] = []  # of the calls in progress
+        # When each mask took effect, by autograd's count, for a checkpoint that repeats a call
+        self._history: list[tuple[int, Tensor | None]] = []
+        self._repeated: list[Tensor | None] = []  # of the calls in progress in a backward pass
+        self._compares_rows = False
         self._open = contextlib.ExitStack()
         self._records: list[Record] = []
         self._own_losses: list[Tensor] = []
@@ -47,6 +62,17 @@ class MicroBatch:
                 leave = never_compiled(lambda module, _, output: self._leave(module, output))
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            # The Trainer sets the model's mode only after these hooks are in place.
+            for router in self._model.modules():
+                is_ours = isinstance(router, RouterTraits)
+                if (
+                    is_ours
+                    and traits_of(router).compares_rows(self._trains)
+                    and accepts(router, "valid")
+                ):
+                    give = never_compiled(lambda _, args, kwargs: self._with_mask(args, kwargs))
+                    hooks.enter_context(router.register_forward_pre_hook(give, with_kwargs=True))
+                    self._compares_rows = True
             self._is_watching = True
             # A subclass may call the layers itself. They then take the mask of the batch.
             mask = self._batch.get("attention_mask")
@@ -80,23 +106,42 @@ class MicroBatch:
 
     def _start_record(self) -> None:
         self._open.close()
+        self._history.append((next_node_number(), self._masks[-1]))
         if len(self._masks) == 1 or self._pass_counts():
             valid = self._masks[-1]
             self._records.append(self._open.enter_context(record(self._model, valid=valid)))
 
+    def _with_mask(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mask = self._masks[-1]
+        if self._repeated:
+            mask = self._repeated[-1]
+        elif in_backward():
+            at = bisect.bisect(self._history, current_node_number(), key=lambda entry: entry[0])
+            mask = self._history[at - 1][1]
+        if mask is None or not args or len(args) > 1 or kwargs.get("valid") is not None:
+            return None
+        valid = mask_for_rows(mask, tuple(args[0].shape[:-1]))
+        return None if valid is None else (args, kwargs | {"valid": valid})
+
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._is_watching or in_backward():
+        if not self._is_watching:
             return
-        self._masks.append(None)  # first, since `_leave` follows even if the next line raises
-        if self._pass_counts():
+        masks = self._repeated if in_backward() else self._masks
+        masks.append(None)  # first, since `_leave` follows even if the next line raises
+        counts = self._pass_counts() and not in_backward()
+        if counts or self._compares_rows:
             names = _argument_names(class_of(module))
             arguments = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
-            self._masks[-1] = real_tokens(arguments, self._batch.get("labels"))
-            self._has_new_pass = True
-        self._start_record()
+            masks[-1] = real_tokens(arguments, self._batch.get("labels"))
+        if not in_backward():
+            self._has_new_pass |= counts
+            self._start_record()
 
     def _leave(self, module: nn.Module, output: Any) -> None:
-        if not self._is_watching or in_backward():
+        if not self._is_watching:
+            return
+        if in_backward():
+            self._repeated.pop()
             return
         self._masks.pop()
         self._start_record()

@@ -5,13 +5,15 @@ counts it once for each micro-batch and rank. Where the Trainer computes the los
 as with label smoothing, it does not count at all.
 """
 
-from collections.abc import MutableMapping
+import contextlib
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import FlowError
+from ..routers.unapplied import WatchedScorer, defaults_of, set_default
 from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record
 from .router_logits import _BalancedByModel
@@ -41,6 +43,18 @@ def require_none_left_to_model(rec: Record) -> None:
                     "nothing would balance the experts. Set output_router_logits=False, and "
                     "RoutingCallback adds the layers' own losses."
                 )
+
+
+@contextlib.contextmanager
+def trainers_coefficient(trainer: Any) -> Iterator[None]:
+    """TRL's `router_aux_loss_coef=0.0` turns off each balance loss that the user has not set."""
+    is_off = getattr(trainer.args, "router_aux_loss_coef", None) == 0
+    with contextlib.ExitStack() as undo:
+        for router in trainer.model.modules() if is_off else ():
+            if isinstance(router, WatchedScorer) and "balance_coef" in defaults_of(router):
+                undo.callback(set_default, router, "balance_coef", vars(router)["balance_coef"])
+                set_default(router, "balance_coef", 0.0)
+        yield
 
 
 class _OursUnlessUsed(torch.autograd.Function):

@@ -8,10 +8,10 @@ from torch.nn import functional
 from transformers.utils.output_capturing import _active_collector
 
 from .._frames import untraced
-from .._torch import in_function_forward, pytree
+from .._torch import in_function_forward
 from ..errors import FlowError
 from ..experts.moe import MoE
-from ..routing.choice import Routing
+from ..routing.choice import Routing, register_routing
 from ..routing.routed import Keywords
 
 
@@ -20,7 +20,7 @@ class _BalancedByModel(Routing):
     _applied_by_model = ("balance",)
 
 
-pytree.register_dataclass(_BalancedByModel, serialized_type_name="flowroute.hf.BalancedByModel")
+register_routing(_BalancedByModel, "flowroute.hf.BalancedByModel")
 
 
 def _collected() -> Any:

@@ -12,9 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._paths import modules_by_path
 from ..errors import FlowError
-from ..routing.routed import Routed
 
 # Those found so far. The search misses objects after a `gc.freeze()`, which inference servers call.
 _TRAINERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -93,20 +91,3 @@ def require_data_parallel(trainer: Any) -> None:
             "RoutingCallback does not support tensor, context or sequence parallelism, which split "
             "a batch or a layer between ranks. Make all ranks data parallel."
         )
-
-
-def require_current_optimizer(trainer: Any) -> None:
-    """A Trainer keeps its optimizer from run to run, but pruning makes new, smaller parameters."""
-    held = {id(x): x for group in trainer.optimizer.param_groups for x in group["params"]}
-    current = set(map(id, trainer.model.parameters()))
-    # By shape, since an optimizer may hold copies of the parameters, or only a placeholder.
-    others = {x.shape for key, x in held.items() if key not in current and x.ndim > 1}
-    for path, module in modules_by_path(trainer.model):
-        for x in module.parameters() if others and isinstance(module, Routed) else ():
-            is_missing = x.requires_grad and id(x) not in held and x.shape not in others
-            if is_missing and any(shape[1:] == x.shape[1:] for shape in others):
-                raise FlowError(
-                    f"The optimizer holds the weights that the layer at {path!r} had before its "
-                    "number of experts changed, so that layer would not train. Make a new Trainer, "
-                    "with a new optimizer if you pass one."
-                )

@@ -13,16 +13,14 @@ from ..errors import FlowError, require_size
 from ..inspection.monitoring import DeadBranches, Window
 from ..routing.ranks import is_distributed
 from ..routing.recording.entries import stats_of
-from ..routing.recording.record import Record, paired, record
+from ..routing.recording.record import Record, record
 from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
-from ..saving.pretrained import prepare_models_around
 from .loss_weight import sums_losses, weight_of_micro_batch
 from .micro_batch import MicroBatch
-from .own_loss import require_none_left_to_model
+from .own_loss import require_none_left_to_model, trainers_coefficient
 from .trainer_hooks import (
     console_callbacks,
-    require_current_optimizer,
     require_data_parallel,
     trainer_with,
     wrap,
@@ -36,9 +34,9 @@ class RoutingCallback(TrainerCallback, ExportableState):
     """All that a `Trainer`, or a subclass of it, needs to train a model with flowroute's layers.
 
     It adds the routers' losses to each micro-batch's loss, with the same weight as that loss, and
-    keeps padding out of them. It updates the routers' biases after each optimizer step. It adds
-    "routing/<module path>/<figure>" to each training log, and "eval_routing/<module path>/<figure>"
-    to each evaluation. The console shows neither.
+    keeps padding out of them and out of any capacity. It updates the routers' biases after each
+    optimizer step. It adds "routing/<module path>/<figure>" to each training log, and
+    "eval_routing/<module path>/<figure>" to each evaluation. The console shows neither.
 
     Args:
         dead_after: Warn, once, of a branch that has had no row for this many optimizer steps.
@@ -53,7 +51,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
         self._reset()
 
     def _reset(self) -> None:
-        self._dead = DeadBranches(self.dead_after, "Raise balance_coef, or set a bias_rate.")
+        self._dead = DeadBranches(self.dead_after, adds_losses=True)
         self._loads = Loads()  # since the last optimizer step
         self._training, self._n_steps = Window(), 0  # since the last log
         self._is_summed: bool | None = None  # the first micro-batch tells
@@ -84,8 +82,6 @@ class RoutingCallback(TrainerCallback, ExportableState):
                     "flowroute.hf.convert(model) on a mixture of experts, or "
                     "flowroute.patterns.upcycle(model, n_experts) on a dense model."
                 )
-        require_current_optimizer(trainer)
-        prepare_models_around(trainer.model)  # its layers may have been put in by assignment
         self._reset()
         # The Trainer can't save a checkpoint if the one that it resumed from lacked this entry.
         saved = state.stateful_callbacks.setdefault(type(self).__name__, self.state())
@@ -119,12 +115,13 @@ class RoutingCallback(TrainerCallback, ExportableState):
                     "losses would count more than once. Add up your losses, and call "
                     "self.accelerator.backward once."
                 )
-            self._loads.add(paired(trainer.model, rec))  # even if empty: all ranks must update
+            self._loads.add(trainer.model, rec)  # even if empty: all ranks must update
             if _has_trained(rec):
-                if own_loss is None:
-                    require_none_left_to_model(rec)
                 self._training.add(rec, in_full=True)
-                aux_loss = rec.aux_loss if own_loss is None else add(rec.aux_loss, own_loss)
+                with trainers_coefficient(trainer):
+                    if own_loss is None:
+                        require_none_left_to_model(rec)
+                    aux_loss = rec.aux_loss if own_loss is None else add(rec.aux_loss, own_loss)
                 loss = loss + weight * aux_loss.to(loss.device)
             return run(loss, *args, **kwargs)
 
@@ -156,14 +153,14 @@ class RoutingCallback(TrainerCallback, ExportableState):
         finally:
             self._evaluation = None
         prefix = kwargs.get("metric_key_prefix", "eval")
-        figures = window.read(_all_ranks(trainer.args)).metrics("")
+        figures = window.read(_all_ranks(trainer.args), trainer.model).metrics("")
         output.metrics.update({f"{prefix}_{key}": value for key, value in figures.items()})
         return output
 
     def _log(self, trainer: Any, log: Method, logs: Any, *args: Any, **kwargs: Any) -> Any:
         # Only the logs that all ranks write: that of the loss, and the summary at the end.
         is_due = ("loss" in logs and trainer.control.should_log) or "train_runtime" in logs
-        figures = self._training_figures(trainer.args) if is_due and self._n_steps else {}
+        figures = self._training_figures(trainer) if is_due and self._n_steps else {}
         logs.update(figures)
         try:
             return log(logs, *args, **kwargs)
@@ -171,11 +168,12 @@ class RoutingCallback(TrainerCallback, ExportableState):
             for key in figures:  # `train` returns the summary, and a notebook would print it
                 logs.pop(key, None)
 
-    def _training_figures(self, args: Any) -> dict[str, float]:
-        totals, n_steps = self._training.read(_all_ranks(args)), self._n_steps
+    def _training_figures(self, trainer: Any) -> dict[str, float]:
+        totals = self._training.read(_all_ranks(trainer.args), trainer.model)
+        n_steps = self._n_steps
         self._training, self._n_steps = Window(), 0
         for message in self._dead.warnings(totals, n_steps):
-            if args.process_index == 0:
+            if trainer.args.process_index == 0:
                 warnings.warn(message, stacklevel=1)
         return totals.metrics("")
 

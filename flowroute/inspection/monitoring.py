@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import count_of
+from ..routers.options import has_option
 from ..routing.choice import Key
-from ..routing.ranks import sum_over_ranks
+from ..routing.ranks import device_of, sum_over_ranks
 from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record
 from ..routing.recording.stats import add
 
 _MOST_NAMED = 8
-_REMEDY = "Add `aux_loss` to your loss, raise balance_coef, or set a bias_rate."
 
 
 class Window:
@@ -24,6 +24,7 @@ class Window:
     def __init__(self) -> None:
         self._sums: dict[tuple[str, str], Tensor] = {}  # by path and figure
         self._keys: dict[str, Sequence[Key] | None] = {}  # of the branches; a loop has none
+        self._routers: dict[str, Any] = {}  # of each switch's latest call
 
     @torch.no_grad()
     def add(self, rec: Record, *, in_full: bool) -> None:
@@ -33,6 +34,7 @@ class Window:
             self._keys[path] = None if stats.is_stepwise else stats.keys
             if not (calls := stats.main_calls()):
                 continue
+            self._routers[path] = calls[-1].router
             found = {} if stats.is_stepwise else {"seen": stats.over(calls, "kept")}
             if in_full:
                 found["entropy"] = stats.over(calls, "entropy")
@@ -47,20 +49,25 @@ class Window:
                 fits = before is not None and before.shape == value.shape  # an edit may resize it
                 self._sums[path, figure] = add(self._sums[path, figure], value) if fits else value
 
-    def read(self, group: "dist.ProcessGroup | None") -> "Totals":
+    def read(self, group: "dist.ProcessGroup | None", model: nn.Module | None = None) -> "Totals":
+        """A `group` needs the `model`, on whose device it communicates."""
+        device = torch.device("cpu") if model is None else device_of(model)
         by_path: dict[str, dict[str, list[float]]] = {}
-        for (path, figure), total in sum_over_ranks(self._sums, group).items():
+        for (path, figure), total in sum_over_ranks(self._sums, group, device).items():
             by_path.setdefault(path, {})[figure] = total.tolist()
-        return Totals(by_path, self._keys)
+        return Totals(by_path, self._keys, self._routers)
 
 
 class Totals:
     """A window's sums over all ranks."""
 
     def __init__(
-        self, sums: dict[str, dict[str, list[float]]], keys: dict[str, Sequence[Key] | None]
+        self,
+        sums: dict[str, dict[str, list[float]]],
+        keys: dict[str, Sequence[Key] | None],
+        routers: dict[str, Any],
     ) -> None:
-        self.sums, self._keys = sums, keys
+        self.sums, self._keys, self.routers = sums, keys, routers
 
     def keys_at(self, path: str, counts: list[float]) -> Sequence[Key]:
         return self._keys.get(path) or range(len(counts))
@@ -90,8 +97,8 @@ class Totals:
 class DeadBranches:
     """For how many steps each branch has had no row while its switch had some."""
 
-    def __init__(self, patience: int | None, remedy: str = _REMEDY) -> None:
-        self._patience, self._remedy = patience, remedy
+    def __init__(self, patience: int | None, *, adds_losses: bool = False) -> None:
+        self._patience, self._adds_losses = patience, adds_losses
         self._idle_steps: dict[str, dict[Key, int]] = {}
         self._warned: dict[str, list[Key]] = {}
 
@@ -110,8 +117,16 @@ class DeadBranches:
                 yield (
                     f"Switch {path!r} has {count_of(len(dead), 'dead branch', 'dead branches')}, "
                     f"with no row for {count_of(min(map(idle.__getitem__, dead)), 'step')}: "
-                    f"{', '.join(names)}. {self._remedy}"
+                    f"{', '.join(names)}. {self._remedy(totals.routers.get(path))}"
                 )
+
+    def _remedy(self, router: Any) -> str:
+        if not has_option(router, "balance_coef"):
+            return "If that is not meant to be, check the router and what it chooses by."
+        bias = ", or set a bias_rate" if has_option(router, "bias_rate") else ""
+        if self._adds_losses:
+            return f"Raise balance_coef{bias}."
+        return f"Add `aux_loss` to your loss, raise balance_coef{bias}."
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, so that a checkpoint loads with weights_only=True."""

@@ -24,6 +24,7 @@ from ..experts.moe import MoE
 from ..experts.stacked import stacks_of
 from ..flow.shapes.real import run_copy
 from ..routers import TopKRouter
+from ..routers.options import require_no_options
 from ..routers.scoring import LinearScorer
 from ..routing.switch import Switch
 from .dense import linear_like
@@ -61,11 +62,8 @@ class MixtureOptions:
                 f"`router` is {kind_of(self.router)}, but each mixture needs its own. Pass a "
                 "function that makes one: lambda dim, n_experts: TopKRouter(dim, n_experts, k=2)."
             )
-        elif self.options:
-            raise FlowError(
-                f"{next(iter(self.options))!r} is an option of the default router, but `router` "
-                "was given. Set it on that router."
-            )
+        else:
+            require_no_options(self.options, TopKRouter)
 
     def mixture(self, mlp: nn.Module, width: int | None = None) -> Switch:
         """Without a `width`, `mlp` is an ordinary MLP of ours, which may be cut and stacked."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._interrupts import deferring_interrupts
 from .._paths import modules_by_path
 from .._peft import inactive_copies
+from .._retired import retiring
 from .._torch import children_of, is_dtensor, is_fsdp_managed, parameters_in
 from ..errors import FlowError, kind_of, locate, require_size
 from ..routers import TopKRouter
@@ -21,7 +22,6 @@ from ..routing.router_traits import PASS_A_ROUTER, BranchChange
 from ..routing.switch import Switch
 from ..saving.pretrained import is_stock_mixture
 from .contributions import contributions
-from .stale_optimizers import stop_optimizers_of
 
 _LEAVE_OUT = "leave this mixture out with `where=`"
 
@@ -63,7 +63,7 @@ def prune_experts(
     _require_prunable(model, mixtures, keep)
     scores = contributions(model, mixtures, batches)
 
-    with deferring_interrupts(), torch.inference_mode(False):
+    with deferring_interrupts(), torch.inference_mode(False), retiring(model):
         plan: dict[str, tuple[BranchChange, nn.Module]] = {}
         gone: set[int] = set()  # a mixture inside an expert that goes needs no rows
         for path, layer in mixtures.items():
@@ -74,7 +74,6 @@ def prune_experts(
                 parts = list(layer.called_parts().values())
                 gone |= {id(x) for n in change.removed if parts for x in parts[n].modules()}
         # Nothing is refused from here on. One stack at a time, or the model would be held twice.
-        stop_optimizers_of(x for at in plan for x in (mixtures[at].router, mixtures[at].branches))
         for path, (change, router) in plan.items():
             _keep_experts(mixtures[path], change)
             _become(mixtures[path].router, router)

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from .._callables import as_module
+from .._retired import retiring
 from .._torch import HOOKS, apply_to_tensors, children_of
 from ..errors import FlowError, kind_of, locate, require_number
 from ..flow import names, nesting
@@ -138,6 +139,7 @@ class Rewrite:
                 if wiring_of(site.flow) is not site.wiring:
                     raise FlowError("Another thread has just edited the flow. Call rewrite again.")
             self._before = model.example and Outputs(model.root, model.example, **self._comparison)
+            locks.enter_context(retiring(model.root))  # it ends after any undo
             self._locks = locks.pop_all()
         return self
 

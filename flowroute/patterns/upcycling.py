@@ -18,7 +18,6 @@ from ..flow.tracing.convert import must_stay_whole
 from ..routers.learned import LearnedRouter
 from ..routing.routed import Routed
 from ..routing.switch import Switch
-from ..saving.pretrained import prepare_models_around
 from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
 from .matches import Match
 from .mixtures import MixtureOptions
@@ -88,8 +87,6 @@ def upcycle(
         )
         upcycler.in_graphs()
         upcycler.in_modules()
-    if rewrite.count:
-        prepare_models_around(flow)
     upcycler.left.warn("The MLP at", "upcycled")
     if upcycler.wanted and not any(upcycler.wanted.values()):
         warnings.warn(

@@ -28,9 +28,8 @@ _NEVER_LEARNED = -1  # `n_batches`, beside a weight that was trained without cut
 
 _NO_RULE = (
     "This router's weights were saved without the cutoffs that causal evaluation needs, or trained "
-    "under torch.func, which keeps none. To learn them, run about 20 batches in training mode; "
-    "torch.no_grad() will do. Or pass causal=False to compare each token with all others, later "
-    "ones too."
+    "under torch.func. Run about 20 batches in training mode, with the router not frozen; "
+    "torch.no_grad() will do. Or pass causal=False."
 )
 
 
@@ -137,8 +136,8 @@ class ComparesRows(LinearScorer):
     def _new_cutoffs(self, device: torch.device) -> Cutoffs:
         return Cutoffs(self.n_branches, self._usual_score(), device).train(self.training)
 
-    def _compares(self) -> bool:
-        return self.training or not self.causal
+    def compares_rows(self, training: bool) -> bool:
+        return training or not self.causal
 
     def _by_cutoffs(self, scores: Tensor, valid: Tensor | None, share: float) -> Tensor | None:
         """Which of `scores` [*rows, n_branches] are chosen, or None if rows are to be compared."""
@@ -151,8 +150,10 @@ class ComparesRows(LinearScorer):
             )
         if self.training:
             self._require_saved_cutoffs()
-            learn(scores, valid)
-        if self._compares():
+            # A frozen router is not saved with an adapter, so it must stay as it was loaded.
+            if self.weight.requires_grad or any(x.requires_grad for x in self.parameters()):
+                learn(scores, valid)
+        if self.compares_rows(self.training):
             return None
         chosen = passed(scores, share)
         return chosen if valid is None else chosen & valid[..., None]

@@ -31,7 +31,7 @@ class DepthRouter(ComparesRows):
         runs = self._by_cutoffs(scores[..., None], valid, self.share[0] / self.share[1])
         skips = self._outranked(scores, valid) if runs is None else ~runs[..., 0]
         logits = torch.stack([scores, torch.zeros_like(scores)], dim=-1)
-        return Routing(skips.long(), scores, valid, logits=logits, valid=valid)
+        return Routing(skips.long(), scores, valid, logits=logits, valid=valid, _routers=(self,))
 
     def _outranked(self, scores: Tensor, valid: Tensor | None) -> Tensor:
         ranked = scores if valid is None else scores.masked_fill(~valid, -torch.inf)
@@ -45,4 +45,4 @@ class DepthRouter(ComparesRows):
 
     def most_tokens(self, length: int) -> int | None:
         """How many tokens of such a sequence run at most. None under the causal rule."""
-        return capacity(length, self.share) if self._compares() else None
+        return capacity(length, self.share) if self.compares_rows(self.training) else None

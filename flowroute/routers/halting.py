@@ -89,8 +89,8 @@ class LearnedHalting(WatchedScorer, SoftHalting):
     how this layer learns.
 
     The "ponder" loss is a row's number of steps plus its remainder. `ponder_coef` is that loss's
-    coefficient in a record's `aux_loss`, by default 0.01. If you pass `ponder_coef` and then train
-    without adding `aux_loss`, the backward pass raises a `FlowError` after three optimizer steps.
+    coefficient in a record's `aux_loss`, by default 0.01. If you pass `ponder_coef` and keep
+    training without adding `aux_loss`, a backward pass raises a `FlowError`.
 
     If the stream is not one tensor [rows, dim], override `forward` to pick the tensor to score.
 
@@ -112,7 +112,7 @@ class LearnedHalting(WatchedScorer, SoftHalting):
     ) -> None:
         super().__init__(dim, 1, device=device, dtype=dtype)
         self._set_coefficient("ponder_coef", ponder_coef)
-        self.epsilon = require_number(epsilon, "epsilon", at_most=1)
+        self.epsilon = epsilon
         self.bias = nn.Parameter(torch.zeros(1, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:

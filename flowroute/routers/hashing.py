@@ -3,18 +3,19 @@
 import operator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._callables import only_reads
 from ..errors import FlowError, kind_of, require_size
 from ..routing.choice import Routing
 from ..routing.router_traits import RouterTraits
+from .options import HasOptions
 from .scoring import checked_mask
 
 _32_BITS = (1 << 32) - 1
 
 
-class HashRouter(nn.Module, RouterTraits):
+class HashRouter(HasOptions, RouterTraits):
     """Sends each row to the branch that a hash of its id names. It has nothing to learn.
 
     Pass the ids as the keyword `ids`. Without it, the stream itself must be the ids. The hash is

@@ -27,7 +27,7 @@ class LearnedRouter(WatchedScorer):
         """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
         stream, valid = without_padding(stream, valid, self.dim)
         routing = self._choose(self._logits(stream), valid)
-        return dataclasses.replace(routing, weight=self.weigh(routing))
+        return dataclasses.replace(routing, weight=self.weigh(routing), _routers=(self,))
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         raise NotImplementedError

@@ -20,6 +20,7 @@ from .._torch import (
 from ..errors import FlowError, kind_of, require_size
 from ..routing.choice import Routing
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits
+from .options import HasOptions
 
 _NOT_A_MASK = (
     "`valid` holds other numbers than 0 and 1. Pass a mask that is true for real rows: for an "
@@ -62,7 +63,7 @@ class Float32Buffers(nn.Module):
                     setattr(self, name, buffer.float())
 
 
-class LinearScorer(ResetsMissing, RouterTraits):
+class LinearScorer(HasOptions, ResetsMissing, RouterTraits):
     """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
 
     _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `for_branches` resizes
@@ -118,13 +119,12 @@ class LinearScorer(ResetsMissing, RouterTraits):
         if not change.removed:
             like_linear_(weight[-1], self.dim)
         router.weight = nn.Parameter(weight, self.weight.requires_grad)
-        router._check_k(getattr(router, "k", 1))
+        router._require_fit("k", getattr(router, "k", 1))
         return router
 
-    def _check_k(self, k: int) -> int:
-        if require_size(k, "k") > self.n_branches:
-            raise FlowError(f"k is {k}, but there are {self.n_branches} branches. Lower k.")
-        return int(k)
+    def _require_fit(self, name: str, value: Any) -> None:
+        if name in ("k", "max_k") and value > self.n_branches:
+            raise FlowError(f"k is {value}, but there are {self.n_branches} branches. Lower k.")
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, n_branches={self.n_branches}"

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._callables import only_reads, require_callable
 from .._torch import shallow_copy
@@ -12,12 +12,14 @@ from ..errors import FlowError, shape_or_kind
 from ..routing import keywords
 from ..routing.choice import Routing
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits
+from .options import HasOptions
 
 
-class FixedRouter(nn.Module, RouterTraits):
+class FixedRouter(HasOptions, RouterTraits):
     """Sends every batch to one branch, given by its number or its name.
 
     >>> import torch
+    >>> from torch import nn
     >>> from flowroute import Switch
     >>> Switch(FixedRouter("flip"), {"keep": nn.Identity(), "flip": torch.neg})(torch.ones(2))
     tensor([-1., -1.])
@@ -51,10 +53,11 @@ class FixedRouter(nn.Module, RouterTraits):
         return repr(self.index)
 
 
-class InputRouter(nn.Module, RouterTraits):
+class InputRouter(HasOptions, RouterTraits):
     """Lets the caller choose: the value of one keyword argument is the routing.
 
     >>> import torch
+    >>> from torch import nn
     >>> from flowroute import Switch
     >>> switch = Switch(InputRouter("task"), {"keep": nn.Identity(), "flip": torch.neg})
     >>> switch(torch.ones(3), task=torch.tensor([0, 1, 0]))
@@ -62,6 +65,8 @@ class InputRouter(nn.Module, RouterTraits):
     >>> switch(torch.ones(3), task="flip")
     tensor([-1., -1., -1.])
     """
+
+    passes_choice_on = True
 
     def __init__(self, keyword: str) -> None:
         super().__init__()
@@ -92,14 +97,14 @@ class InputRouter(nn.Module, RouterTraits):
         return repr(self.keyword)
 
 
-class ArgmaxRouter(nn.Module):
+class ArgmaxRouter(HasOptions):
     """Sends each row to the branch with the highest score, and to the first of them in a tie.
 
     `scorer` maps the stream, and the keywords that it accepts, to `[*rows, n_branches]`. An argmax
     has no gradient: train the scorer with a loss of your own, or use `TopKRouter`.
 
     >>> import torch
-    >>> ArgmaxRouter(nn.Identity())(torch.tensor([[0.1, 0.9], [2.0, -1.0]])).index
+    >>> ArgmaxRouter(torch.nn.Identity())(torch.tensor([[0.1, 0.9], [2.0, -1.0]])).index
     tensor([1, 0])
     """
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import FlowError, require_number, require_one_of, require_size
+from ..errors import FlowError, require_size
 from ..routing.choice import Routing, real_rows
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, Losses
 from .capacity import capacity, require_ratio, within_capacity
@@ -25,8 +25,8 @@ class TopKRouter(LearnedRouter, Float32Buffers):
     scores are float32 or wider, even under autocast or in a bfloat16 model.
 
     The losses take effect only if you add a record's `aux_loss` to your own loss, and the bias only
-    if you call `update_routers`. If you pass a coefficient or a `bias_rate` and then train without
-    doing so, the backward pass raises a `FlowError` after three optimizer steps.
+    if you call `update_routers`. If you pass a coefficient or a `bias_rate` and keep training
+    without doing so, a backward pass raises a `FlowError`.
 
     Args:
         dim: The size of the stream's last dimension.
@@ -86,24 +86,18 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
-        self.k = self._check_k(k)
-        self.score = require_one_of(score, "score", ("softmax", "sigmoid"))
-        if normalize not in (None, True, False, "detach"):
-            raise FlowError(f"normalize is {normalize!r}. Pass None, a bool or 'detach'.")
-        self.normalize = normalize
-        self.scale = require_number(scale, "scale", above=0)
-        self.n_groups, self.k_groups, self.group_best = self._groups(n_groups, k_groups, group_best)
-        self.noise = require_number(noise, "noise")
-        self.jitter = require_number(jitter, "jitter", at_most=1)
-        self.z_coef = require_number(z_coef, "z_coef")
-        self.balance = require_one_of(balance, "balance", ("batch", "sequence"))
-        self.capacity_factor = capacity_factor
-        self.drop = require_one_of(drop, "drop", ("position", "score"))
-        self.bias_rate = None if bias_rate is None else require_number(bias_rate, "bias_rate")
+        self.k, self.score, self.normalize, self.scale = k, score, normalize, scale
+        self.n_groups, self.k_groups, self.group_best = self._groups(
+            self.k, n_groups, k_groups, group_best
+        )
+        self.noise, self.jitter, self.z_coef, self.balance = noise, jitter, z_coef, balance
+        self.capacity_factor, self.drop, self.bias_rate = capacity_factor, drop, bias_rate
         bias = torch.zeros(self.n_branches, dtype=torch.float32, device=device)
         self.register_buffer("balance_bias", None if bias_rate is None else bias)
 
-    def _groups(self, n_groups: int, k_groups: int | None, best: int | None) -> tuple[int, ...]:
+    def _groups(
+        self, k: int, n_groups: int, k_groups: int | None, group_best: int | None
+    ) -> tuple[int, ...]:
         if self.n_branches % require_size(n_groups, "n_groups"):
             raise FlowError(
                 f"{self.n_branches} branches don't split into {n_groups} groups. Choose an "
@@ -113,23 +107,28 @@ class TopKRouter(LearnedRouter, Float32Buffers):
             raise FlowError("n_groups does nothing alone. Say how many to keep with k_groups.")
         size = self.n_branches // n_groups
         k_groups = 1 if k_groups is None else require_size(k_groups, "k_groups")
-        if not self.k <= k_groups * size <= self.n_branches:
+        if not k <= k_groups * size <= self.n_branches:
             raise FlowError(
-                f"k_groups is {k_groups} of {n_groups} groups of {size}, for k={self.k}. Keep "
+                f"k_groups is {k_groups} of {n_groups} groups of {size}, for k={k}. Keep "
                 "enough groups to hold k branches, and no more than there are."
             )
-        best = max(self.k // k_groups, 1) if best is None else require_size(best, "group_best")
+        best = (
+            max(k // k_groups, 1) if group_best is None else require_size(group_best, "group_best")
+        )
         if best > size:
             raise FlowError(f"group_best is {best}, but a group has {size} branches. Lower it.")
         return n_groups, k_groups, best
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def _require_fit(self, name: str, value: Any) -> None:
+        super()._require_fit(name, value)
+        sizes = {x: vars(self).get(x) for x in ("k", "n_groups", "k_groups", "group_best")}
+        if name in sizes and None not in sizes.values():  # once the constructor has set them
+            self._groups(**sizes | {name: value})  # type: ignore[arg-type]
         if name == "bias_rate" and value is not None and getattr(self, "balance_bias", 0) is None:
             raise FlowError(
                 "The router was made without a bias to move. Pass bias_rate to its constructor: "
                 "0 will do until you need it."
             )
-        super().__setattr__(name, value)
 
     @property
     def capacity_factor(self) -> float | None:
@@ -207,6 +206,9 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         from_scores = scores.clamp(min=_TINY).log()
         return from_scores if logits is None else torch.where(scores > _TINY, from_scores, logs)
 
+    def compares_rows(self, training: bool) -> bool:
+        return training and self._capacity is not None
+
     def for_balance(self, routing: Routing) -> Routing:
         # A bias must not hide from the balance loss what the scores prefer.
         if self.balance_bias is None or routing.scores is None:
@@ -252,7 +254,7 @@ class TopKRouter(LearnedRouter, Float32Buffers):
             raise FlowError(f"Its router's groups would no longer be equal. {PASS_A_ROUTER}")
         router = super().for_branches(change)
         if self.n_groups > 1:
-            router._groups(self.n_groups, self.k_groups, self.group_best)
+            router._groups(self.k, self.n_groups, self.k_groups, self.group_best)
         else:  # the one group is always chosen, whatever its score
             router.group_best = min(self.group_best, router.n_branches)
         if self.balance_bias is not None:

@@ -6,7 +6,7 @@ not called by `autograd.grad`, which is what gradient checks use.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,21 +15,22 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._torch import after_gradient, is_capturing
-from ..errors import FlowError, require_number
+from ..errors import FlowError
 from ..routing.router_traits import BranchChange, Losses
+from .options import COEFFICIENTS
 from .scoring import LinearScorer
 
-_PATIENCE = 3  # optimizer steps
+# In optimizer steps. A loop that opens records may be warming up, or searching for a learning rate.
+_PATIENCE_WITHOUT_RECORD, _PATIENCE = 3, 1000
 _USUAL_COEFFICIENT = 0.01
-_COEFFICIENTS = ("balance_coef", "z_coef", "entropy_coef", "ponder_coef")
-_OPTIONS = (*_COEFFICIENTS, "bias_rate")
+_OPTIONS = (*COEFFICIENTS, "bias_rate")
 
 
 class _Progress:
-    """What has happened to one router in this process. A copy of the router starts afresh."""
+    """What has happened to one router."""
 
-    def __init__(self) -> None:
-        self.applied: frozenset[str] = frozenset()  # options
+    def __init__(self, applied: Iterable[str] = ()) -> None:
+        self.applied = frozenset(applied)  # options
         self.restart()
 
     def restart(self) -> None:
@@ -37,7 +38,7 @@ class _Progress:
         self.weight: Tensor | None = None  # as it was before the next step
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Progress":
-        return _Progress()
+        return _Progress(self.applied)
 
 
 class WatchedScorer(LinearScorer):
@@ -45,15 +46,16 @@ class WatchedScorer(LinearScorer):
 
     learns_from_output = True
     _unasked: tuple[str, ...] = ()  # options whose value is the library's, and not the user's
+    _was_recorded = False
 
     def __init__(self, dim: int, n_branches: int, **place: Any) -> None:
         super().__init__(dim, n_branches, **place)
         self._progress = _Progress()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
         if name in _OPTIONS:
             self._unasked = tuple(option for option in self._unasked if option != name)
-        super().__setattr__(name, value)
         if name in _OPTIONS or name == "weight":  # FSDP assigns the weight that it has gathered
             self._watch()
 
@@ -61,7 +63,7 @@ class WatchedScorer(LinearScorer):
         if value is None:
             set_default(self, name, _USUAL_COEFFICIENT)
         else:
-            setattr(self, name, require_number(value, name))
+            setattr(self, name, value)
 
     def _unapplied_options(self) -> list[str]:
         """The options that the user has set, and that nobody has applied yet."""
@@ -96,6 +98,9 @@ class WatchedScorer(LinearScorer):
     def note_applied(self, *options: str) -> None:
         self._progress.applied = self._progress.applied | frozenset(options)
 
+    def note_recorded(self) -> None:
+        vars(self)["_was_recorded"] = True
+
     def note_idle(self) -> None:
         self._progress.restart()
 
@@ -103,7 +108,7 @@ class WatchedScorer(LinearScorer):
         # A loss counts as applied once a backward pass has gone through it.
         for name, (value, _) in losses.items():
             # A subclass's own loss may use any of the coefficients.
-            options = [f"{name}_coef"] if f"{name}_coef" in _COEFFICIENTS else list(_COEFFICIENTS)
+            options = [f"{name}_coef"] if f"{name}_coef" in COEFFICIENTS else list(COEFFICIENTS)
             if torch.compiler.is_compiling():  # a graph can't hold such a hook
                 self.note_applied(*options if value.requires_grad else ())
             elif value.requires_grad and not self._progress.applied.issuperset(options):
@@ -116,7 +121,7 @@ class WatchedScorer(LinearScorer):
 
     def for_branches(self, change: BranchChange) -> Self:
         router = super().for_branches(change)
-        router._progress = _Progress()
+        router._progress = _Progress(self._progress.applied)
         router._watch()
         return router
 
@@ -130,21 +135,22 @@ class WatchedScorer(LinearScorer):
         self._progress.restart()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return {name: value for name, value in state.items() if name != "_progress"}
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_progress": sorted(self._progress.applied)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Formats 1 and 2 don't say who chose a coefficient.
         usual = tuple(
             x for x in ("balance_coef", "ponder_coef") if state.get(x) == _USUAL_COEFFICIENT
         )
-        super().__setstate__({"_unasked": usual} | state | {"_progress": _Progress()})
+        progress = _Progress(state.get("_progress", ()))
+        super().__setstate__({"_unasked": usual} | state | {"_progress": progress})
         self._watch()
 
 
 def set_default(router: WatchedScorer, name: str, value: float) -> None:
     """Set an option that the user did not ask for, so that no run is stopped for ignoring it."""
-    vars(router).update({name: value, "_unasked": (*router._unasked, name)})
+    vars(router).update({name: value, "_unasked": tuple({*router._unasked, name})})
 
 
 def defaults_of(router: WatchedScorer) -> tuple[str, ...]:
@@ -168,7 +174,7 @@ class _StepCounter:
             progress.weight = weight.detach().clone()
         elif _has_moved(progress.weight, weight):
             progress.steps, progress.weight = progress.steps + 1, weight.detach().clone()
-        if progress.steps >= _PATIENCE:
+        if progress.steps >= (_PATIENCE if router._was_recorded else _PATIENCE_WITHOUT_RECORD):
             raise _refusal(router, unapplied)
 
 
@@ -186,11 +192,11 @@ def _refusal(router: WatchedScorer, unapplied: list[str]) -> FlowError:
     given = " and ".join(f"{name}={getattr(router, name):g}" for name in unapplied)
     zeros = " and ".join(f"{name}=0" for name in unapplied)
     return FlowError(
-        f"A {type(router).__name__} with {given} has been trained for {_PATIENCE} steps, in which "
-        "that had no effect. To apply it, run the model in `with record(model) as rec:`. Then a "
-        "loss needs `rec.aux_loss` added to your own (in a pipeline, `rec.attach_aux_loss`), and a "
-        "bias needs `update_routers(model, rec)` after each optimizer step. In a `transformers` "
-        "Trainer, `flowroute.hf.RoutingCallback()` does all of that. To train without it, "
-        f"set {zeros}. If your loop does all that, the switch hides this router: a module around "
-        "it must pass on `losses` and `update_from_load`, and a `run` must keep its `scores`."
+        f"A {type(router).__name__} with {given} has been trained for {router._progress.steps:,} "
+        "steps, in which that had no effect. To apply it, run the model in `with record(model) as "
+        "rec:`. Then a loss needs `rec.aux_loss` added to your own (in a pipeline, "
+        "`rec.attach_aux_loss`), and a bias needs `update_routers(model, rec)` after each "
+        "optimizer step. In a `transformers` Trainer, `flowroute.hf.RoutingCallback()` does all of "
+        f"that. To train without it, set {zeros}. If your loop does all that, the router's Routing "
+        "does not reach a switch: pass it on as it is, or change it with dataclasses.replace."
     )

@@ -6,7 +6,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..errors import require_number, require_size
 from ..routing.choice import Routing
 from ..routing.router_traits import BranchChange, Losses
 from .capacity import capacity, require_ratio, within_capacity
@@ -39,7 +38,7 @@ class GumbelRouter(LearnedRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
-        self.temperature = require_number(temperature, "temperature", above=0)
+        self.temperature = temperature
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         noisy = logits
@@ -52,8 +51,7 @@ class GumbelRouter(LearnedRouter):
 
     def weigh(self, routing: Routing) -> Tensor:
         assert routing.logits is not None
-        temperature = require_number(self.temperature, "temperature", above=0)
-        soft = (routing.logits / temperature).softmax(-1).gather(-1, routing.index)
+        soft = (routing.logits / self.temperature).softmax(-1).gather(-1, routing.index)
         return soft - soft.detach() + 1
 
 
@@ -79,8 +77,10 @@ class SinkhornRouter(LearnedRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
-        self.k = self._check_k(k)
-        self.iterations = require_size(iterations, "iterations")
+        self.k, self.iterations = k, iterations
+
+    def compares_rows(self, training: bool) -> bool:
+        return training
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         ranking = logits.detach()
@@ -132,9 +132,8 @@ class ThresholdRouter(LearnedRouter):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
-        self.threshold = require_number(threshold, "threshold", above=0, at_most=1)
-        self.max_k = self._check_k(n_branches if max_k is None else max_k)
-        self.entropy_coef = require_number(entropy_coef, "entropy_coef")
+        self.threshold, self.entropy_coef = threshold, entropy_coef
+        self.max_k = n_branches if max_k is None else max_k
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         scores = logits.softmax(-1)

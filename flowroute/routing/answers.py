@@ -21,7 +21,11 @@ def as_routing(answer: Any, keys: Sequence[Key], stream: Any) -> Any:
         return torch.as_tensor(answer)
     if is_instance(answer, "numpy", "generic") or (is_array(answer) and not answer.ndim):
         value = answer.item()
-        return torch.tensor(value, dtype=torch.float64) if type(value) is float else value
+        return (
+            torch.tensor(value, dtype=torch.float64, device="cpu")
+            if type(value) is float
+            else value
+        )
     if is_array(answer) and answer.dtype.kind in "UTO":  # strings or objects
         answer = answer.tolist()
     if isinstance(answer, (list, tuple)):
@@ -46,19 +50,28 @@ def _numbered(entries: Any, numbers: dict[str, int], keys: Sequence[Key], path: 
     return found
 
 
-def as_tensor(answer: Any, stream: Any, floats: torch.dtype = torch.float64) -> Any:
-    """For a list or an array of numbers, on the stream's device. Anything else stays as it is."""
+def as_tensor(answer: Any, stream: Any, floats: torch.dtype | None = None) -> Any:
+    """For a list or an array of numbers, on the stream's device. Anything else stays as it is.
+
+    Without a type for `floats`, they are indices. Whole ones become integers, as not every device
+    has float64. Others stay on the CPU, for the switch to refuse.
+    """
     if not isinstance(answer, (list, tuple)) and not is_array(answer):
         return answer
-    device = next((x.device for x in tensors_in(stream)), torch.device("cpu"))
-    if is_array(answer):
-        tensor = _from_array(answer)
-        return tensor.to(device, floats if tensor.is_floating_point() else None)
+    tensor = _from_array(answer) if is_array(answer) else _from_list(answer)
+    if tensor.is_floating_point():
+        if floats is None and not tensor.long().double().equal(tensor):
+            return tensor
+        tensor = tensor.to(floats or torch.int64)
+    return tensor.to(next((x.device for x in tensors_in(stream)), tensor.device))
+
+
+def _from_list(answer: Any) -> Tensor:
     kinds: set[type] = set()
     numbers = _plain(answer, kinds)
-    dtype = floats if float in kinds else torch.int64 if int in kinds else torch.bool
+    dtype = torch.float64 if float in kinds else torch.int64 if int in kinds else torch.bool
     try:
-        return torch.tensor(numbers, dtype=dtype, device=device)
+        return torch.tensor(numbers, dtype=dtype, device="cpu")
     except (ValueError, TypeError, RuntimeError) as error:
         raise FlowError(
             f"The list that was returned makes no tensor ({first_line(error)}). Return one entry "

@@ -1,21 +1,23 @@
 """The branches of a switch or a gate: their container, their names, and their saved order.
 
 A state dict has the branches by name, but a router's rows by position. So weights that were saved
-with the branches in another order are refused. The order goes into the state dict's metadata, and
-not under a key, so that the keys stay those of the weights alone.
+with the branches in another order are refused. The key `branch_order` holds the order, as a hash
+of each name.
 """
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._callables import as_module
 from .._peft import active_module
-from .._torch import children_of, note_in_metadata
+from .._torch import children_of, tensor_tables
 from ..errors import FlowError, kind_of
 from .choice import Key
-from .routed import Routed
+from .derived import HasDerivedKey
 from .router_traits import traits_of
 
 _ORDER = "branch_order"
@@ -105,12 +107,15 @@ class _Names:
         return self if module is None else module.branch_keys()  # type: ignore[return-value]
 
 
-class HasBranches(Routed):
+class HasBranches(HasDerivedKey):
     """A module with a `router` and `branches`: a switch or a gate."""
 
     router: Any
     branches: Any
     names = _Names()
+    _derived_key = _ORDER
+    # If it was loaded in another order. Only a call shows whether scores choose its branches.
+    _fault_if_scored: str | None = None
 
     def called_parts(self) -> dict[str, nn.Module]:
         if not isinstance(self.branches, (nn.ModuleList, nn.ModuleDict)):
@@ -125,18 +130,29 @@ class HasBranches(Routed):
         is_listed = isinstance(container, (nn.ModuleList, nn.ModuleDict))
         return list(children_of(container).values()) if is_listed else []
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if names := names_of(self):
-            note_in_metadata(destination, prefix, _ORDER, names)
+    @property
+    def branch_order(self) -> Tensor | None:
+        """None unless weights may refer to named branches by position."""
+        may_matter = _goes_by_position(self) or traits_of(self.router).passes_choice_on
+        if not (names := names_of(self)) or not may_matter:
+            return None
+        return torch.tensor([_hash_of(name) for name in names], device="cpu")
+
+    def _load_derived(self, saved: Tensor, path: str) -> None:
+        names = {_hash_of(name): name for name in names_of(self)}
+        fault = _order_fault(self, path, [names.get(x, "?") for x in saved.tolist()])
+        if fault and _goes_by_position(self):
+            raise FlowError(fault)
+        vars(self)["_fault_if_scored"] = fault
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         if names_of(self) and "version" in metadata:  # a dict without it may have been rearranged
-            keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-            saved = metadata.get(_ORDER) or order_of_keys(keys)
-            require_order(self, prefix[:-1], saved, keys)
+            own = {
+                key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)
+            }
+            require_order(self, prefix[:-1], own, metadata.get(_ORDER))
         super()._load_from_state_dict(state, prefix, metadata, *args)
 
 
@@ -144,22 +160,41 @@ def names_of(module: HasBranches) -> list[str]:
     return [key for key in module.branch_keys() if isinstance(key, str)]
 
 
-def order_of_keys(keys: list[str]) -> list[str]:
-    """The branches that have weights, in order. Formats 1 and 2 saved no other order."""
-    return list(dict.fromkeys(key.split(".")[1] for key in keys if key.startswith("branches.")))
+def require_order(
+    module: HasBranches, path: str, state: dict[str, Any], noted: list[str] | None
+) -> None:
+    """Refuse the module's own `state` if it has the branches in another order.
+
+    Format 3 has `noted` the order beside the keys. Formats 1 and 2 have only the keys' own order.
+    """
+    if _ORDER in state:
+        if not state[_ORDER].is_meta:
+            module._load_derived(state[_ORDER], path)
+    elif _goes_by_position(module):
+        by_key = dict.fromkeys(key.split(".")[1] for key in state if key.startswith("branches."))
+        if fault := _order_fault(module, path, noted or list(by_key)):
+            raise FlowError(fault)
 
 
-def require_order(module: HasBranches, path: str, saved: list[str], keys: list[str]) -> None:
-    """Refuse a `saved` order of branches that differs. `keys` are relative to the module."""
+def _hash_of(name: str) -> int:
+    """Part of the stored format. With 24 bits, it survives being averaged in float32."""
+    return zlib.crc32(name.encode(errors="backslashreplace")) & 0xFFFFFF
+
+
+def _goes_by_position(module: HasBranches) -> bool:
+    """A router that has nothing to load, such as a function, is part of today's program."""
+    parts = module.router.modules() if isinstance(module.router, nn.Module) else ()
+    has_state = any(table for part in parts for table in tensor_tables(part))
+    is_stacked = not isinstance(module.branches, nn.ModuleDict)
+    return has_state or is_stacked or traits_of(module.router).chooses_by_position
+
+
+def _order_fault(module: HasBranches, path: str, saved: list[str]) -> str | None:
     own = names_of(module)
     if [name for name in saved if name in own] == [name for name in own if name in saved]:
-        return
-    # A router that has nothing to load, such as a function, is part of today's program.
-    matters = any(key.startswith("router.") for key in keys)
-    matters |= traits_of(module.router).chooses_by_position
-    if matters or not isinstance(module.branches, nn.ModuleDict):
-        raise FlowError(
-            f"The weights at {path!r} were saved with the branches in the order {saved}, but the "
-            f"model has {own}, so rows would go to the wrong ones. Build it in the saved order, "
-            "and load again."
-        )
+        return None
+    return (
+        f"The weights at {path!r} were saved with the branches in the order {saved}, but the model "
+        f"has {own}, so rows would go to the wrong ones. Build it in the saved order, and load "
+        "again."
+    )

@@ -4,21 +4,25 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._callables import Layer, as_module
 from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from .._peft import active_module
+from .._transformers import refuse_cache
 from ..errors import FlowError, count_of, kind_of
 from . import streams
-from .early_exit import SoftHalting, Stepwise, asks_condition, call_idly
+from .calibrated import N_SAMPLED, Calibrated, sample_of, warn_of_closed_exits
+from .derived import HasDerivedKey
+from .early_exit import Exits, SoftHalting, Stepwise, asks_condition
 from .recording import replay
-from .routed import Idle, Keywords, call_part
+from .routed import Idle, Keywords
 from .streams import cloned
-from .thresholds import require_thresholds_for
+from .thresholds import HasThreshold, require_thresholds_for, thresholds_of
 
 
-class Cascade(Stepwise):
+class Cascade(Stepwise, HasDerivedKey):
     """Runs stages in turn. Each row leaves with the first head's output that `until` accepts.
 
     Args:
@@ -44,6 +48,9 @@ class Cascade(Stepwise):
     """
 
     control_flow = "cascade"
+    _derived_key = "calibration"
+    _calibrated: Calibrated | None = None
+    _upstream: tuple[nn.Module, ...] = ()  # modules before the cascade, which were calibrated too
 
     def __init__(
         self,
@@ -84,21 +91,25 @@ class Cascade(Stepwise):
     def run_parts(self, stream: Any, keywords: Keywords, all_exits: bool = False) -> Any:
         exits, x, per_row = self._begin(stream, keywords.per_row)
         n_exits = len(exit_stages(self))
+        is_current = is_calibration_current(self)
         if all_exits:
             outputs = []
             for number in range(n_exits):
-                x, out = self._step(number, x, per_row | keywords.whole, exits.count)
+                x, out = self._step(number, x, per_row | keywords.whole, exits)
                 outputs.append(streams.restore_row_dims(out, exits.row_shape))
             return outputs
 
         refuse_jit_trace("a cascade")
+        refuse_cache(keywords.whole)
+        if is_current is False:
+            warn_of_closed_exits()
         require_thresholds_for(self.deciding_part(), n_exits)
         recorded = replay.replayed(self, stream, None)
         runs_on, idle_outputs = self._runs_when_idle(), []
         # Else a later stage that works in place would change them only if no row had left.
         x, per_row = cloned(x), cloned(per_row) if per_row else per_row
         for number in range(n_exits):
-            x, out = self._step(number, x, per_row | keywords.whole, exits.count)
+            x, out = self._step(number, x, per_row | keywords.whole, exits)
             idle_outputs += [streams.without_rows(out)] if runs_on else []  # if no row takes it
             if number == n_exits - 1:
                 done: Any = True
@@ -107,17 +118,20 @@ class Cascade(Stepwise):
                 done = exits.replayed(recorded, number, ask)
             else:
                 done = self._ask(out, per_row, keywords, exits.count, number)
+                done = done if is_current is True else done & is_current
             _, x, per_row = exits.leave(done, number, (out, x, per_row))
             if exits.is_over:
                 break
         self._report(exits)
         if runs_on:
-            idle_outputs += self._run_idly(number, x, per_row, keywords, asks_condition(recorded))
+            idle_outputs += self._run_idly(
+                number, x, per_row, keywords, exits, asks_condition(recorded)
+            )
         return self._with_zero_grads(exits.output(), idle_outputs, keywords)
 
-    def _step(self, number: int, x: Any, kwargs: dict[str, Any], n_rows: int | None) -> Any:
-        """Run the stages up to this exit, and its head. `n_rows` is None once all have left."""
-        call = call_idly if n_rows is None else functools.partial(call_part, n_rows=n_rows)
+    def _step(self, number: int, x: Any, kwargs: dict[str, Any], exits: Exits) -> Any:
+        """Run the stages up to this exit, and its head."""
+        call = functools.partial(self._call_step, exits=exits)
         ends = exit_stages(self)
         last = ends[number]
         for stage in range(ends[number - 1] + 1 if number else 0, last + 1):
@@ -127,17 +141,60 @@ class Cascade(Stepwise):
         return x, call(self.heads[last], f"head {last}", copy, kwargs)
 
     def _run_idly(
-        self, last: int, x: Any, per_row: Any, keywords: Keywords, asks: bool
+        self, last: int, x: Any, per_row: Any, keywords: Keywords, exits: Exits, asks: bool
     ) -> list[Any]:
         """The stages that other ranks may still run, on zero rows."""
         (x, per_row), outputs = streams.without_rows((x, per_row)), []
         n_exits = len(exit_stages(self))
         for number in range(last + 1, n_exits):
-            x, out = self._step(number, x, per_row | keywords.whole, None)
+            x, out = self._step(number, x, per_row | keywords.whole, exits)
             outputs.append(out)
             if asks and number < n_exits - 1:
                 self._ask_idly(out, per_row, keywords)
         return outputs
+
+    @property
+    def calibration(self) -> Tensor | None:
+        """For the `state_dict`: two flags, the thresholds, and a sample of the calibrated weights.
+
+        It has one size however the thresholds were set, so that a loader always has room for it.
+        """
+        if not isinstance(active_module(self.until), HasThreshold):
+            return None
+        saved = torch.zeros(
+            1 + len(exit_stages(self)) + N_SAMPLED, dtype=torch.float32, device="cpu"
+        )
+        thresholds = thresholds_of(self.until)
+        if (
+            thresholds is not None
+            and not thresholds.is_meta
+            and thresholds.shape == saved[2:-N_SAMPLED].shape
+        ):
+            is_calibration_current(self)  # which notes the thresholds of another agreement
+            saved[0], saved[2:-N_SAMPLED] = 1, thresholds
+            if self._calibrated and self._calibrated.thresholds.equal(saved[2:-N_SAMPLED]):
+                saved[1], saved[-N_SAMPLED:] = 1, self._calibrated.sample
+        return saved
+
+    def _load_derived(self, saved: Tensor, path: str) -> None:
+        if (own := self.calibration) is None or own.shape != saved.shape:
+            return  # the heads don't fit either, and say so
+        thresholds, sample = saved[2:-N_SAMPLED], saved[-N_SAMPLED:]
+        vars(self)["_calibrated"] = Calibrated(thresholds, sample) if saved[1] else None
+        if saved[0]:
+            set_thresholds(self, thresholds.tolist())
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = state.get(prefix + self._derived_key)
+        if (
+            saved is not None
+            and not saved.is_meta
+            and saved[0]
+            and isinstance(self.until, HasThreshold)
+        ):
+            # `dcp.load` fetches only the keys that a cascade with a single threshold has.
+            state.setdefault(f"{prefix}until.threshold", saved[2:-N_SAMPLED].clone())
+        super()._load_from_state_dict(state, prefix, *args)
 
     def called_parts(self) -> dict[str, nn.Module]:
         stages = {f"stages.{n}": stage for n, stage in enumerate(self.stages)}
@@ -156,6 +213,33 @@ class Cascade(Stepwise):
 def exit_stages(cascade: Cascade) -> list[int]:
     """The number of the stage that each exit follows."""
     return [number for number, head in enumerate(cascade.heads) if head is not None]
+
+
+def set_thresholds(cascade: Cascade, thresholds: Iterable[float]) -> None:
+    halting = active_module(cascade.until)
+    halting.threshold = list(thresholds)
+    if (weight := next(cascade.parameters(), None)) is not None and not weight.is_meta:
+        halting.threshold = halting.threshold.to(weight.device)
+
+
+def note_calibrated(cascade: Cascade) -> None:
+    """Its thresholds hold for the weights as they are now."""
+    thresholds, sample = thresholds_of(cascade.until), sample_of((cascade, *cascade._upstream))
+    assert thresholds is not None
+    vars(cascade)["_calibrated"] = None if sample is None else Calibrated(thresholds, sample)
+
+
+def watch_too(cascade: Cascade, *upstream: nn.Module) -> None:
+    vars(cascade)["_upstream"] = upstream
+
+
+def is_calibration_current(cascade: Cascade) -> bool | Tensor:
+    """False if its weights have changed since they were calibrated. A graph gets a tensor."""
+    calibrated = cascade._calibrated
+    if calibrated is None or (thresholds := thresholds_of(cascade.until)) is None:
+        return True
+    holds = calibrated.holds_in_graph if torch.compiler.is_compiling() else calibrated.holds
+    return holds((cascade, *cascade._upstream), thresholds)
 
 
 def _listed(layers: Iterable[Any], role: str) -> nn.ModuleList:

@@ -1,5 +1,6 @@
 """What a router returns, and how a switch reads it."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -27,7 +28,8 @@ class Routing:
     """A router's choice of one or more branches for each row.
 
     Each row has k slots, and each slot names one branch. The row's output is the sum of those
-    branches' outputs, each times its slot's weight.
+    branches' outputs, each times its slot's weight. To change a routing, use `dataclasses.replace`,
+    which keeps its link to the router that made it.
 
     Attributes:
         index: `[*rows]` or `[*rows, k]`. The branch of each slot.
@@ -55,13 +57,46 @@ class Routing:
     logits: Tensor | None = None
     valid: Tensor | None = None
     load: Tensor | None = None
+    # The routers that it came out of, outermost first. Their losses and their bias follow it.
+    _routers: tuple[Any, ...] = dataclasses.field(default=(), repr=False)
 
     # A subclass names the losses that the model adds to its own, and that `aux_loss` leaves out.
     _applied_by_model: ClassVar[tuple[str, ...]] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_routers": ()}
 
-# So that FSDP, checkpointing and export find the tensors in what a router returns.
-pytree.register_dataclass(Routing, serialized_type_name="flowroute.Routing")
+
+class _Layout(list[list[str]]):
+    """The fields that are set, and the others. The routers have no part in equality or export."""
+
+    routers: tuple[Any, ...] = ()
+
+
+def register_routing(cls: type[Routing], name: str) -> None:
+    """As a pytree, so that FSDP, checkpointing and export find its tensors."""
+    names = ["index", "weight", "keep", "scores", "logits", "valid", "load"]
+
+    def flatten(routing: Routing) -> tuple[list[Any], _Layout]:
+        given = [x for x in names if getattr(routing, x) is not None]
+        layout = _Layout([given, [x for x in names if x not in given]])
+        layout.routers = routing._routers
+        return [getattr(routing, x) for x in given], layout
+
+    def with_keys(routing: Routing) -> tuple[list[Any], _Layout]:
+        values, layout = flatten(routing)
+        return list(zip(map(pytree.GetAttrKey, layout[0]), values, strict=True)), layout
+
+    def unflatten(values: Any, layout: _Layout) -> Routing:
+        given = dict(zip(layout[0], values, strict=True))
+        return cls(**given, _routers=getattr(layout, "routers", ()))
+
+    pytree.register_pytree_node(
+        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
+
+
+register_routing(Routing, "flowroute.Routing")
 
 
 def real_rows(routing: Routing, rows: Shape) -> Tensor:
@@ -173,8 +208,8 @@ def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots
     return Slots(_flat(index), _flat(weight), _flat(keep), k, rows, scores)
 
 
-def _flat(field: Any) -> Any:
-    return field if field is None or field.ndim == 1 else field.reshape(-1)
+def _flat(values: Any) -> Any:
+    return values if values is None or values.ndim == 1 else values.reshape(-1)
 
 
 def _check_fields(routing: Routing) -> None:

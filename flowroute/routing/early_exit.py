@@ -21,8 +21,8 @@ from .answers import as_tensor
 from .choice import Routing
 from .idle_gradients import attach_zero_grads, runs_when_idle, skips_idle_branches
 from .ranks import is_distributed
-from .recording import log
-from .routed import Keywords, Routed, call_part
+from .recording import log, replay
+from .routed import Keywords, Routed, call_part, refuse_token_mixer
 from .split_merge import difference, join, row_fault, split
 from .thresholds import thresholds_of
 
@@ -41,6 +41,19 @@ class Stepwise(Routed):
         shape = streams.rows_of_batch(stream, self.row_dims, per_row)
         stream, per_row = streams.merge_row_dims((stream, per_row), shape)
         return Exits(shape, "step" if self.control_flow == "loop" else "exit"), stream, per_row
+
+    def _call_step(
+        self, part: Any, role: str, stream: Any, kwargs: dict[str, Any], exits: "Exits"
+    ) -> Any:
+        if len(exits.row_shape) > 1:
+            refuse_token_mixer(part, stream)
+        if exits.is_over:
+            return call_idly(part, role, stream, kwargs)
+        return call_part(part, role, stream, kwargs, exits.count)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replay.refuse_replicas(self)
+        return super()._replicate_for_data_parallel()
 
     def _halts_softly(self) -> bool:
         return isinstance(active_module(self.deciding_part()), SoftHalting)
@@ -178,6 +191,7 @@ class Exits:
         self.count = math.prod(row_shape)
         self.rows: Tensor | None = None  # [count]: their numbers, once any row has left
         self.is_over = False
+        self._is_by_row = False  # whether the rows might have parted ways
         self._noun = noun  # what messages call a step
         self._results: dict[Any, Any] = {}  # by step
         self._leavers: list[Tensor] = []
@@ -201,6 +215,7 @@ class Exits:
                 refuse_vmap(done)
                 raise
             return self.leave(is_done, step, carried)
+        self._is_by_row = True
         has_rows = [part is not None and not (type(part) is dict and not part) for part in carried]
         for part in itertools.compress(carried, has_rows):
             if row_fault(part, self.count) and any(x is not None for x in streams.flatten(part)[0]):
@@ -244,6 +259,7 @@ class Exits:
         """Every row's result, in the order and the shape of the rows that came in."""
         if self.rows is None:
             (output,) = self._results.values()
+            output = streams.free_to_change(output) if self._is_by_row else output
         else:
             order = torch.cat(self._leavers)
             counts = [rows.shape[0] for rows in self._leavers]

@@ -78,7 +78,9 @@ class WeightedSteps:
         if not fits or not chance.is_floating_point():
             raise FlowError(
                 f"Learned halting returned {shape_or_kind(chance)} for {count_of(count, 'row')}. "
-                "Return one probability per row. To halt the tokens of [B, T, D], set row_dims=-1."
+                "Return one probability per row. To halt the samples of [B, T, D], pool their "
+                "tokens in the rule's `forward`. To halt each token, set row_dims=-1, but only "
+                "if the body treats each token alone, as attention does not."
             )
         return chance.reshape(count).to(torch.promote_types(chance.dtype, torch.float32))  # type: ignore[no-any-return]
 

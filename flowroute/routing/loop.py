@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from .._callables import Layer, as_module
 from .._frames import refuse_jit_trace, whole_or_eager
 from .._peft import active_module
+from .._transformers import refuse_cache
 from ..errors import FlowError, require_size
 from . import streams
 from .early_exit import Exits, SoftHalting, Stepwise, asks_condition, call_idly
 from .halting import WeightedSteps
 from .recording import log, replay
-from .routed import Idle, Keywords, call_part
+from .routed import Idle, Keywords
 from .streams import cloned
 
 
@@ -80,6 +81,7 @@ class Loop(Stepwise):
         recorded, weighted = None, None
         if is_conditional:
             refuse_jit_trace("a loop")
+            refuse_cache(keywords.whole)
             recorded = replay.replayed(self, stream, None)
             weighted = self._weighted_steps(exits, keywords) if self._halts_softly() else None
             # Else a body that works in place would change the first rows to leave.
@@ -103,9 +105,8 @@ class Loop(Stepwise):
             if exits.is_over:
                 break
             step += 1
-            x = call_part(
-                body, f"the body, at step {step}", x, per_row | keywords.whole, exits.count
-            )
+            role = f"the body, at step {step}"
+            x = self._call_step(body, role, x, per_row | keywords.whole, exits)
 
         if weighted is None:
             self._report(exits, states)

@@ -7,7 +7,6 @@ gradient stays, since a part with collectives gets real ones from the rows of ot
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,10 +23,13 @@ from .._torch import (
     is_fake,
     is_func_transformed,
     is_lazy,
+    is_surely,
     modules_in,
     next_node_number,
     nodes_since,
 )
+from . import exporting
+from .exporting import Run
 from .streams import map_tensors, tensors_in
 
 _LAYERS = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
@@ -35,16 +37,19 @@ _NAN_IN_BUFFER = (
     "A part that got no rows made NaN for one of its buffers, as a running mean does, and may have "
     "stored it. Load that buffer again. Then compile without fullgraph, or divide by at least 1."
 )
-Run = Callable[[dict[str, Any]], Any]  # calls the part, with these keywords
 
 
-def call(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
+def call(run: Run, part: Any, stream: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
     """For `n_rows` that is 0, or in a compiled graph may be."""
+    if is_exporting():
+        if is_surely(n_rows == 0) or _statistics_of(part):  # which a spare row would move
+            return run(stream, kwargs)
+        return exporting.call(run, part, stream, kwargs, n_rows)
     if torch.compiler.is_compiling():
-        return _call_in_graph(run, part, kwargs, n_rows)
+        return _call_in_graph(run, part, stream, kwargs, n_rows)
     statistics = [(module, name, x.detach().clone()) for module, name, x in _statistics_of(part)]
     first_node = next_node_number()
-    output = run(kwargs)
+    output = run(stream, kwargs)
     for node in nodes_since(first_node, tensors_in(output)):
         node.register_hook(_without_nan)
         if isinstance(node, BackwardCFunction) and isinstance(part, nn.Module):
@@ -93,19 +98,23 @@ def _guard_during(node: Any, part: nn.Module) -> None:
     node.register_hook(lambda *_: hooks.close())
 
 
-def _call_in_graph(run: Run, part: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
+def _call_in_graph(run: Run, part: Any, stream: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
     """A buffer is checked and not put back, which would make each an output of the graph."""
-    if is_exporting() or is_func_transformed():
-        return run(kwargs)
+    if is_func_transformed():
+        return run(stream, kwargs)
     is_idle = torch.full((), n_rows, device="cpu") == 0
     statistics = [(module, name, x.isnan().any()) for module, name, x in _statistics_of(part)]
-    output = _run_guarded(run, kwargs, is_idle) if torch.is_grad_enabled() else run(kwargs)
+    output = (
+        _run_guarded(run, stream, kwargs, is_idle)
+        if torch.is_grad_enabled()
+        else run(stream, kwargs)
+    )
     for module, name, had_nan in statistics:
         assert_on_device(~is_idle | had_nan | ~getattr(module, name).isnan().any(), _NAN_IN_BUFFER)
     return output
 
 
-def _run_guarded(run: Run, kwargs: dict[str, Any], is_idle: Tensor) -> Any:
+def _run_guarded(run: Run, stream: Any, kwargs: dict[str, Any], is_idle: Tensor) -> Any:
     """A graph can't be walked, so guard the ways out of the part: weights and keywords."""
     kwargs = {
         name: map_tensors(lambda x: _guarded(x, is_idle), value)
@@ -113,7 +122,7 @@ def _run_guarded(run: Run, kwargs: dict[str, Any], is_idle: Tensor) -> Any:
         else value
         for name, value in kwargs.items()
     }
-    return _guarding(is_idle, run, kwargs)
+    return _guarding(is_idle, run, stream, kwargs)
 
 
 def _guarding(is_idle: Tensor, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Process groups: which ranks hold a module, and adding up vectors over them."""
 
+import contextlib
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -42,25 +43,40 @@ def process_group(group: Any) -> "dist.ProcessGroup | None":
     return group
 
 
+def device_of(model: nn.Module) -> torch.device:
+    """The accelerator that holds the model, or else the CPU."""
+    devices = (x.device for x in model.parameters())
+    return next((x for x in devices if x.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def collectives_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """NCCL sends from the current GPU, which is the first on every rank unless the user set it."""
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index)
+
+
 def sum_over_ranks(
-    vectors: Mapping[K, Tensor], group: "dist.ProcessGroup | None"
+    vectors: Mapping[K, Tensor], group: "dist.ProcessGroup | None", device: torch.device
 ) -> dict[K, Tensor]:
     """The sum of each vector over the ranks, as float64 on the CPU. With no group, this rank's.
 
     The keys are plain data. Ranks may differ in them and in the lengths, since a switch inside an
-    idle branch is not called: what a rank lacks counts as zeros.
+    idle branch is not called: what a rank lacks counts as zeros. `device` is the model's.
     """
     own = _read(vectors)
     if group is None:
         return own
-    lengths = _common_lengths({key: len(x) for key, x in own.items()}, group)
+    with collectives_on(device):
+        lengths = _common_lengths({key: len(x) for key, x in own.items()}, group)
     if not lengths:
         return {}
     flat = torch.zeros(sum(lengths.values()), dtype=torch.float64, device="cpu")
     parts = dict(zip(lengths, flat.split(list(lengths.values())), strict=True))
     for key, vector in own.items():
         parts[key][: len(vector)] = vector
-    flat.copy_(_all_reduce(flat, dist.ReduceOp.SUM, group))
+    with collectives_on(device):
+        flat.copy_(_all_reduce(flat, dist.ReduceOp.SUM, group))
     return parts
 
 

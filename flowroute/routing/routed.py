@@ -14,8 +14,12 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args
 import torch
 from torch import Tensor, nn
 
+from .._callables import deep_copy
 from .._frames import call_compiled, compiled_by_structure, compiles_parts
+from .._peft import active_module
 from .._torch import children_of, is_surely
+from .._traced import package_of
+from .._transformers import wrap_save_pretrained
 from ..errors import FlowError, kind_of, locate, require_one_of
 from . import keywords, no_rows
 from .choice import Key
@@ -42,6 +46,11 @@ _INTERNAL = (
     *("run_parts", "run_branches", "sort_keywords", "set_row_options", "check_nesting"),
 )
 
+_TOKEN_MIXERS = (
+    *(nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoderLayer),
+    *(nn.TransformerDecoder, nn.Transformer, nn.MultiheadAttention, nn.RNNBase),
+)
+_ADDING_A_DIMENSION = (nn.Unflatten, nn.Embedding)
 # By module and keyword: the ids of the parts that were found not to name that keyword
 _not_named: weakref.WeakKeyDictionary[nn.Module, dict[str, list[int]]] = weakref.WeakKeyDictionary()
 
@@ -85,9 +94,28 @@ class Routed(nn.Module):
         if cls in ours:
             cls._reserved = reserved
 
+    def __init__(self) -> None:
+        super().__init__()
+        wrap_save_pretrained()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        wrap_save_pretrained()
+
+    __deepcopy__ = deep_copy
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._reserved:
             raise _name_is_taken(type(self), name)
+        if name in ("per_row", "whole"):
+            value = listed_names(value, name)
+        elif name == "idle":
+            require_one_of(value, name, get_args(Idle))
+        elif name == "row_dims" and (type(value) is not int or value == 0):
+            raise FlowError(
+                f"row_dims is {value!r}. Use 1 to route samples, 2 for the tokens of [B, T, D], "
+                "or -1 for all dimensions but the last."
+            )
         super().__setattr__(name, value)
 
     def called_parts(self) -> dict[str, nn.Module]:
@@ -151,14 +179,7 @@ class Routed(nn.Module):
         self, row_dims: int, per_row: Iterable[str], whole: Iterable[str], idle: Idle
     ) -> None:
         """Check and keep the options that switches, loops and cascades share."""
-        if not isinstance(row_dims, int) or isinstance(row_dims, bool) or row_dims == 0:
-            raise FlowError(
-                f"row_dims is {row_dims!r}. Use 1 to route samples, 2 for the tokens of [B, T, D], "
-                "or -1 for all dimensions but the last."
-            )
-        require_one_of(idle, "idle", get_args(Idle))
-        self.row_dims, self.idle = row_dims, idle
-        self.per_row, self.whole = listed_names(per_row, "per_row"), listed_names(whole, "whole")
+        self.row_dims, self.idle, self.per_row, self.whole = row_dims, idle, per_row, whole  # type: ignore[assignment]
         if both := [name for name in self.per_row if name in self.whole]:
             raise FlowError(f"{both[0]!r} is in both `per_row` and `whole`. List it in only one.")
 
@@ -249,12 +270,29 @@ def call_part(
         raise
 
 
+def refuse_token_mixer(part: Any, stream: Any) -> None:
+    """For rows that were flattened. These layers would take [rows, D] for a single sequence."""
+    for layer in keywords.layers_of(part) or [active_module(part)]:
+        if package_of(getattr(type(layer), "forward", None)) != "torch" or isinstance(
+            layer, _ADDING_A_DIMENSION
+        ):
+            return
+        if isinstance(layer, _TOKEN_MIXERS) and isinstance(stream, Tensor) and stream.ndim == 2:
+            raise FlowError(
+                f"Its {type(layer).__name__} would get the tokens of all samples as one sequence, "
+                "so samples would leak into each other. Route whole samples with row_dims=1, or "
+                "use MixtureOfDepths to choose tokens within each sequence."
+            )
+
+
 def run_part(
     part: Any, stream: Any, kwargs: dict[str, Any], n_rows: int, dynamic: list[Tensor] | None
 ) -> Any:
     """`dynamic` has the tensors whose rows depend on the routing. With None, nothing compiles."""
     if not is_surely(n_rows > 0):
-        return no_rows.call(lambda given: keywords.call(part, stream, given), part, kwargs, n_rows)
+        return no_rows.call(
+            lambda x, given: keywords.call(part, x, given), part, stream, kwargs, n_rows
+        )
     if dynamic is not None and compiles_parts():
         compiled = functools.partial(call_compiled, dynamic=dynamic)
         return keywords.call(part, stream, kwargs, compiled)

@@ -39,11 +39,16 @@ class BranchChange(NamedTuple):
 
 class RouterTraits:
     chooses_by_position = False  # it picks branches by number, though it has no weights to load
+    passes_choice_on = False  # which a learned router elsewhere may have made
     learns_from_output = False  # so its zero gradients are real ones, and must not be dropped
 
     def for_branches(self, change: BranchChange) -> Any:
         """A router for the new branches. This one stays as it is, since switches may share it."""
         raise cannot_follow(self)
+
+    def compares_rows(self, training: bool) -> bool:
+        """Whether, in that mode, padding could take the place of a real row."""
+        return False
 
     def for_balance(self, routing: Routing) -> Routing:
         """The choice that the router's balance loss counts."""
@@ -67,6 +72,9 @@ class RouterTraits:
 
     def note_applied(self, *options: str) -> None:
         """The training loop has applied these options, such as "bias_rate"."""
+
+    def note_recorded(self) -> None:
+        """A record is being opened around the router, so the training loop knows of its options."""
 
     def note_idle(self) -> None:
         """The router had no rows, and so no loss to apply. Other ranks may have trained it."""

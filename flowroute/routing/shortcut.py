@@ -22,7 +22,7 @@ from .recording.log import OPEN_RECORDS
 from .recording.replay import is_pending
 from .routed import Routed, locate_in_part
 from .split_merge import check_rows, join
-from .streams import contiguous_copy
+from .streams import contiguous_copy, free_to_change
 
 # Up to here it is quicker to read the sorted indices than to count them with more operators.
 _MOST_ROWS = 512
@@ -51,7 +51,9 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
         is_number = type(routing) is int and 0 <= routing < len(keys)
         number: Any = routing if is_number else whole_batch_choice(routing, keys)
         try:  # One index for one row may be a per-row router's, whose branches get a copy.
-            return branches[number](contiguous_copy(x) if type(routing) is Tensor else x)
+            if type(routing) is Tensor:
+                return free_to_change(branches[number](contiguous_copy(x)))
+            return branches[number](x)
         except Exception as error:
             _raise_from_branch(error, keys[number], x.shape[0])
 
@@ -78,7 +80,7 @@ def run(x: Tensor, routing: Any, keys: Sequence[Key], branches: list[nn.Module])
 
     # Combine
     if len(busy) == 1:
-        return output
+        return free_to_change(output)
     positions = order.scatter(0, order, _RANKS)  # `inverse_permutation` in one operator
     if are_tensors and not is_any_autocast_on():
         try:

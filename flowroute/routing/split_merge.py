@@ -32,6 +32,7 @@ class Groups:
     weight: Tensor | None = None  # [rows * k]
     choice: int | None = None  # the branch that was chosen for the whole batch
     keeps_rows: bool = True  # whether each branch must return the rows that it got
+    may_be_per_row: bool = True  # whether other rows might have gone to several branches
     # An idle branch's part, if there is one. Its gradient reaches the source at no cost.
     no_rows: Inputs | None = None
 
@@ -75,7 +76,15 @@ def _as_one_group(source: Inputs, routing: Any, shape: Shape, choice: int, n: in
     # One index for one row may as well be a per-row router's, on the last batch of an epoch.
     maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
     inputs = {choice: streams.contiguous_copy(source) if maybe_per_row else source}
-    return Groups(inputs, counts, source, shape, choice=choice, keeps_rows=len(shape) != 1)
+    return Groups(
+        inputs,
+        counts,
+        source,
+        shape,
+        choice=choice,
+        keeps_rows=len(shape) != 1,
+        may_be_per_row=maybe_per_row,
+    )
 
 
 def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
@@ -101,7 +110,10 @@ def merge_rows(outputs: dict[Key, Any], groups: Groups) -> Any:
     """The branches' outputs as one stream, with the rows in their order and their shape."""
     if groups.plan is None:
         (output,) = outputs.values()
-        output = output if groups.weight is None else _weighted(output, groups.weight)
+        if groups.weight is not None:
+            output = _weighted(output, groups.weight)
+        elif groups.may_be_per_row:
+            output = streams.free_to_change(output)
     else:
         output = join(outputs, groups.plan, groups.weight)
     return streams.restore_row_dims(output, groups.row_shape)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._frames import can_list_attributes
-from .._torch import pytree
+from .._torch import pytree, view_base
 from ..errors import FlowError, count_of, kind_of
 from . import columns, objects
 
@@ -245,6 +245,13 @@ def contiguous_copy(stream: Any) -> Any:
     if isinstance(stream, Tensor):
         return stream.clone(memory_format=torch.contiguous_format)
     return map_tensors(contiguous_copy, stream, columns.copied)
+
+
+def free_to_change(output: Any) -> Any:
+    """For a part that got all rows. Gathered rows can be changed in place, and so must these."""
+    if not isinstance(output, Tensor):
+        return map_tensors(free_to_change, output) if tensors_in(output) else output
+    return output.clone() if output.requires_grad or view_base(output) is not None else output
 
 
 def without_rows(stream: Any) -> Any:

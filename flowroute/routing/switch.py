@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .._callables import keywords_of, may_work_in_place, require_callable
 from .._frames import compiled_by_structure, compiles_parts, refuse_jit_trace, whole_or_eager
-from .._torch import is_fsdp_unit
+from .._torch import is_exporting, is_fsdp_unit
+from .._transformers import refuse_cache
 from ..errors import FlowError, count_of, kind_of
 from . import shortcut, streams, untrained
 from .answers import as_routing
@@ -22,7 +23,7 @@ from .idle_gradients import IdleBranches, attach_zero_grads, owed_to_router, ski
 from .keywords import call_with
 from .ranks import is_distributed
 from .recording import custom_run, log, replay
-from .routed import NO_KEYWORDS, Idle, Keywords, locate_in_part, run_part
+from .routed import NO_KEYWORDS, Idle, Keywords, locate_in_part, refuse_token_mixer, run_part
 from .split_merge import Groups, by_branch, check_rows, merge_rows, split_rows
 
 
@@ -69,16 +70,19 @@ class Switch(HasBranches):
     ) -> None:
         super().__init__()
         require_callable(router, "The router")
-        if isinstance(branches, StackedBranches) and not combine:
-            raise FlowError(
-                "Stacked experts combine their outputs themselves. For combine=False, pass "
-                "experts.to_modules()."
-            )
         self.router = router
         self.branches = branch_container(branches)
         self.combine = combine
         self.set_row_options(row_dims, per_row, whole, idle)
         self.check_nesting()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "combine" and not value and isinstance(self.branches, StackedBranches):
+            raise FlowError(
+                "Stacked experts combine their outputs themselves. For combine=False, pass "
+                "experts.to_modules()."
+            )
+        super().__setattr__(name, value)
 
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
@@ -133,6 +137,8 @@ class Switch(HasBranches):
         refuse_jit_trace("a switch")
         if not isinstance(routing, (Tensor, Routing, int, str)):
             routing = as_routing(routing, self.branch_keys(), stream)
+        if self._fault_if_scored and isinstance(routing, Routing) and routing.scores is not None:
+            raise FlowError(self._fault_if_scored)
         if unlisted := keywords.unlisted:
             if "valid" in unlisted and isinstance(routing, Routing) and routing.valid is not None:
                 unlisted = unlisted | {"valid": None}  # no padding reaches a branch
@@ -149,6 +155,8 @@ class Switch(HasBranches):
 
         # Dispatch
         groups = split_rows(stream, keywords.per_row, routing, keys, self.row_dims)
+        if groups.choice is None and keywords.whole:
+            refuse_cache(keywords.whole)
         log.report(self, routing, groups.row_shape, groups.choice)
 
         # Run, in the order of the branches, so that every rank meets their collectives in step
@@ -207,6 +215,10 @@ class Switch(HasBranches):
         output = output.clone() if is_fsdp_unit(self) else output
         return attach_zero_grads(output, owed_to_router(self.router, routing, slots.weight))
 
+    def _replicate_for_data_parallel(self) -> Any:
+        replay.refuse_replicas(self)
+        return super()._replicate_for_data_parallel()
+
     # What a subclass's own `route` and `run` change
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -264,8 +276,13 @@ def _call(key: Key, branch: nn.Module, groups: Groups, number: int | None, whole
         elif n_rows > 1:  # for one row, Dynamo would compile again
             dynamic = streams.tensors_in(inputs)
     try:
+        if len(groups.row_shape) > 1:
+            refuse_token_mixer(branch, stream)
         output = run_part(branch, stream, kwargs | whole if whole else kwargs, n_rows, dynamic)
     except Exception as error:
+        if is_exporting():  # the number of rows is a symbol
+            locate_in_part(error, f"branch {key!r}", "")
+            raise
         detail = f", which got {count_of(n_rows, 'row')}"
         if number is None:
             detail += ": it is idle, and the switch's `idle` setting runs it all the same"

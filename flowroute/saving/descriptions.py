@@ -25,6 +25,7 @@ from ..routers.simple import FixedRouter
 from ..routers.unapplied import WatchedScorer, defaults_of, set_default
 from ..routing.branches import keys_of
 from ..routing.switch import Switch
+from ..routing.thresholds import HasThreshold
 
 Description = dict[str, Any]
 
@@ -55,6 +56,8 @@ def describe(module: Any, dtype: torch.dtype) -> Description:
         description = {"class": cls.__name__, "options": options}
     else:
         description = {"copy_of": cls.__name__, "settings": _settings_of(module)}
+        if isinstance(module, HasThreshold):  # calibration changes them, and they are saved
+            del description["settings"]
         if base := next((x for x in cls.__mro__ if x in (*_ROUTERS, *_STACKS)), None):
             inherited = _options_of(module, base).items()  # to check a `rebuild` by
             description["options"] = {name: x for name, x in inherited if not callable(x)}
@@ -107,7 +110,7 @@ def build(description: Description, path: str, nearby: Callable[[], list[nn.Modu
     if "class" in description:
         module = _construct(_CLASSES[description["class"]], options, parts)
     else:
-        module = _copy(description["copy_of"], description["settings"], path, nearby())
+        module = _copy(description["copy_of"], description.get("settings"), path, nearby())
     for name, part in parts.items():
         setattr(module, name, part)
     if isinstance(module, Switch):
@@ -137,9 +140,9 @@ def _construct(cls: Any, options: dict[str, Any], parts: dict[str, Any]) -> Any:
     return cls(**options)
 
 
-def _copy(name: str, settings: str, path: str, nearby: list[nn.Module]) -> Any:
+def _copy(name: str, settings: str | None, path: str, nearby: list[nn.Module]) -> Any:
     """A copy of the first such module, without its children."""
-    like = (x for x in nearby if type(x).__name__ == name and _settings_of(x) == settings)
+    like = (x for x in nearby if type(x).__name__ == name and settings in (None, _settings_of(x)))
     if (original := next(like, None)) is None or isinstance(original, Flow):
         raise UnknownPartError(f"{path!r} is a {name}, which only your own code can make")
     module = shallow_copy(original)

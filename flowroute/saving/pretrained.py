@@ -4,12 +4,13 @@
 `config.json` gets an entry that makes the stock loaders fail, beside the description of the layers.
 """
 
+import contextlib
 import copy
-import functools
-import gc
-import itertools
+import inspect
 import json
-import sys
+import math
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,122 +21,85 @@ from .._paths import modules_by_path
 from .._torch import children_of, class_of
 from ..errors import FlowError
 from ..flow.flow import Flow
+from ..flow.members import prefixes_of
 from ..routing.routed import Routed
 from .descriptions import Description, describe
+from .folders import CONFIG, SPARE, UNFINISHED, writing
 from .sharing import shared_in, without_repeats
 
 FORMAT = 1
 KEY = "flowroute"
-SPARE = "flowroute.json"  # the same entry, since `config.save_pretrained` would write over it
 # `transformers` takes this entry for the name of the weights' file, and quotes it in its error.
 GUARD_KEY = "transformers_weights"
 GUARD = "this model has flowroute layers, so load it with flowroute.hf.from_pretrained"
 
 
-def prepare_models_around(part: nn.Module) -> None:
-    """Prepare each `transformers` model that holds `part`, or that `part` holds.
-
-    A module has no link to its owner, and `save_pretrained` has no hook. But the garbage collector
-    can list the models that exist.
-    """
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None:
-        return
-    inside = [module for module in part.modules() if isinstance(module, base)]
-    for model in (*inside, *(x for x in instances_of(base) if _holds(x, part))):
-        prepare(model)
-
-
-def instances_of(base: type) -> list[Any]:
-    """All that exist, but for those that `gc.freeze` has frozen."""
-    classes = [base]
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    # Not `get_referrers`, which compares every reference with each of hundreds of classes.
-    objects = gc.get_objects()
-    return list(itertools.compress(objects, map(set(classes).__contains__, map(type, objects))))
-
-
-def _holds(model: nn.Module, part: nn.Module) -> bool:
-    """A slice of a model's layers is a new container, so its children stand for it."""
-    wanted = {id(part), *map(id, children_of(part).values())} - {id(None)}
-    seen, stack = set[int](), [model]
-    while stack:  # over copies of the tables, which another thread may be filling
-        module = stack.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            stack += list(children_of(module).values())
-    return not seen.isdisjoint(wanted)
-
-
-def prepare(model: nn.Module) -> None:
-    """Give this one model our `save_pretrained`. Its copies and pickles have it too."""
-    vars(model).setdefault("save_pretrained", functools.partial(save_pretrained, model))
-
-
-def save_pretrained(
-    model: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
-) -> Any:
-    """Pickled models name this function."""
-    save = functools.partial(type(model).save_pretrained, model, save_directory, is_main_process)
+def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What `_transformers.py` puts around the `stock` method."""
     layout = layout_of(model)
     if layout is None or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter
-        return save(*args, **kwargs)
-    kwargs |= dict(zip(("state_dict", "push_to_hub", "max_shard_size"), args, strict=False))
+        return stock(model, *args, **kwargs)
+    options = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+    options |= options.pop("kwargs", {})
+    _, folder = options.pop("self"), Path(options.pop("save_directory"))
     # `Trainer` resumes by the model's own keys, and skips any that the family has renamed.
-    if kwargs.setdefault("save_original_format", False):
+    if options.setdefault("save_original_format", False):
         raise FlowError(
             "A model with flowroute layers has no original format. Leave out save_original_format, "
             "or save flowroute.hf.to_native(model)."
         )
     if "shared" in layout:
-        state = kwargs.get("state_dict")
+        state = options.get("state_dict")
         state = model.state_dict() if state is None else state
-        kwargs["state_dict"] = without_repeats(state, layout["shared"])
-    will_push = kwargs.pop("push_to_hub", False)
-    writes, file = model.should_save_on_this_rank(is_main_process), Path(save_directory) / _CONFIG
+        options["state_dict"] = without_repeats(state, layout["shared"])
+    all_ranks_write = options.get("distributed_checkpoint")
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)
+        if all_ranks_write:
+            raise FlowError(
+                "A distributed checkpoint would be pushed without the description of its flowroute "
+                "layers. Leave out distributed_checkpoint."
+            )
+    if model.should_save_on_this_rank(options.get("is_main_process", True)):
+        with _uploading_last(model, folder), writing(folder, options.get("variant")) as aside:
+            stock(model, aside, **options)
+            if not _builds_its_layers(model, layout):
+                mark(aside, KEY, layout)
+                _write_json(aside / SPARE, layout)
+    else:
+        stock(model, folder / UNFINISHED if all_ranks_write else folder, **options)
+    if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
+        barrier(getattr(model.config, "distributed_config", None))  # theirs came before the move
+    return None
+
+
+def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickled models of format 3 name this function."""
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _uploading_last(model: Any, folder: Path) -> Iterator[None]:
+    """Holds the stock method's upload back until the files are marked and in their place."""
+    uploads = []
+
+    def note(aside: Any, repo_id: str, _: Any, **options: Any) -> None:
+        uploads.append(({SPARE, *os.listdir(aside)}, repo_id, options))
+
+    vars(model)["_upload_modified_files"] = note
     try:
-        result = save(**kwargs)
+        yield
     finally:
-        if writes and file.is_file():
-            _mark(file, model, layout)
-    if writes and not kwargs.get("distributed_checkpoint"):
-        _remove_replaced_weights(file.parent, kwargs.get("variant"))
-    if will_push and writes:
-        options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
-        model.push_to_hub(kwargs.get("repo_id", file.parent.name), **options)
-    return result
+        del vars(model)["_upload_modified_files"]
+    for saved, repo_id, options in uploads:
+        never_modified = dict.fromkeys(set(os.listdir(folder)) - saved, math.inf)
+        model._upload_modified_files(folder, repo_id, never_modified, **options)
 
 
-_CONFIG = "config.json"
-_HUB_OPTIONS = ("commit_message", "create_pr", "max_shard_size", "private", "token")
-
-
-def weight_files(variant: str | None) -> tuple[str, str]:
-    """The names of the one file of weights, and of the index that shards have in its place."""
-    infix = "" if variant is None else f".{variant}"
-    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
-
-
-def _remove_replaced_weights(folder: Path, variant: str | None) -> None:
-    """A save in shards leaves the one file of an earlier save, and loaders prefer that file."""
-    whole, index = (folder / name for name in weight_files(variant))
-    if whole.is_file() and index.is_file():
-        shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        # A save in one file removes the earlier shards, but not their index.
-        (whole if all((folder / name).is_file() for name in shards) else index).unlink(
-            missing_ok=True
-        )
-
-
-def _mark(file: Path, model: Any, layout: Description) -> None:
-    config = json.loads(file.read_bytes())
-    config.pop(KEY, None)
-    file.with_name(SPARE).unlink(missing_ok=True)
-    if not _builds_its_layers(model, layout):
-        config |= {KEY: layout, GUARD_KEY: GUARD}
-        _write_json(file.with_name(SPARE), layout)
-    _write_json(file, config)
+def mark(folder: Path, key: str, entry: Description) -> None:
+    """Add an entry to the configuration, and with it the one that stops the stock loaders."""
+    config = json.loads((folder / CONFIG).read_bytes())
+    _write_json(folder / CONFIG, config | {key: entry, GUARD_KEY: GUARD})
 
 
 def _write_json(file: Path, content: dict[str, Any]) -> None:
@@ -157,9 +121,19 @@ def is_stock_mixture(module: nn.Module) -> bool:
     return is_theirs and "experts" in children_of(module)
 
 
+def _changes_stock_layers(model: Any, layout: Description) -> bool:
+    """Whether one of our layers stands inside a module of `transformers`, and not beside them."""
+    paths = [*layout["flows"], *(path for x in layout["layers"] for path in x["paths"])]
+    around = {"", *(prefix for path in paths for prefix in prefixes_of(path))}
+    classes = [cls for at, x in modules_by_path(model) if at in around for cls in type(x).__mro__]
+    return any(is_stock(cls) and "forward" in vars(cls) for cls in classes)
+
+
 def _builds_its_layers(model: Any, layout: Description) -> bool:
-    """Whether it is of a family of its own, whose `from_pretrained` would give the same model."""
-    if is_stock(class_of(model)) or _has_stock_type(model.config) or "shared" in layout:
+    """Whether its own `from_pretrained` gives the same model, and no other gives random layers."""
+    if is_stock(class_of(model)) or "shared" in layout:
+        return False
+    if _has_stock_type(model.config) and _changes_stock_layers(model, layout):
         return False
     try:
         with torch.device("meta"):
@@ -171,8 +145,7 @@ def _builds_its_layers(model: Any, layout: Description) -> bool:
 
 def layout_of(model: Any) -> Description | None:
     """What flowroute has put into the model, with equal layers listed together. None if nothing."""
-    dtype, layers, flows, last = model.dtype, dict[str, Description](), {}, None
-    wiring = {}
+    layers, flows, wiring, last = dict[str, Description](), {}, {}, None
     for path, module in modules_by_path(model):
         if last is not None and path.startswith(f"{last}."):
             continue
@@ -180,7 +153,7 @@ def layout_of(model: Any) -> Description | None:
             flows[path] = {name: class_of(x).__name__ for name, x in _members_of(module)}
             wiring[path] = _connections_of(module)
         elif isinstance(module, Routed):
-            last, layer = path, describe(module, dtype)
+            last, layer = path, describe(module, model.dtype)
             layers.setdefault(repr(layer), {"paths": [], "layer": layer})["paths"].append(path)
     if not layers and not flows:
         return None

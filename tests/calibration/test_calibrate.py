@@ -158,3 +158,56 @@ class Twice(nn.Sequential):
 def test_a_mistake_is_named(model, options, message):
     with pytest.raises(FlowError, match=message):
         calibrate(model, **{"batches": [rows(9)]} | options)
+
+
+def share_that_falls_short(draw, new, agreement):
+    runs = []
+    for seed in range(20):
+        cascade = refining()
+        calibrate(cascade, draw().split(1000), agreement=agreement, seed=seed)
+        runs.append((cascade(new).argmax(1) == new[:, :3].argmax(1)).float().mean() < agreement)
+    return sum(runs) / len(runs)
+
+
+def test_the_promise_holds_on_a_repeated_data_set():
+    assert share_that_falls_short(lambda: rows(150).repeat(20, 1), rows(20_000), 0.95) <= 0.15
+
+
+def test_the_promise_holds_on_traffic_with_a_popular_row():
+    popular = torch.tensor([[1.0, 0, 0, 0, 9, 0, 0, 9, 0]])  # early exits are sure, and wrong
+
+    def traffic(n=3000):
+        return torch.where(torch.rand(n, 1) < 0.04, popular, rows(n))
+
+    assert share_that_falls_short(traffic, traffic(20_000), 0.95) <= 0.15
+
+
+def test_repeats_are_known_by_the_models_inputs_whatever_their_padding():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cascade = refining()
+
+        def forward(self, x, attention_mask, names):
+            return self.cascade(x.sum(1) + 1e-6 * x.shape[1])
+
+    x, names = rows(60, 1), [str(n) for n in range(60)]
+    left = torch.cat([torch.zeros_like(x), x], 1)
+    batches = [{"x": y, "attention_mask": y.any(-1), "names": names} for y in (x, left)]
+    with pytest.raises(FlowError, match="89 different rows, and there are 60"):
+        calibrate(Model(), batches, agreement=0.95)
+
+
+def test_agrees_judges_the_last_exit_too():
+    labels = torch.randint(4, (3000,))
+    large = nn.functional.one_hot(labels.where(torch.rand(3000) < 0.7, (labels + 1) % 4)).float()
+    stream, heads = (torch.randn(3000, 4), large, labels), [lambda s: s[::2], lambda s: s[1:]]
+    until = ThresholdHalting(0.9, lambda out: out[0].softmax(-1).amax(-1))
+    cascade = Cascade([nn.Identity()] * 2, heads, until)
+    options = {"agrees": lambda out, _: out[0].argmax(-1) == out[1]}
+    with pytest.raises(FlowError, match=r"last exit, `agrees` holds for only (6|7)\d\.\d%"):
+        calibrate(cascade, [(stream,)], agreement=0.95, **options)
+    assert until.threshold == 0.9
+    report = calibrate(cascade, [(stream,)], agreement=0.6, **options)
+    accuracy = (cascade(stream)[0].argmax(-1) == labels).float().mean()
+    assert 0.6 < accuracy == pytest.approx(report.agreement, abs=0.02)

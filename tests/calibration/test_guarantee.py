@@ -21,7 +21,8 @@ GRID = ((torch.arange(2000) + 0.5) / 2000)[:, None].expand(-1, 3)
 
 def sample(world, n_rows):
     scores = torch.rand(n_rows, 3)
-    return Answers(scores, torch.rand(n_rows, 3) < world(scores))
+    misses = torch.rand(n_rows, 3) < world(scores)
+    return Answers(scores, torch.nn.functional.pad(misses, (0, 1)))  # the last exit has none
 
 
 def true_agreement(world, thresholds):
@@ -35,7 +36,8 @@ def true_agreement(world, thresholds):
 def test_the_true_agreement_falls_short_no_more_often_than_the_confidence_allows(name):
     world, n_runs, ours, naive = WORLDS[name], 200, [], []
     for _ in range(n_runs):
-        trials = try_out(propose(sample(world, 200), DEPTHS), sample(world, 400))
+        sets, held = propose(sample(world, 200), DEPTHS), sample(world, 400)
+        trials = try_out(sets, held, held)
         ours.append(true_agreement(world, choose(trials, DEPTHS, 0.95, 0.9).thresholds))
         boldest = trials.thresholds[trials.misses <= 0.05 * 400][-1]
         naive.append(true_agreement(world, boldest.tolist()))
@@ -73,7 +75,7 @@ def test_the_sets_go_from_all_closed_to_all_open_whatever_the_scale_and_the_ties
 
 
 def test_of_two_equally_good_exits_the_one_that_skips_more_stages_opens_sooner():
-    scores, misses = (x[:, [0, 0]] for x in sample(WORLDS["informative"], 300))
-    early, late = propose(Answers(scores, misses), (1, 9, 10)).T
+    scores, misses = sample(WORLDS["informative"], 300)
+    early, late = propose(Answers(scores[:, [0, 0]], misses[:, [0, 0, 3]]), (1, 9, 10)).T
     assert (early <= late).all()
     assert (early < late).float().mean() > 0.5

@@ -87,8 +87,8 @@ def without_the_loss():
     schedule = pipelining.ScheduleGPipe(stage, MICRO_BATCHES, loss_fn=mse_loss)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
     x, y = batch(0)
-    for _ in range(3):
-        schedule.step(x, target=y)
+    for step in range(1000):
+        schedule.step(x, target=y + step % 2)  # so that the weights never settle
         finish_step([module], optimizer)
     with pytest.raises(RuntimeError) as caught:  # torch's, around ours
         schedule.step(x, target=y)

@@ -300,3 +300,17 @@ def test_a_cache_is_not_handed_to_a_block_that_is_called_for_each_length():
     assert_close(layer(x, valid=valid, gain=(2, x), cache=None), layer(x, valid=valid))
     with pytest.raises(FlowError, match="'cache' is a list"):
         layer(x, valid=valid, cache=[])
+
+
+def test_a_frozen_router_changes_no_state():
+    for layer in (
+        MixtureOfDepths(4, nn.Linear(4, 4)),
+        MoE(4, 4, 2, router=ExpertChoiceRouter(4, 2)),
+    ):
+        before = {key: x.clone() for key, x in layer.state_dict().items()}
+        layer.router.requires_grad_(False)
+        layer(torch.randn(3, 8, 4) + 1)
+        assert_close(layer.state_dict(), before, rtol=0, atol=0)
+        with torch.no_grad():
+            layer.requires_grad_()(torch.randn(3, 8, 4))
+        assert layer.router.cutoffs.n_batches == 1

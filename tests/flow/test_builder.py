@@ -345,3 +345,12 @@ def test_a_failed_first_verb_implies_no_input():
 def test_other_mistakes_are_refused(mistake, words):
     with pytest.raises(FlowError, match=words):
         mistake()
+
+
+def test_a_chain_whose_last_result_goes_nowhere_is_refused():
+    builder = FlowBuilder(nn.Tanh()).output("features").through(torch.neg, name="head")
+    with pytest.raises(FlowError, match="'head' goes nowhere.*output"):
+        builder.build()
+    assert list(builder.output("logits").build()(torch.ones(1))) == ["features", "logits"]
+    forked = FlowBuilder(nn.Tanh()).fork(torch.neg, name="side").output("y", "side").fork(abs)
+    assert list(forked.build()(torch.ones(1))) == ["y"]

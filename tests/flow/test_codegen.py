@@ -52,6 +52,9 @@ def test_random_flows_equal_their_verbs_applied_by_hand(data):
             builder.constant(name, step)
             values[name] = step
     outputs = data.draw(st.lists(st.sampled_from(sorted(values)), unique=True, max_size=3))
+    outputs += [] if not outputs else ["end"]  # the last result must go somewhere
+    builder.tag("end")
+    values["end"] = stream
     for port in outputs:
         builder.output(port, port)
     assert builder.build()(1, 2) == ({port: values[port] for port in outputs} or stream)

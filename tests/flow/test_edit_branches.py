@@ -45,7 +45,7 @@ def test_removing_a_middle_branch_keeps_the_keys_and_the_other_rows_routes():
     keys = [key for key in flow.state_dict() if ".1." not in key]
     with flow.edit() as g:
         g.remove_branch("s", 1)
-    assert list(flow.state_dict()) == keys
+    assert list(flow.state_dict()) == ["s.branch_order", *keys]  # its branches now have names
     assert_close(flow(x)[stays], before[stays])
 
 

@@ -151,11 +151,14 @@ def test_the_report_follows_the_thresholds_or_goes():
         fast.set_agreement(0.9)
 
 
-def test_a_repeated_row_counts_once():
-    model, images = classifier("vit"), torch.randn(200, 3, 4, 4)
-    once, often = ([images], [images[:50], images, images])
-    reports = (hf.early_exit(model, x, agreement=0.8, progress=False).report for x in (once, often))
-    assert next(reports).rows_per_exit == next(reports).rows_per_exit
+def test_a_repeated_data_set_shows_no_more_than_one_copy_of_it():
+    model, images = classifier("vit"), torch.randn(100, 3, 4, 4)
+    with pytest.raises(FlowError, match="118 different rows, and there are 100"):
+        hf.early_exit(model, [images] * 9, agreement=0.95, progress=False)
+    report = hf.early_exit(model, [images] * 9, agreement=0.8, progress=False).report
+    assert report.n_rows == 450
+    with pytest.raises(FlowError, match="there were 5[01] different ones"):
+        report.at(0.95)
 
 
 def test_too_few_rows_are_refused_however_often_they_come():
@@ -194,7 +197,7 @@ def test_an_upcycled_model_keeps_its_mixtures_and_its_exits(tmp_path):
 def test_state_dicts_copies_and_pickles_are_whole():
     fast, other, batch = with_exits("bert"), with_exits("bert"), batch_of("bert", 30)
     other.load_state_dict(fast.state_dict())
-    assert len(fast.state_dict()) == len(fast.model.state_dict()) + 2 * 2 + 1
+    assert len(fast.state_dict()) == len(fast.model.state_dict()) + 2 * 2 + 2
     for twin in (other, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert_close(twin(**batch).logits, fast(**batch).logits)
         assert twin.model.bert.embeddings is twin.embeddings is not fast.embeddings

@@ -256,8 +256,9 @@ def test_lora_leaves_the_bias_of_a_pretrained_block_alone():
 def train(model, *, adds_loss, accumulate=1):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(1, 7):
-        out, aux_loss = with_aux_loss(model, torch.randn(9, 8))
-        (out.square().sum() + (aux_loss if adds_loss else 0)).backward()
+        x = torch.randn(9, 8)
+        out, aux_loss = with_aux_loss(model, x) if adds_loss else (model(x), 0)
+        (out.square().sum() + aux_loss).backward()
         if step % accumulate == 0:
             optimizer.step()
             optimizer.zero_grad()

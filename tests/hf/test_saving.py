@@ -300,7 +300,7 @@ def test_a_folder_without_a_description_opens_with_rebuild(family, tmp_path):
     change = hf.convert if family in MATCHED else lambda model: patterns.upcycle(model, 3)
     model = two_layers(family)
     change(model)
-    type(model).save_pretrained(shaken(model), tmp_path)  # as the first release did
+    type(model).save_pretrained.__wrapped__(shaken(model), tmp_path)  # as the first release did
     with pytest.raises(FlowError, match="the folder lacks .*rebuild="):
         hf.from_pretrained(tmp_path)
     assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
@@ -356,14 +356,6 @@ def test_a_folder_that_is_none_is_refused(tmp_path):
     with pytest.raises(FlowError, match="no original format"):
         upcycled("llama").save_pretrained(tmp_path, save_original_format=True)
     assert not list(tmp_path.iterdir())
-
-
-def test_pushing_uploads_the_described_folder(tmp_path):
-    model, pushed = upcycled("llama"), []
-    model.push_to_hub = lambda name, **options: pushed.append((name, options))
-    model.save_pretrained(tmp_path, push_to_hub=True, repo_id="me/mixture", private=True)
-    assert pushed == [("me/mixture", {"private": True})]
-    assert_stock_loading_fails(tmp_path)
 
 
 def test_saving_needs_no_import_of_the_adapter(tmp_path):
@@ -536,7 +528,7 @@ def test_named_branches_that_two_switches_share_come_back_shared(tmp_path):
     for layer in model.model.layers:
         experts = {name: nn.Linear(16, 16) for name in ("b", "a")}
         layer.mlp = Switch(routers.TopKRouter(16, 2), experts, row_dims=2)
-    hf.convert(sharing("mlp.branches")(model))
+    sharing("mlp.branches")(model)
     loaded = reloaded(model, tmp_path)
     assert_same(loaded, model)
     assert loaded.model.layers[1].mlp.branches is loaded.model.layers[0].mlp.branches

@@ -460,7 +460,7 @@ def test_a_model_without_a_routed_layer_is_refused(check):
 def test_an_optimizer_from_before_the_pruning_is_refused(check):
     trainer = check(data=DATA[:1])
     patterns.prune_experts(trainer.model, DATA[:1], 3)
-    with pytest.raises(FlowError, match=r"layers\.0\.mlp\.moe.*Make a new Trainer"):
+    with pytest.raises(FlowError, match=r"was replaced .*or a new Trainer"):
         trainer.train()
     check(lambda: trainer.model, data=DATA[:1])
 

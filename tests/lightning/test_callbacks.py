@@ -10,17 +10,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from flowroute import Cascade, FlowBuilder, FlowError, Loop, Switch, record, update_routers
+from flowroute.inspection.monitoring import DeadBranches, Window
 from flowroute.lightning import RoutingMonitor, UpdateRouters
-from flowroute.routers import LearnedHalting
+from flowroute.routers import (
+    ExpertChoiceRouter,
+    FixedRouter,
+    LearnedHalting,
+    SinkhornRouter,
+    TopKRouter,
+)
 from flowroute.routing.recording import log
 
 from .modules import Regressor, loader, trainer
@@ -283,3 +291,59 @@ def test_without_lightning_the_import_names_the_extra():
     script = "import sys; sys.modules['lightning'] = None; import flowroute.lightning"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert 'pip install ".[lightning]"' in done.stderr
+
+
+class Tuned(Regressor):
+    """It opens no record of its own."""
+
+    lr, batch_size = 0.03, 2
+    validation_step = LightningModule.validation_step
+
+    def training_step(self, batch):
+        return (self.flow(batch[0]) - batch[1]).square().mean()
+
+    def train_dataloader(self):
+        return loader(256, self.batch_size)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+
+def test_the_tuner_runs_though_it_leaves_the_callbacks_out(tmp_path):
+    tuners = [Tuner(trainer(UpdateRouters(), default_root_dir=tmp_path)) for _ in range(2)]
+    assert tuners[0].lr_find(Tuned(bias_rate=0.1), num_training=30, max_lr=0.1).suggestion() > 0
+    assert tuners[1].scale_batch_size(Tuned(bias_rate=0.1), steps_per_trial=5, max_trials=2) > 2
+
+
+class ByHand(Regressor):
+    def training_step(self, batch, number):
+        self.manual_backward(self.loss(batch, "train"))
+        if number % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def test_under_manual_optimization_a_step_is_an_optimizer_step():
+    model, fit = ByHand(), trainer(RoutingMonitor(), log_every_n_steps=2)
+    model.automatic_optimization = False
+    fit.fit(model, loader())
+    train = model.records["train"]
+    assert fit.logger.entries == [(n + 1, figures(train[n : n + 2], "train")) for n in (2, 6)]
+
+
+@pytest.mark.parametrize(
+    ("router", "options"),
+    [
+        (TopKRouter(4, 2), ["balance_coef", "bias_rate"]),
+        (SinkhornRouter(4, 2), ["balance_coef"]),
+        (ExpertChoiceRouter(4, 2), []),
+        (FixedRouter(0), []),
+    ],
+)
+def test_the_remedy_for_a_dead_branch_names_only_the_routers_own_options(router, options):
+    switch, window = Switch(router, [abs, abs]), Window()
+    with record(switch) as rec:
+        switch.run(torch.ones(3, 4), 0)
+    window.add(rec, in_full=False)
+    (warning,) = DeadBranches(1).warnings(window.read(None), 1)
+    assert [name for name in ("balance_coef", "bias_rate") if name in warning] == options

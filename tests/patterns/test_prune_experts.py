@@ -150,7 +150,7 @@ def test_an_optimizer_from_before_the_pruning_refuses_to_step(make):
     P.prune_experts(model, [x], 4)
     P.prune_experts(model, [x], 3)
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(FlowError, match="from before prune_experts.*Make a new optimizer"):
+    with pytest.raises(FlowError, match="was replaced .*Make a new optimizer"):
         train_one_step(model, stale, x)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     train_one_step(model, of_trunk, x)
@@ -160,9 +160,9 @@ def test_an_optimizer_from_before_the_pruning_refuses_to_step(make):
 
 def test_an_optimizer_that_was_given_the_pruned_weights_goes_on():
     layer, x = stacked(), torch.randn(20, 8)
-    optimizer, old = torch.optim.SGD(layer.parameters(), lr=0.1), set(layer.parameters())
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
     P.prune_experts(layer, [x], 3)
-    optimizer.add_param_group({"params": [p for p in layer.parameters() if p not in old]})
+    optimizer.param_groups[0]["params"] = list(layer.parameters())
     before = layer.router.weight.clone()
     train_one_step(layer, optimizer, x)
     assert not layer.router.weight.equal(before)

@@ -1,5 +1,6 @@
 """A coefficient or a bias rate that nobody applies stops the run, and nothing else does."""
 
+import contextlib
 import copy
 import io
 
@@ -10,7 +11,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from flowroute import FlowError, Loop, MoE, Switch, record, update_routers
+from flowroute import FlowError, Loop, MoE, Switch, record, summary, update_routers
 from flowroute.routers import (
     GumbelRouter,
     LearnedHalting,
@@ -36,15 +37,18 @@ GIVEN = {
 }
 
 
-def train(model, *, loss=False, bias=False, optimizer=None, micro_batches=1, call=None):
+def train(
+    model, *, loss=False, bias=False, optimizer=None, micro_batches=1, call=None, steps=STEPS
+):
+    """With neither `loss` nor `bias`, it opens no record."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.05)
     device = next(model.parameters()).device
-    for _ in range(STEPS):
+    for _ in range(steps):
         optimizer.zero_grad()
         for _ in range(micro_batches):
-            with record(model) as rec:
+            with record(model) if loss or bias else contextlib.nullcontext() as rec:
                 out = (model if call is None else call)(torch.randn(16, 4, device=device))
-            aux_loss = rec.aux_loss  # to read it, as for a log, is not to apply it
+            aux_loss = rec and rec.aux_loss  # to read it, as for a log, is not to apply it
             (out.square().mean() + (aux_loss if loss else 0)).backward()
         optimizer.step()
         if bias:
@@ -58,11 +62,30 @@ def test_a_run_stops_unless_it_applies_what_was_given(option, device):
     train(GIVEN[option]().to(device), loss=True, bias=True)
 
 
-def test_the_loss_does_not_stand_in_for_the_bias_nor_the_bias_for_the_loss():
-    with pytest.raises(FlowError, match="with bias_rate=0.1 has"):
-        train(MoE(4, 6, 3, bias_rate=0.1, z_coef=1), loss=True)
-    with pytest.raises(FlowError, match="with z_coef=1 has"):
-        train(MoE(4, 6, 3, bias_rate=0.1, z_coef=1), bias=True)
+@pytest.mark.parametrize(("applied", "option"), [("loss", "bias_rate=0.1"), ("bias", "z_coef=1")])
+def test_a_loop_with_a_record_has_a_thousand_steps_to_apply_each_option(applied, option):
+    model = MoE(4, 6, 3, bias_rate=0.1, z_coef=1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.1)
+    train(model, optimizer=optimizer, steps=1000, **{applied: True})
+    with pytest.raises(FlowError, match=f"with {option} has been trained for 1,000 steps"):
+        train(model, optimizer=optimizer, steps=1, **{applied: True})
+
+
+def test_lbfgs_may_move_the_weights_many_times_before_the_first_update():
+    model, x, records = MoE(4, 6, 3, bias_rate=0.1), torch.randn(17, 4), []
+
+    def closure():
+        model.zero_grad()
+        with record(model) as rec:
+            loss = (model(x) - x).square().mean()
+        records.append(rec)
+        loss.backward()
+        return loss
+
+    torch.optim.LBFGS(model.parameters(), lr=0.1).step(closure)
+    update_routers(model, records[-1])
+    assert len(records) > 9
+    assert model.router.balance_bias.any()
 
 
 @pytest.mark.parametrize("options", [{}, {"balance_coef": 0, "bias_rate": 0}])
@@ -91,10 +114,26 @@ def from_meta(model):
 @pytest.mark.parametrize("remade", [copy.deepcopy, reloaded, from_meta])
 def test_a_copy_is_watched_as_its_original_was(remade):
     model = MoE(4, 6, 3, balance_coef=1)
-    train(model, loss=True) if remade is not from_meta else None
     with pytest.raises(FlowError, match="balance_coef=1"):
         train(remade(model))
     train(remade(MoE(4, 6, 3)))
+
+
+@pytest.mark.parametrize("remade", [copy.deepcopy, reloaded, lambda model: model])
+def test_a_copy_inherits_the_record_and_what_was_applied(remade, monkeypatch):
+    model = MoE(4, 6, 3, balance_coef=1)
+    with record(model):
+        pass
+    train(remade(model))
+    train(model, loss=True)
+    monkeypatch.setattr("flowroute.routers.unapplied._PATIENCE", 3)
+    train(remade(model))
+
+
+def test_a_summary_does_not_count_as_a_record():
+    summary(model := MoE(4, 6, 3, balance_coef=1), torch.randn(5, 4))
+    with pytest.raises(FlowError, match="trained for 3 steps"):
+        train(model)
 
 
 def test_a_coefficient_that_is_assigned_counts_as_given():

@@ -26,7 +26,7 @@ from flowroute import (
 from flowroute.routers import ArgmaxRouter, ExpertChoiceRouter, InputRouter, TopKRouter
 from flowroute.routing.dispatch import stable_order
 
-from ..helpers import chain, linears, model_of
+from ..helpers import chain, gradients, linears, model_of
 
 BATCH = {0: torch.export.Dim("batch")}
 
@@ -81,10 +81,14 @@ def in_onnxruntime(program):
     return run
 
 
+@pytest.mark.parametrize("with_gradients", [True, False])
 @pytest.mark.parametrize("kind", MODELS)
-def test_an_exported_model_takes_other_batches_and_routes_in_torch_and_onnxruntime(kind):
+def test_an_exported_model_takes_other_batches_and_routes_in_torch_and_onnxruntime(
+    kind, with_gradients
+):
     model = MODELS[kind]().eval()
-    program = torch.export.export(model, (torch.randn(3, 5, 4),), dynamic_shapes=(BATCH,))
+    with torch.set_grad_enabled(with_gradients):
+        program = torch.export.export(model, (torch.randn(3, 5, 4),), dynamic_shapes=(BATCH,))
     for run in (reloaded(program), in_onnxruntime(program)):
         for x in inputs_that_route_differently():
             assert_close(run(x), model(x))
@@ -106,6 +110,97 @@ def test_an_exported_sort_keeps_ties_in_their_order(dtype, descending):
     values = torch.randint(-3, 4, (3, 200)).to(dtype)
     values[0] = 1
     assert_close(torch.export.export(model, (values,)).module()(values), model(values))
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), norm
+        self.scale = torch.rand(4, 1, 1)  # neither a parameter nor a buffer
+
+    def forward(self, x):
+        x = x + self.norm(self.conv(x)).relu_() * self.scale
+        pooled = nn.functional.adaptive_avg_pool2d(x, 1)
+        return pooled.view(pooled.size(0), -1)  # which fails on zero rows
+
+
+def cnn(norm):
+    """The second switch comes after sizes that depend on the data, and its cascade is nested."""
+    pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    first = Switch(
+        lambda x: x[:, 0, 0, 0] > 0, [nn.Identity(), nn.Sequential(nn.Conv2d(4, 4, 1), norm())]
+    )
+    cascade = Cascade([nn.Identity()] * 2, [pooled, Block(norm())], is_positive)
+    model = nn.Sequential(first, Switch(lambda x: x[:, 1, 0, 0] > 0, [cascade, Block(norm())]))
+    model(torch.randn(64, 4, 3, 3))  # for BatchNorm's statistics
+    return model.eval()
+
+
+def images():
+    return [torch.randn(9, 4, 3, 3), torch.ones(3, 4, 3, 3), -torch.ones(1, 4, 3, 3)]
+
+
+NORMS = {"batch": lambda: nn.BatchNorm2d(4), "group": lambda: nn.GroupNorm(2, 4)}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_cnn_runs_in_onnxruntime_only_where_it_has_rows(norm):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = cnn(NORMS[norm])
+    program = export_onnx(model, (images()[0],), dynamic_shapes=(BATCH,), verbose=False)
+    outermost = {node.op_type for node in program.model.graph}
+    assert "If" in outermost
+    assert "Conv" not in outermost
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for x in images():
+        (out,) = session.run(None, {"input": x.numpy()})
+        assert_close(torch.from_numpy(out), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_program_for_inference_skips_an_idle_branch():
+    model = nn.Sequential(cnn(NORMS["batch"])[0], cnn(NORMS["batch"])[1].branches[0])
+    with torch.no_grad():
+        run = torch.export.export(model, (images()[0],), dynamic_shapes=(BATCH,)).module()
+        for x in images():
+            with torch.profiler.profile() as exported:
+                out = run(x)
+            with torch.profiler.profile() as eager:
+                assert_close(out, model(x))
+            counts = [sum(e.name == "aten::conv2d" for e in p.events()) for p in (exported, eager)]
+            assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_program_that_is_exported_with_gradients_keeps_them(norm):
+    model = cnn(NORMS[norm])
+    program = torch.export.export(model, (images()[0],), dynamic_shapes=(BATCH,))
+    run, converted = program.module(), in_onnxruntime(program)
+    for x in images():
+        assert_close(converted(x), model(x), atol=1e-4, rtol=1e-4)
+        x.requires_grad_()
+        got, expected = (
+            gradients(m(x), [x, *(m.get_parameter(name) for name, _ in model.named_parameters())])
+            for m in (run, model)
+        )
+        assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_exported_branch_gets_its_keywords_and_the_weights_of_a_closure():
+    pytest.importorskip("onnxruntime")
+    layer = nn.Linear(4, 4)
+    branches = [lambda x, gain, shift: {"y": layer(x) * gain + shift, "none": None}] * 2
+    switch = Switch(is_positive, branches, per_row=["gain"], whole=["shift"])
+
+    def forward(self, x, gain, shift):
+        return self.switch(x, gain=gain, shift=shift)["y"]
+
+    model = model_of(forward, switch=switch, layer=layer)
+    inputs = torch.randn(5, 4), torch.randn(5, 1), torch.randn(4)
+    with torch.no_grad():
+        program = torch.export.export(model, inputs, dynamic_shapes=(BATCH, BATCH, None))
+    run = in_onnxruntime(program)
+    for x in (inputs[0], inputs[0].abs()):
+        assert_close(run(x, *inputs[1:]), model(x, *inputs[1:]))
 
 
 def by_domain():

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from tqdm.auto import tqdm
 
 from ...calibration.answers import answers_of, require_batches
 from ...calibration.binomial import fewest_rows, require_levels, require_rows
-from ...calibration.candidates import propose, shuffled_rows, try_out
+from ...calibration.candidates import propose, try_out
+from ...calibration.repeats import split
 from ...calibration.report import choose, warn_if_useless
 from ...errors import FlowError, require_size
 from ...patterns.contributions import evaluating
@@ -45,7 +47,6 @@ def early_exit(
             `RobertaForSequenceClassification` or `ViTForImageClassification`.
         batches: Each is a dict of the model's inputs, or its main input alone. They are read once,
             and moved to the model's device. They need no labels, and any `labels` are not used.
-            A row that comes several times counts once.
         agreement: The share of new rows that must get the model's own prediction.
         confidence: How sure that must be. The rest is the chance that the rows were misleading.
         after: The layers that get an exit, counted from 1. By default all but the last.
@@ -64,24 +65,25 @@ def early_exit(
 
     with evaluating(model), torch.no_grad():
         with tqdm(batches, "running the model", unit="batch", disable=not progress) as bar:
-            features, logits = collect(fast, bar)
-        n_rows = len(logits)
+            features, logits, fingerprints = collect(fast, bar)
+        n_rows = len(set(fingerprints))
         needed = 2 * max(fewest_rows(agreement, confidence), _FEWEST_TO_FIT)
         require_rows(n_rows, needed, agreement, confidence, n_rows // 2)
-        held, seen = shuffled_rows(n_rows, seed).tensor_split(2)
+        seen, held, unseen = split(fingerprints, Fraction(1, 2), seed)
 
-        left_out, on_held = [], []
+        left_out, on_all = [], []
         bar = tqdm(heads, "training the heads", unit="head", disable=not progress)
         for head, x in zip(bar, features, strict=True):
             fit = ridge.fit(x[seen], logits[seen])
             head.weight.copy_(fit.weight)
             head.bias.copy_(fit.bias)
             left_out.append(fit.left_out.float())
-            on_held.append(head.logits(x[held].to(model.device)).to(model.dtype).cpu())
+            on_all.append(head.logits(x.to(model.device)).to(model.dtype).cpu())
 
     depths = (*after, n_layers)
     candidates = propose(answers_of([*left_out, logits[seen]]), depths)
-    trials = try_out(candidates, answers_of([*on_held, logits[held]]))
+    answers = answers_of([*on_all, logits])
+    trials = try_out(candidates, answers.of_rows(held), answers.of_rows(unseen))
     report = choose(trials, depths, agreement, confidence)
     adopt(fast, report)
     if progress:

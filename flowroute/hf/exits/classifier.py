@@ -9,11 +9,16 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import ImageClassifierOutput, SequenceClassifierOutput
 
-from ...calibration.calibrate import set_thresholds
 from ...calibration.report import Calibration, warn_if_useless
 from ...errors import FlowError, kind_of, shape_or_kind
 from ...routers.halting import ThresholdHalting
-from ...routing.cascade import Cascade
+from ...routing.cascade import (
+    Cascade,
+    is_calibration_current,
+    note_calibrated,
+    set_thresholds,
+    watch_too,
+)
 from ...routing.thresholds import thresholds_of
 from . import folders
 from .families import family_of, layers_of
@@ -45,6 +50,7 @@ class EarlyExitClassifier(nn.Module):
             [*heads, OwnHead(family_of(model).head(model))],
             ThresholdHalting([math.inf] * len(after)),
         )
+        watch_too(self.cascade, self.embeddings)
         vars(self)["model"] = model  # as a child, it would give each weight a second key
         self._calibration: Calibration | None = None
 
@@ -83,19 +89,19 @@ class EarlyExitClassifier(nn.Module):
 
     @property
     def report(self) -> Calibration | None:
-        """The calibration that set the thresholds. It is None once they were set another way."""
+        """The calibration that set the thresholds. It is None once they or the weights change."""
         thresholds = thresholds_of(self.cascade.until)
         if self._calibration is None or thresholds is None:
             return None
         is_current = tuple(thresholds.tolist()) == self._calibration.thresholds
-        return self._calibration if is_current else None
+        return self._calibration if is_current and is_calibration_current(self.cascade) else None
 
     def set_agreement(self, agreement: float) -> Calibration:
         """Set the thresholds for another agreement, and return the new `report`. No layer runs."""
         if self.report is None:
             raise FlowError(
-                "The thresholds have been changed or loaded since early_exit set them, so its "
-                "measurements may not hold. Call flowroute.hf.early_exit on the model again."
+                "The weights or the thresholds have been changed or loaded since early_exit ran, "
+                "so its measurements may not hold. Call flowroute.hf.early_exit on the model again."
             )
         report = self.report.at(agreement)
         adopt(self, report)
@@ -127,7 +133,8 @@ class EarlyExitClassifier(nn.Module):
 
 
 def adopt(fast: EarlyExitClassifier, report: Calibration) -> None:
-    set_thresholds(fast.cascade, report)
+    set_thresholds(fast.cascade, report.thresholds)
+    note_calibrated(fast.cascade)
     fast._calibration = report
 
 

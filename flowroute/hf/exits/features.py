@@ -1,26 +1,24 @@
 """One pass over the batches, which collects what the heads read and what the model answers."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...calibration.repeats import fingerprints_of
 from ...errors import FlowError, kind_of, locate
 from .classifier import EarlyExitClassifier, embed, require_one_class
 from .families import family_of
 from .parts import ExitHead
 
 
-def collect(fast: EarlyExitClassifier, batches: Iterable[Any]) -> tuple[list[Tensor], Tensor]:
-    """Each head's features [rows, 2 * dim] and the model's logits [rows, classes], on the CPU.
-
-    Each distinct row is there once. Else a head could be tested on a row that it was trained on.
-    """
+def collect(
+    fast: EarlyExitClassifier, batches: Iterable[Any]
+) -> tuple[list[Tensor], Tensor, list[bytes]]:
+    """Each head's features [rows, 2 * dim], the logits [rows, classes], and fingerprints."""
     found: list[list[Tensor]] = []
-    first_rows: dict[bytes, int] = {}  # by fingerprint
-    n_rows = 0
+    fingerprints: list[bytes] = []
     for number, batch in enumerate(batches):
         try:
             inputs = _inputs_of(fast, batch)
@@ -30,14 +28,12 @@ def collect(fast: EarlyExitClassifier, batches: Iterable[Any]) -> tuple[list[Ten
         except Exception as error:
             locate(error, f"batch {number}")
             raise
-        for fingerprint in _fingerprints(inputs):
-            first_rows.setdefault(fingerprint, n_rows)
-            n_rows += 1
+        mask, n_rows = inputs.pop("attention_mask", None), len(found[-1][-1])
+        fingerprints += fingerprints_of(dict(sorted(inputs.items())), n_rows, mask) or []
     if not found:
         raise FlowError("`batches` is empty, or a generator that is used up. Pass some batches.")
-    rows = list(first_rows.values())
-    *features, logits = (torch.cat(parts)[rows] for parts in zip(*found, strict=True))
-    return features, logits
+    *features, logits = (torch.cat(parts) for parts in zip(*found, strict=True))
+    return features, logits, fingerprints
 
 
 def _inputs_of(fast: EarlyExitClassifier, batch: Any) -> dict[str, Any]:
@@ -51,15 +47,6 @@ def _inputs_of(fast: EarlyExitClassifier, batch: Any) -> dict[str, Any]:
     require_one_class(batch.get("labels"))
     inputs = {name: x for name, x in batch.items() if name != "labels"}
     return {name: x.to(fast.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
-
-
-def _fingerprints(inputs: dict[str, Any]) -> Iterator[bytes]:
-    """One for each row, whatever its padding."""
-    tensors = {name: x.cpu() for name, x in sorted(inputs.items()) if isinstance(x, Tensor)}
-    mask = tensors.pop("attention_mask", None)
-    for number, row in enumerate(zip(*tensors.values(), strict=True)):
-        values = torch.stack([x if mask is None else x[mask[number].bool()] for x in row])
-        yield hashlib.blake2b(values.float().numpy().tobytes(), digest_size=16).digest()
 
 
 def _run_batch(fast: EarlyExitClassifier, inputs: dict[str, Any]) -> list[Tensor]:

@@ -1,7 +1,5 @@
 """The exits in a folder: a file beside the model's own, and an entry in its `config.json`."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +11,10 @@ from transformers.utils.hub import cached_file
 from ...calibration.candidates import Trials
 from ...calibration.report import Calibration, choose, trials_of
 from ...errors import FlowError, first_line
-from ...routing.cascade import exit_stages
+from ...routing.cascade import exit_stages, is_calibration_current
 from ...routing.thresholds import require_thresholds_for, thresholds_of
-from ...saving.pretrained import GUARD, GUARD_KEY
+from ...saving.folders import writing
+from ...saving.pretrained import mark
 
 FORMAT = 1
 KEY = "flowroute_early_exit"
@@ -30,21 +29,24 @@ def save(fast: Any, folder: Any) -> None:
     thresholds = thresholds_of(cascade.until)
     if thresholds is None:
         thresholds = torch.full((len(after),), float(cascade.until.threshold))
+    elif not is_calibration_current(cascade):
+        thresholds = torch.full_like(thresholds, torch.inf)
     tensors = _added_weights(fast) | {"thresholds": thresholds}
     entry: dict[str, Any] = {"format": FORMAT, "after": after}
     if report is not None:
         entry |= {"agreement": report.target, "confidence": report.confidence}
         tensors |= {f"trials.{name}": x for name, x in trials_of(report)._asdict().items()}
 
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    model.save_pretrained(folder)
-    if model.should_save_on_this_rank(True):
+    if not model.should_save_on_this_rank(True):
+        model.save_pretrained(folder)  # it writes nothing, but other ranks may wait for it
+        return
+    with writing(folder) as aside:
+        model.save_pretrained(aside)
         save_file(
-            {k: x.detach().cpu().contiguous() for k, x in tensors.items()}, Path(folder) / FILE
+            {k: x.detach().cpu().contiguous() for k, x in tensors.items() if x is not None},
+            aside / FILE,
         )
-        file = Path(folder) / "config.json"
-        config = json.loads(file.read_bytes()) | {KEY: entry, GUARD_KEY: GUARD}
-        file.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        mark(aside, KEY, entry)
 
 
 def _added_weights(fast: Any) -> dict[str, nn.Parameter]:
@@ -88,9 +90,10 @@ def load(fast: Any, folder: Any, entry: dict[str, Any], hub: dict[str, Any]) -> 
             tensor.detach().copy_(tensors[name])
         if "agreement" not in entry:
             return None
-        trials = Trials(*(tensors[f"trials.{name}"].clone() for name in Trials._fields))
+        saved = {name: tensors.get(f"trials.{name}") for name in Trials._fields}
+        trials = Trials(**{name: x.clone() for name, x in saved.items() if x is not None})
         return choose(trials, depths, entry["agreement"], entry["confidence"])
-    except (KeyError, OSError, SafetensorError, ValueError) as error:
+    except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
         raise FlowError(
             f"The {FILE} of {str(folder)!r} is missing, damaged or made for another model: "
             f"{first_line(error)}. Restore it, or save the model again."

@@ -33,7 +33,7 @@ class LayerStage(nn.Module):
         may_trim = is_eager() and not is_fake(hidden) and not self.config.chunk_size_feed_forward
         if mask is not None and may_trim:
             hidden, mask = _trimmed(hidden, mask)
-        if is_surely(hidden.shape[0] > 0):
+        if is_surely(hidden.shape[0] == 1) or is_surely(hidden.shape[0] > 1):
             return self._run(hidden, mask), mask
         # A graph goes on after the last row has left, and these layers fail on zero rows.
         return self._run(*map_tensors(_with_spare_rows, (hidden, mask)))[:-_SPARE], mask

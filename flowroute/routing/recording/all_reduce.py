@@ -23,7 +23,9 @@ class RankSums:
     """The sums over all ranks. Making one is a collective call. Reading it is not."""
 
     @torch.no_grad()
-    def __init__(self, modules: Sequence[Stats], group: "dist.ProcessGroup") -> None:
+    def __init__(
+        self, modules: Sequence[Stats], group: "dist.ProcessGroup", device: torch.device
+    ) -> None:
         self._n_ranks = group.size()
         own: dict[Any, Tensor] = {}
         for stats in modules:
@@ -34,7 +36,7 @@ class RankSums:
                 if hasattr(call.router, "losses"):
                     counted = traits_of(call.router).for_balance(call.routing)
                     own[path, "load", number] = stats.load([call._replace(routing=counted)])
-        self._figures = sum_over_ranks(own, group)
+        self._figures = sum_over_ranks(own, group, device)
 
         own = {}
         for stats in modules:
@@ -46,7 +48,7 @@ class RankSums:
                     own[stats.path, name, number] = torch.stack([total, weighted, size.to(total)])
         # By path, name and call: the sum over the rows, that times the coefficient, and the rows
         self._losses: dict[str, dict[str, dict[int, list[float]]]] = {}
-        for (path, name, number), sums in sum_over_ranks(own, group).items():
+        for (path, name, number), sums in sum_over_ranks(own, group, device).items():
             self._losses.setdefault(path, {}).setdefault(name, {})[number] = sums.tolist()
 
     def figure(self, stats: Stats, name: str) -> Tensor:
@@ -77,15 +79,17 @@ class RankSums:
 class RankReducer:
     """Sums a record's figures when its block ends, so that one rank alone may read them."""
 
-    def __init__(self, modules: Sequence[Stats], group: "dist.ProcessGroup") -> None:
-        self.modules, self.group = modules, group
+    def __init__(
+        self, modules: Sequence[Stats], group: "dist.ProcessGroup", device: torch.device
+    ) -> None:
+        self.modules, self.group, self.device = modules, group, device
         self.sums: RankSums | None = None
 
     def close(self) -> None:
         self.sums = self.so_far()
 
     def so_far(self) -> RankSums:
-        return self.sums or RankSums(self.modules, self.group)
+        return self.sums or RankSums(self.modules, self.group, self.device)
 
     def closed(self) -> RankSums:
         if self.sums is None:

@@ -161,12 +161,12 @@ class ChoicesTape(Tape):
         )
         if current.weight is None:
             return routing
-        router, is_empty = active_module(switch.deciding_part()), is_given & (codes == EMPTY)
-        weight = weights_for(self.path, router, current, routing)
+        is_empty = is_given & (codes == EMPTY)
+        weight = weights_for(self.path, switch, current, routing)
         if is_empty.any():  # they stand for branch 0, so see whether another would do as well
             index = routing.index.masked_fill(is_empty, len(switch.branch_keys()) - 1)
             other = dataclasses.replace(routing, index=index)
-            differs = ~weights_for(self.path, router, current, other).isclose(weight)
+            differs = ~weights_for(self.path, switch, current, other).isclose(weight)
             if (differs.reshape(codes.shape) & is_given & (codes >= 0)).any():
                 raise FlowError(
                     f"The choices for switch {self.path!r} have -1 in only some slots of a row, "

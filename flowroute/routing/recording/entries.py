@@ -1,5 +1,6 @@
 """What a record tells of one routed module: `SwitchRecord` and `LoopRecord`."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..choice import Routing
 from .all_reduce import RankReducer
 from .log import RecordedCall, detached
 from .stats import Figure, Stats, steps_of
+from .weightless import without_weights
 
 
 class SwitchRecord:
@@ -61,6 +63,9 @@ class SwitchRecord:
             return self._reducer.closed().figure(self._stats, figure)
         return self._stats.total(figure).cpu()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stats": without_weights([self._stats])[0][0]}
+
     def __repr__(self) -> str:
         is_open = self._reducer is not None and self._reducer.sums is None
         return f"{type(self).__name__}({'...' if is_open else f'counts={self.counts.tolist()}'})"
@@ -107,7 +112,7 @@ def stats_of(entry: SwitchRecord) -> Stats:
 
 
 def _detached_routing(call: RecordedCall) -> Routing:
-    return detached(call.routing)
+    return dataclasses.replace(detached(call.routing), _routers=())
 
 
 def _states_of(call: RecordedCall) -> list[Any]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from ..._frames import untraced
-from ..._peft import active_module
 from ..._torch import (
     backward_number,
     forward_ad_is_off,
@@ -20,6 +19,7 @@ from ..._torch import (
 from ..choice import Routing
 from ..routed import Routed
 from ..streams import Shape
+from .routers import first_with, routers_of
 
 
 class RecordedCall(NamedTuple):
@@ -54,6 +54,7 @@ class CallLog:
         self.opened_in = backward_number()
         self.ddp_group: Any = None  # of a DDP wrapper around the calls
         self._unreported: set[nn.Module] = set()  # the modules with no call since such a start
+        self._first_users: dict[int, nn.Module] = {}  # by the id of a logged routing's scores
 
     def calls_of(self, module: nn.Module) -> list[RecordedCall]:
         """The log's own list, which later calls make longer."""
@@ -66,10 +67,18 @@ class CallLog:
                 self._unreported.add(caller)
             elif caller in self._unreported or not call.is_fallback:
                 self._unreported.discard(caller)
-                self.calls.get(caller, []).append(call)
+                if caller in self.calls:
+                    self.calls[caller].append(self._counted_once(caller, call))
                 if call.choice is None:
                     self.chose_by_row.add(caller)
         return self.calls[module]
+
+    def _counted_once(self, caller: nn.Module, call: RecordedCall) -> RecordedCall:
+        """A routing that several switches run gives its losses and its load to the first."""
+        scores = call.routing.scores
+        if scores is None or self._first_users.setdefault(id(scores), caller) is caller:
+            return call
+        return call._replace(router=None)
 
 
 class _Open(threading.local):
@@ -99,8 +108,10 @@ def report(
         return
     if not isinstance(routing, Routing):
         routing = Routing(routing if choice is None else torch.tensor(choice, device="cpu"))
-    router = active_module(module.deciding_part()) if has_losses else None
-    routing = with_choice_of(routing, routing, torch.clone)  # the caller may fill them again
+    routers = routers_of(module, routing) if has_losses else (None,)
+    router = first_with("losses", routers)
+    # Copies, since the caller may fill them again.
+    routing = with_choice_of(routing, routing, torch.clone, _routers=routers)
     if not torch.compiler.is_compiling() and not hasattr(router, "losses"):
         routing = detached(routing)
     has_gradients = torch.is_grad_enabled()
@@ -156,10 +167,12 @@ def _noting_ddp(logs: list[CallLog]) -> list[CallLog]:
 _NOW = untraced(logs=_logs_of_a_graph, forward_ad_is_off=forward_ad_is_off)
 
 
-def with_choice_of(source: Routing, routing: Routing, move: Callable[[Tensor], Tensor]) -> Routing:
+def with_choice_of(
+    source: Routing, routing: Routing, move: Callable[[Tensor], Tensor], **changes: Any
+) -> Routing:
     """`routing` with the index and masks of `source`, each put through `move`."""
     keep, valid = (None if mask is None else move(mask) for mask in (source.keep, source.valid))
-    return dataclasses.replace(routing, index=move(source.index), keep=keep, valid=valid)
+    return dataclasses.replace(routing, index=move(source.index), keep=keep, valid=valid, **changes)
 
 
 def detached(routing: Routing) -> Routing:

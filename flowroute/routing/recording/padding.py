@@ -44,11 +44,9 @@ class Padding:
 
     def _over(self, rows: Shape) -> Tensor:
         mask, shape = self.mask, tuple(self.mask.shape)
-        if rows in (shape, (mask.numel(),)):
-            self._has_had_prompt = True
-            return mask.reshape(rows)
-        if rows[: len(shape)] == shape:  # each entry stands for several rows
-            return mask.reshape(*shape, *[1] * (len(rows) - len(shape))).expand(rows)
+        if (real := mask_for_rows(mask, rows)) is not None:
+            self._has_had_prompt |= real.numel() == mask.numel()
+            return real
         is_new_token = self._has_had_prompt and len(shape) > 1 and rows == (*shape[:-1], 1)
         if is_new_token or rows == shape[: len(rows)]:  # real unless its whole sequence is padding
             return mask.reshape(*rows, -1).any(-1)
@@ -59,6 +57,15 @@ class Padding:
             "the model has several sequences, pass a dict such as {'encoder': mask, 'decoder': "
             "None}."
         )
+
+
+def mask_for_rows(mask: Tensor, rows: Shape) -> Tensor | None:
+    """[*rows], if these are the mask's own tokens, perhaps flattened or with several rows each."""
+    if rows == (mask.numel(),):
+        return mask.reshape(rows)
+    if rows[: mask.ndim] == mask.shape:
+        return mask.reshape(*mask.shape, *[1] * (len(rows) - mask.ndim)).expand(rows)
+    return None
 
 
 def masks_by_module(model: nn.Module, valid: Valid) -> dict[nn.Module, Tensor | None]:

@@ -1,6 +1,7 @@
 """`record` and `replay`."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..._blocks import opened
 from ..._paths import modules_by_path
 from ..._peft import inactive_copies
 from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
-from ..ranks import Ranks, process_group
+from ..ranks import Ranks, device_of, process_group
 from ..routed import Routed
 from ..router_traits import traits_of
 from ..streams import flatten, unflatten
@@ -23,8 +24,9 @@ from .log import OPEN_RECORDS, CallLog
 from .nesting import Nesting
 from .padding import Padding, Valid, masks_by_module
 from .replay import Tape, playing
-from .stats import Stats
-from .weightless import weightless
+from .routers import routers_in, signing
+from .stats import Stats, add
+from .weightless import without_weights
 
 
 class Record(Mapping[str, Any]):
@@ -32,12 +34,16 @@ class Record(Mapping[str, Any]):
     `LoopRecord`. The model itself has the path "".
     """
 
-    def __init__(self, modules: list[Stats], reducer: RankReducer | None, nesting: Nesting) -> None:
+    def __init__(
+        self,
+        modules: list[Stats],
+        reducer: RankReducer | None,
+        nesting: Nesting,
+        routers: dict[nn.Module, str],
+    ) -> None:
         self._modules, self._reducer, self._nesting = modules, reducer, nesting
-        self._entries = {
-            stats.path: (LoopRecord if stats.is_stepwise else SwitchRecord)(stats, reducer)
-            for stats in modules
-        }
+        self._routers = routers  # with their paths
+        self._by_path = {stats.path: stats for stats in modules}
 
     @property
     def aux_loss(self) -> Tensor:
@@ -47,11 +53,10 @@ class Record(Mapping[str, Any]):
             for stats in self._modules:
                 if not stats.had_rows():  # as in an idle branch
                     traits_of(stats.module.deciding_part()).note_idle()
-        total = torch.zeros((), device="cpu")  # a CPU scalar adds to a tensor on any device
-        for stats in list(filter(source.has_gradients, self._modules)) or self._modules:
-            for term in source.mean_losses(stats, weighted=True).values():
-                total = (total if term.is_cpu else total.to(term.device)) + term
-        return total
+        trained = list(filter(source.has_gradients, self._modules)) or self._modules
+        terms = [x for stats in trained for x in source.mean_losses(stats, weighted=True).values()]
+        # A CPU scalar adds to a tensor on any device.
+        return functools.reduce(add, terms) if terms else torch.zeros((), device="cpu")
 
     def attach_aux_loss(self, output: Any, *, scale: float) -> Any:
         """A copy of `output` whose backward pass also applies `scale * aux_loss`.
@@ -85,35 +90,29 @@ class Record(Mapping[str, Any]):
         return {path: codes for path, codes in found.items() if codes is not None}
 
     def __getitem__(self, path: str) -> Any:
-        if path not in self._entries:
-            remedy = suggest(path, self._entries) if self._entries else "It holds no switch."
+        if (stats := self._by_path.get(path)) is None:
+            remedy = suggest(path, self._by_path) if self._by_path else "It holds no switch."
             raise MissingKeyError(f"The model has no switch at {path!r}. {remedy}")
-        return self._entries[path]
+        return (LoopRecord if stats.is_stepwise else SwitchRecord)(stats, self._reducer)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._by_path)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._by_path)
 
     def __copy__(self) -> "Record":
-        return Record(self._modules, self._reducer, self._nesting)
+        return Record(self._modules, self._reducer, self._nesting, self._routers)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The same calls, of layers whose branches have no weights."""
-        copies: dict[nn.Module, Any] = {}
-        modules: dict[str, Any] = {x.path: weightless(x.module, copies) for x in self._modules}
-        log = CallLog(modules.values(), any(x.log.wants_states for x in self._modules))
-        nesting, stats = Nesting(modules, log), []
-        for old, (path, module) in zip(self._modules, modules.items(), strict=True):
-            log.calls[module] += old.log.calls_of(old.module)
-            log.chose_by_row |= {module} if old.module in old.log.chose_by_row else set()
-            padding = old.padding and Padding(old.padding.mask, path, module, nesting)
-            stats.append(Stats(path, module, log, padding))
-        return vars(Record(stats, self._reducer, nesting))
+        modules, nesting = without_weights(self._modules)
+        return {"_modules": modules, "_reducer": self._reducer, "_nesting": nesting}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Record.__init__(self, state["_modules"], state["_reducer"], state["_nesting"], {})
 
     def __repr__(self) -> str:
-        return f"Record({self._entries})"
+        return f"Record({dict(self)})"
 
 
 @contextlib.contextmanager
@@ -140,7 +139,10 @@ def record(
     32
     >>> (out.square().mean() + rec.aux_loss).backward()
     """
-    modules = _recorded_modules(model)
+    everything = dict(modules_by_path(model))
+    modules, routers = _recorded_among(everything), routers_in(everything)
+    for router in routers:
+        traits_of(router).note_recorded()
     log = CallLog(modules.values(), states)
     _share_with_copies(log.calls, model)
     masks, nesting = masks_by_module(model, valid), Nesting(modules, log)
@@ -150,9 +152,9 @@ def record(
         padding = None if mask is None else Padding(mask, path, module, nesting)
         stats.append(Stats(path, module, log, padding))
     ranks = process_group(group)
-    reducer = None if ranks is None else RankReducer(stats, ranks)
-    with opened(log, OPEN_RECORDS.logs):
-        yield Record(stats, reducer, nesting)
+    reducer = None if ranks is None else RankReducer(stats, ranks, device_of(model))
+    with opened(log, OPEN_RECORDS.logs), signing(routers, modules.values()):
+        yield Record(stats, reducer, nesting, routers)
     if reducer is not None:
         reducer.close()
 
@@ -179,20 +181,22 @@ def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Itera
     True
     """
     tapes: dict[nn.Module, Tape]
+    everything = dict(modules_by_path(model))
+    modules = _recorded_among(everything)
     if isinstance(rec, Record):
         tapes = {
             module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
             for module, stats in paired(model, rec)
         }
     elif isinstance(rec, Mapping):
-        tapes = tapes_of(_recorded_modules(model), rec)
+        tapes = tapes_of(modules, rec)
     else:
         raise FlowError(
             f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave, or a dict "
             "{path: integer tensor} such as its `choices()`."
         )
     _share_with_copies(tapes, model)
-    with playing(tapes):
+    with playing(tapes), signing(routers_in(everything), modules.values()):
         yield
 
 
@@ -202,10 +206,10 @@ def _share_with_copies(by_module: dict[nn.Module, Any], model: nn.Module) -> Non
     by_module.update({copy: by_module[x] for copy, x in copies.items() if x in by_module})
 
 
-def _recorded_modules(model: nn.Module) -> dict[str, Routed]:
+def _recorded_among(modules: dict[str, nn.Module]) -> dict[str, Routed]:
     return {
         path: module
-        for path, module in modules_by_path(model)
+        for path, module in modules.items()
         if isinstance(module, Routed) and module.control_flow != "gate"
     }
 
@@ -214,7 +218,7 @@ def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
     """Each routed module of `model`, with what `rec` has at its path."""
     if not isinstance(rec, Record):
         raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
-    modules, recorded = _recorded_modules(model), {stats.path: stats for stats in rec._modules}
+    modules, recorded = _recorded_among(dict(modules_by_path(model))), rec._by_path
     for path in [*modules, *recorded]:
         if path not in modules or path not in recorded:
             fault = f"only the {'model' if path in modules else 'record'} has a switch at {path!r}"

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from ..._blocks import opened
 from ..._frames import never_a_start
-from ..._peft import active_module
 from ..._torch import in_backward, in_function_forward, never_compiled
 from ...errors import FlowError, count_of
 from ..choice import Routing, real_rows
 from ..streams import describe_rows, row_shape, tensors_in
-from .log import RecordedCall, with_choice_of
+from .log import RecordedCall, logs_for, with_choice_of
+from .routers import first_with, routers_of
 
 
 class Tape:
@@ -98,6 +98,14 @@ def refuse_late_recomputation(switch: nn.Module) -> None:
         del _ended[switch]
 
 
+def refuse_replicas(switch: Any) -> None:
+    if logs_for(switch) or _tape_of(switch) is not None:
+        raise FlowError(
+            "nn.DataParallel runs copies of the model in other threads, where a record or a replay "
+            "would not see them. Use DistributedDataParallel, with one process for each GPU."
+        )
+
+
 def _may_be_checkpointed() -> bool:
     return not in_backward() and (torch.is_grad_enabled() or in_function_forward())
 
@@ -164,10 +172,7 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, curre
         )
     if recorded.weight is None:
         return routing
-    return dataclasses.replace(
-        routing,
-        weight=weights_for(tape.path, active_module(switch.deciding_part()), current, routing),
-    )
+    return dataclasses.replace(routing, weight=weights_for(tape.path, switch, current, routing))
 
 
 def _call_for(
@@ -211,8 +216,9 @@ def _same_choice(a: Routing, b: Routing) -> bool:
     return torch.equal(a.keep, b.keep) and torch.equal(a.index, b.index)
 
 
-def weights_for(path: str, router: Any, current: Routing, routing: Routing) -> Tensor:
+def weights_for(path: str, switch: Any, current: Routing, routing: Routing) -> Tensor:
     """The weights that the router, which has just given `current`, would give `routing`."""
+    router = first_with("weigh", routers_of(switch, current))
     if current.weight is not None:
         if _same_choice(current, routing):
             return current.weight

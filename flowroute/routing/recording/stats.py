@@ -179,7 +179,7 @@ class Stats:
     def _still_holds(self, last: _LossesSoFar, weighted: bool) -> bool:
         """A user's `losses` may depend on anything. A stock one is asked about one call again."""
         for call, settings, before in last.samples.values():
-            if not _has_stock_losses(call.router):
+            if not has_stock_losses(call.router):
                 return False
             if not _can_be_read(call.routing.index) or settings != _settings_of(call.router):
                 return False
@@ -270,7 +270,7 @@ def _can_be_read(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor) or is_capturing(tensor))
 
 
-def _has_stock_losses(router: Any) -> bool:
+def has_stock_losses(router: Any) -> bool:
     losses = getattr(router, "losses", None)
     return not callable(losses) or package_of(losses) == "flowroute"
 

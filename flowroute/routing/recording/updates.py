@@ -7,12 +7,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._paths import modules_by_path
 from ..._peft import active_module, trains_only_adapters
 from ...errors import FlowError
-from ..ranks import ProcessGroups, Ranks, holders_of, is_distributed, process_group, sum_over_ranks
-from ..routed import Routed
+from ..ranks import (
+    ProcessGroups,
+    Ranks,
+    device_of,
+    holders_of,
+    is_distributed,
+    process_group,
+    sum_over_ranks,
+)
 from ..router_traits import traits_of
+from .log import RecordedCall
 from .record import Record, paired
+from .routers import first_with, routers_in
 from .stats import Stats, add
 
 
@@ -20,18 +30,40 @@ class Loads:
     """Each router's load since its last update. Adding to it reads nothing from the device."""
 
     def __init__(self) -> None:
-        self._routers: dict[int, tuple[str, Any]] = {}  # by id, since switches may share one
-        self._loads: dict[str, Tensor] = {}  # by the path of a router's first switch
+        self._routers: dict[int, tuple[str, Any]] = {}  # by id, with the path of its first place
+        self._loads: dict[str, Tensor] = {}  # by that path
+        self._device = torch.device("cpu")
 
-    def add(self, switches: list[tuple[Routed, Stats]]) -> None:
+    def add(self, model: nn.Module, rec: Record) -> None:
+        """`rec` may be of a copy of the model."""
+        switches = [
+            (switch, stats) for switch, stats in paired(model, rec) if not stats.is_stepwise
+        ]
+        modules, self._device = dict(modules_by_path(model)), device_of(model)
+        # Also the routers that had no call here, since they may have had one on another rank.
         for switch, stats in switches:
-            router = active_module(switch.deciding_part())
-            if stats.is_stepwise or not _follows_load(router, switch.deciding_part(), stats.path):
-                continue
-            path, _ = self._routers.setdefault(id(router), (stats.path, router))
-            if trained := stats.training_calls():
-                load = stats.load(trained)
-                self._loads[path] = add(self._loads[path], load) if path in self._loads else load
+            if self._path_of(switch.deciding_part(), stats.path) is not None:
+                traits_of(switch.deciding_part()).note_applied("bias_rate")
+        for place in routers_in(modules).values():
+            self._path_of(modules[place], place)
+        for switch, stats in switches:
+            for router, calls in _calls_by_router(stats):
+                if router is None:
+                    router = switch.deciding_part()
+                elif isinstance(router, nn.Module) and router in rec._routers:
+                    router = modules.get(rec._routers[router])
+                if (path := self._path_of(router, stats.path)) is not None:
+                    load = stats.load(calls)
+                    self._loads[path] = (
+                        add(self._loads[path], load) if path in self._loads else load
+                    )
+
+    def _path_of(self, wrapper: Any, path: str) -> str | None:
+        """The key of a router's load, which is `path` for a new one. None if it follows none."""
+        router = active_module(wrapper)
+        if id(router) not in self._routers and not _follows_load(router, wrapper, path):
+            return None
+        return self._routers.setdefault(id(router), (path, router))[0]
 
     @torch.no_grad()
     def update(self, groups_of: Callable[[str, Any], ProcessGroups]) -> None:
@@ -42,11 +74,21 @@ class Loads:
         for groups, routers in by_groups.items():
             loads = {path: self._loads[path] for path in routers if path in self._loads}
             for group in groups or [None]:
-                loads = sum_over_ranks(loads, group)
+                loads = sum_over_ranks(loads, group, self._device)
             for path, router in routers.items():
-                traits_of(router).note_applied("bias_rate")
                 if path in loads:
                     router.update_from_load(loads[path].long())
+                    traits_of(router).note_applied("bias_rate")
+
+
+def _calls_by_router(stats: Stats) -> list[tuple[Any, list[RecordedCall]]]:
+    """The training calls, by the router whose load they are. None stands for the switch's own."""
+    own, found = active_module(stats.module.deciding_part()), dict[int, Any]()
+    for call in stats.training_calls():
+        if call.router is not None:
+            router = first_with("update_from_load", call.routing._routers or (own,))
+            found.setdefault(id(router), (None if router is own else router, []))[1].append(call)
+    return list(found.values())
 
 
 def _follows_load(router: Any, wrapper: Any, path: str) -> bool:
@@ -91,7 +133,7 @@ def update_routers(
     loads, records = Loads(), (rec, *more)
     ranks = None if isinstance(group, str) and group == "local" else process_group(group)
     for one in records:
-        loads.add(paired(model, one))
+        loads.add(model, one)
         if group is None and one._reducer is not None:
             ranks = one._reducer.group
     if group is None and ranks is None and is_distributed() and dist.get_world_size() > 1:
