@@ -1,8 +1,7 @@
 """Calling a part in an exported graph, so that none of its layers meets an empty batch.
 
-A graph for inference has the part under a condition. A graph that may be differentiated can't:
-torch's ONNX converter fails on a condition with gradients after any size that depends on the data.
-There, a part with no rows gets one spare row, whose result is dropped.
+A graph for inference has the part under a condition. Where torch can't export that, a part with no
+rows gets one spare row, whose result is dropped.
 """
 
 from collections.abc import Callable
@@ -11,7 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import Intercepting, cond, is_exporting_to_onnx, is_surely, left_out_of_graph, pytree
+from .._torch import (
+    Intercepting,
+    autocast_depth,
+    cond,
+    is_exporting_to_onnx,
+    is_surely,
+    left_out_of_graph,
+    pytree,
+    version_of,
+)
 from .streams import contiguous_copy, map_tensors, tensors_in
 
 Run = Callable[[Any, dict[str, Any]], Any]  # calls the part with a stream and keywords
@@ -27,11 +35,13 @@ def call(run: Run, part: Any, stream: Any, kwargs: dict[str, Any], n_rows: Any) 
     def by_row(output: Any) -> list[bool]:
         return [_has_rows(x, torch.sym_max(n_rows, 1)) for x in tensors_in(output)]
 
-    if rows and _may_be_skipped(part):
+    trial = None
+    if rows and _may_have_conditions():
         with left_out_of_graph(rows[0]):
-            example, operands = _trial(with_a_row)
-            have_rows = by_row(example)
-        output = _only_if(n_rows > 0, with_a_row, example, have_rows, operands)
+            trial = _trial(with_a_row, part)
+            have_rows = by_row(trial[0]) if trial else []
+    if trial:
+        output = _only_if(n_rows > 0, with_a_row, *trial, have_rows)
     else:
         have_rows = by_row(output := with_a_row())
     flags = iter(have_rows)
@@ -42,12 +52,11 @@ def call(run: Run, part: Any, stream: Any, kwargs: dict[str, Any], n_rows: Any) 
     return map_tensors(trimmed, output)
 
 
-def _may_be_skipped(part: Any) -> bool:
+def _may_have_conditions() -> bool:
     if torch.compiler.is_dynamo_compiling():  # a strict export allows no trial run
         return False
-    # `torch.export.save` fails on the checks of a dispatch that stands inside a condition.
-    routes = isinstance(part, nn.Module) and any(hasattr(x, "run_parts") for x in part.modules())
-    return is_exporting_to_onnx() or not (torch.is_grad_enabled() or routes)
+    # The ONNX converter fails on a condition with gradients after a size that depends on the data.
+    return is_exporting_to_onnx() or not torch.is_grad_enabled()
 
 
 def _padded(value: Any, n_rows: Any) -> Any:
@@ -66,8 +75,8 @@ def _only_if(
     condition: Any,
     function: Callable[[], Any],
     example: Any,
-    have_rows: list[bool],
     operands: list[Tensor],
+    have_rows: list[bool],
 ) -> Any:
     """`function()`, or else zeros like its `example`. No gradient passes."""
 
@@ -95,17 +104,33 @@ def _has_rows(x: Tensor, n: Any) -> bool:
     return x.ndim > 0 and is_surely(x.shape[0] == n)
 
 
-def _trial(function: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
-    """Its result, and each tensor from outside that it reads: inputs, weights and closures."""
+def _trial(function: Callable[[], Any], part: Any) -> tuple[Any, list[Tensor]] | None:
+    """Its result, and each tensor from outside that it reads: inputs, weights and closures.
+
+    None if it does what a condition can't hold: it changes such a tensor, an attribute or autocast.
+    """
     made: dict[int, Tensor] = {}
-    read: dict[int, Tensor] = {}
+    read: dict[int, tuple[Tensor, Any]] = {}
+    depths = {autocast_depth()}
 
     def note(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        read.update({id(x): x for x in given if id(x) not in made})
+        depths.add(autocast_depth())
+        for x in pytree.tree_leaves((args, kwargs)):
+            if isinstance(x, Tensor) and id(x) not in made:
+                read.setdefault(id(x), (x, version_of(x)))
         result = operator(*args, **kwargs)
         made.update({id(x): x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)})
         return result
 
+    modules = part.modules() if isinstance(part, nn.Module) else ()
+    before = [(table, dict(table)) for x in modules for table in (vars(x), x._buffers)]
     with Intercepting(note):
-        return function(), list(read.values())
+        result = function()
+    changes = any(version_of(x) != version for x, version in read.values())
+    for table, entries in before:
+        changes |= any(id(x) in made and x is not entries.get(name) for name, x in table.items())
+        table.clear()
+        table.update(entries)
+    if changes or len(depths) > 1:
+        return None
+    return result, [x for x, _ in read.values()]

@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 import math
 import pickle
@@ -212,9 +213,13 @@ def test_a_model_in_bfloat16_is_calibrated_as_it_will_run(tmp_path):
     assert_close(hf.from_pretrained(tmp_path)(**new).logits, logits)
 
 
-def test_an_exported_graph_goes_on_after_the_last_row_has_left():
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_an_exported_graph_goes_on_after_the_last_row_has_left(with_gradients):
     fast, batch = with_exits("distilbert", after=[2]), dict(batch_of("distilbert", 16))
-    exported = torch.export.export(fast, (), batch).module()
+    with torch.set_grad_enabled(with_gradients):
+        program = torch.export.export(fast, (), batch)
+    torch.export.save(program, file := io.BytesIO())
+    exported = torch.export.load(file).module()
     assert_close(exported(**batch).logits, fast(**batch).logits)
     for model in (fast, exported):
         model.cascade.until.threshold.zero_()

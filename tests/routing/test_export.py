@@ -157,6 +157,59 @@ def test_a_cnn_runs_in_onnxruntime_only_where_it_has_rows(norm):
         assert_close(torch.from_numpy(out), model(x), atol=1e-4, rtol=1e-4)
 
 
+def with_a_literal(self, x):
+    return self.conv(x - torch.tensor([0.1, 0.2, 0.3, 0.4]).view(4, 1, 1))
+
+
+def with_an_assignment(self, x):
+    out = self.conv(x)
+    out[:, 0] = 0
+    return out
+
+
+def with_a_cached_table(self, x):
+    if self.table is None:
+        self.table = torch.arange(4.0).cos().view(4, 1, 1)
+    return self.conv(x) * self.table
+
+
+def with_a_counter(self, x):
+    self.calls += 1
+    return self.conv(x)
+
+
+def without_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return self.conv(x)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(
+    ("forward", "is_skipped"),
+    [
+        (with_a_literal, True),
+        (with_an_assignment, True),
+        (with_a_cached_table, False),
+        (with_a_counter, False),
+        (without_autocast, False),
+    ],
+)
+def test_a_branch_for_images_of_any_size_is_stored_and_converted(forward, is_skipped):
+    branches = [model_of(forward, conv=nn.Conv2d(4, 4, 3, stride=2, padding=1)) for _ in range(2)]
+    for branch in branches:
+        branch.table = None
+        branch.register_buffer("calls", torch.tensor(0))
+    model = nn.Sequential(Switch(lambda x: x[:, 0, 0, 0] > 0, branches)).eval()
+    shapes = (dict.fromkeys([0, 2, 3], torch.export.Dim.DYNAMIC),)
+    with torch.no_grad():
+        program = torch.export.export(model, (torch.randn(3, 4, 8, 8),), dynamic_shapes=shapes)
+    assert any(x.target is torch.ops.higher_order.cond for x in program.graph.nodes) == is_skipped
+    torch.export.save(program, file := io.BytesIO())
+    for run in (torch.export.load(file).module(), in_onnxruntime(program)):
+        for x in (torch.randn(9, 4, 7, 10), torch.ones(2, 4, 6, 5)):
+            assert_close(run(x), model(x), atol=1e-4, rtol=1e-4)
+
+
 def test_a_program_for_inference_skips_an_idle_branch():
     model = nn.Sequential(cnn(NORMS["batch"])[0], cnn(NORMS["batch"])[1].branches[0])
     with torch.no_grad():
