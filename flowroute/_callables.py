@@ -102,6 +102,7 @@ def _rebound(value: Any, memo: dict[int, Any], depth: int = 3) -> Any:
     defaults = tuple(copies.get(id(x), x) for x in defaults)
     function = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
     function.__kwdefaults__ = value.__kwdefaults__
+    vars(function).update(vars(value))  # a decorator keeps the signature there
     return function
 
 

@@ -19,8 +19,7 @@ class _Retired(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # a deep copy is an ordinary parameter
 
-    @property
-    def grad(self) -> NoReturn:  # type: ignore[override]
+    def _refuse(self, *_: Any) -> NoReturn:
         raise FlowError(
             f"This parameter of shape {tuple(self.shape)} was replaced when the model was "
             "rewritten, pruned, edited or sharded, so an optimizer from before would not train the "
@@ -28,10 +27,12 @@ class _Retired(nn.Parameter):
             "shares this parameter, use a deep copy of that model."
         )
 
+    grad = property(_refuse, _refuse)
+
 
 @contextlib.contextmanager
 def retiring(model: nn.Module) -> Iterator[None]:
-    """If the block gives `model` new parameters, retire those that it takes out."""
+    """If the block gives `model` new parameters to train, retire those that it takes out."""
     # Weak references, so that each old stack is freed as soon as it has been replaced.
     places: list[tuple[Any, str, Any]] = [
         (weakref.ref(module), name, weakref.ref(x))
@@ -40,8 +41,10 @@ def retiring(model: nn.Module) -> Iterator[None]:
         if x is not None
     ]
     yield
-    current = set(map(id, parameters_in(modules_in(model))))
-    if current <= {id(x()) for _, _, x in places}:
+    current = {id(x): x for x in parameters_in(modules_in(model))}
+    if not any(
+        current[key].requires_grad for key in current.keys() - {id(x()) for *_, x in places}
+    ):
         return
     twins: dict[int, nn.Parameter] = {}
     for holder, name, parameter in places:

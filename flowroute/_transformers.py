@@ -1,4 +1,4 @@
-"""What the core knows of `transformers`, which it never imports."""
+"""What the core knows of `transformers`, which it imports only after the user has."""
 
 import functools
 import importlib
@@ -16,7 +16,7 @@ def wrap_save_pretrained() -> None:
     It has no hook, and a layer has no link to the model that it is assigned to. So each of our
     layers calls this when it is made, and a model without such layers passes straight through.
     """
-    base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    base = _base_of_models() if "transformers" in sys.modules else None
     if base is None or hasattr(stock := base.save_pretrained, "_saves_flowroute_layers"):
         return
 
@@ -27,6 +27,15 @@ def wrap_save_pretrained() -> None:
 
     vars(save_pretrained)["_saves_flowroute_layers"] = True
     base.save_pretrained = save_pretrained
+
+
+@functools.cache
+def _base_of_models() -> Any:
+    """None if the installation is broken, which is no concern of a user who has no such model."""
+    try:
+        return importlib.import_module("transformers.modeling_utils").PreTrainedModel
+    except (ImportError, RuntimeError):
+        return None
 
 
 def refuse_cache(whole: Mapping[str, Any]) -> None:

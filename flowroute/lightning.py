@@ -33,16 +33,32 @@ class _Recording(Callback):
 
     def __init__(self) -> None:
         self._open: tuple[contextlib.ExitStack, Record] | None = None
+        self._step_at_start = 0  # of this batch
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Tells the routers that their options are looked after. A `Tuner` trains without callbacks.
         self._begin(pl_module)
         self._end()
 
-    def _begin(self, model: LightningModule) -> None:
+    def _begin(self, model: LightningModule) -> contextlib.ExitStack:
         self._end()
         stack = contextlib.ExitStack()
         self._open = stack, stack.enter_context(record(model))
+        return stack
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        stack = self._begin(pl_module)
+        self._step_at_start = trainer.global_step
+        for optimizer in () if pl_module.automatic_optimization else trainer.optimizers:
+            if isinstance(optimizer, torch.optim.Optimizer):
+                stack.enter_context(optimizer.register_step_post_hook(self._note_step))
+
+    def _note_step(self, *_: Any) -> None:
+        self._step_at_start = -1  # `global_step` misses a step with `use_pl_optimizer=False`
+
+    def _has_stepped(self, trainer: Trainer) -> bool:
+        before, self._step_at_start = self._step_at_start, trainer.global_step
+        return before != trainer.global_step
 
     def _end(self) -> Record | None:
         if self._open is None:  # the loader gave None for a batch
@@ -77,15 +93,10 @@ class RoutingMonitor(_Recording):
         self._dead = DeadBranches(patience)
         self._training, self._evaluations = Window(), list[Window]()
         self._n_steps = 0  # since the last log
-        self._step_at_start = 0  # of this batch
         self._unlogged: list[Record] | None = None  # the last batch's, unless that was logged
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._training, self._n_steps = Window(), 0
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._begin(pl_module)
-        self._step_at_start = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if pl_module.automatic_optimization:
@@ -93,7 +104,7 @@ class RoutingMonitor(_Recording):
             has_stepped = not trainer.fit_loop._should_accumulate()
         else:  # Lightning's own interval then counts batches
             will_log = 0 < vars(trainer)["log_every_n_steps"] <= self._n_steps + 1
-            has_stepped = trainer.global_step != self._step_at_start
+            has_stepped = self._has_stepped(trainer)
         rec = self._end()
         self._unlogged = [] if rec is None else [rec]
         if rec is not None:
@@ -178,21 +189,18 @@ class UpdateRouters(_Recording):
 
     def __init__(self) -> None:
         super().__init__()
-        self._loads, self._step = Loads(), 0
+        self._loads = Loads()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._loads, self._step = Loads(), trainer.global_step
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._begin(pl_module)
+        self._loads = Loads()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if (rec := self._end()) is not None:
             self._loads.add(pl_module, rec)
-        if trainer.global_step != self._step:
+        if self._has_stepped(trainer):
             ranks = _all_ranks(trainer)
             self._loads.update(lambda *_: [] if ranks is None else [ranks])
-            self._loads, self._step = Loads(), trainer.global_step
+            self._loads = Loads()
 
 
 def _all_ranks(trainer: Trainer) -> "dist.ProcessGroup | None":

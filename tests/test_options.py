@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from flowroute import (
+    Cascade,
     FlowBuilder,
     FlowError,
     GroupedMLP,
@@ -15,13 +16,16 @@ from flowroute import (
     MixtureOfDepths,
     MoE,
     SoftMoE,
+    Switch,
     record,
 )
 from flowroute.routers import (
     ExpertChoiceRouter,
     GumbelRouter,
     HashRouter,
+    LearnedHalting,
     SinkhornRouter,
+    ThresholdHalting,
     TopKRouter,
 )
 
@@ -122,6 +126,9 @@ def test_assigning_an_option_of_a_moe_is_the_same_as_passing_it(option):
         (ExpertChoiceRouter(4, 2), "balance_coef", 0.1, "no option"),
         (TopKRouter(4, 2), "noise", -1, "Pass a finite number"),
         (SoftMoE(4, GroupedMLP(4, 4, 2)), "slots", 2, "Make a new SoftMoE"),
+        (Switch(TopKRouter(4, 2), [abs, abs]), "k", 2, "Assign `.router.k`"),
+        (Loop(abs, until=LearnedHalting(4), max_steps=2), "ponder_coef", 0, "until.ponder_coef"),
+        (Cascade([abs], [abs], ThresholdHalting(0.9)), "threshold", 0.5, "until.threshold"),
         (Loop(abs, times=1), "idle", "zeros", "Use one of"),
     ],
 )
@@ -130,6 +137,16 @@ def test_an_assignment_that_could_not_act_is_refused(module, name, value, words)
     with pytest.raises(FlowError, match=words):
         setattr(module, name, value)
     assert getattr(module, name, None) == before
+
+
+def test_a_router_still_learns_when_k_becomes_1():
+    layer, x = MoE(4, 6, 4, normalize=True), torch.randn(16, 4)
+    for k, normalize in ((1, "detach"), (2, True)):
+        layer.k, layer.n_experts, passed = k, 4, MoE(4, 6, 4, k, normalize=normalize)
+        passed.load_state_dict(layer.state_dict())
+        got, expected = (torch.autograd.grad(m(x).sum(), m.router.weight) for m in (layer, passed))
+        assert_close(got, expected)
+        assert got[0].any()
 
 
 def test_a_subclass_keeps_attributes_of_its_own_under_everyday_names():

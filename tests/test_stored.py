@@ -9,6 +9,7 @@ import shutil
 from operator import itemgetter
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -26,6 +27,7 @@ from flowroute import (
     MixtureOfDepths,
     MoE,
     SoftMoE,
+    Switch,
     from_module,
     hf,
     patterns,
@@ -340,6 +342,24 @@ def test_that_migration_serves_format_3_too(tmp_path):
     flow.load_state_dict(state)
     stored = torch.load(FOLDER / "contained_3.pt", weights_only=False)
     assert_close(observe(flow, stored["inputs"]), stored["observed"])
+
+
+def to_adapt():
+    torch.manual_seed(0)
+    switch = Switch(TopKRouter(3, 2), {name: nn.Linear(3, 3) for name in "ab"})
+    cascade = Cascade([nn.Linear(3, 3), nn.Tanh()], [nn.Identity()] * 2, ThresholdHalting(0.4))
+    return nn.Sequential(nn.Linear(3, 3), switch, cascade).eval()
+
+
+def test_the_changelogs_migration_gives_an_adapter_the_keys_that_peft_asks_for(tmp_path):
+    """`stored/adapter_3/` has the last two layers in full, and `io.pt` an input and its output."""
+    names = {}
+    exec("".join(python_blocks(ROOT / "CHANGELOG.md")[:2]), names)
+    names["upgrade_adapter"](FOLDER / "adapter_3", tmp_path / "new", to_adapt())
+    base, x, out = torch.load(tmp_path / "new" / "io.pt")
+    (model := to_adapt()).load_state_dict(base)
+    assert not model(x).allclose(out)
+    assert_close(peft.PeftModel.from_pretrained(model, tmp_path / "new")(x), out)
 
 
 def test_a_stored_model_of_transformers_saves_and_a_stored_record_is_read(tmp_path):

@@ -19,7 +19,7 @@ from ..routing.answers import as_tensor
 from ..routing.cascade import Cascade
 from ..routing.early_exit import has_one_per_row
 from .candidates import Answers
-from .repeats import fingerprints_of
+from .repeats import fingerprints_of, is_all_by_sample
 
 Agrees = Callable[[Any, Any], Tensor]
 
@@ -94,7 +94,9 @@ def collect(
                 rows = _one_row_each(shape, real, generator)
                 # The model's own inputs are exact, where the stream has been through its rounding.
                 padding = kwargs.get("attention_mask") if real is None else real
-                own = fingerprints_of((args, kwargs), shape[0], padding)
+                own = None
+                if is_all_by_sample((args, kwargs), shape[0]):
+                    own = fingerprints_of((args, kwargs), shape[0], padding)
                 own = own or fingerprints_of(stream, shape[0], real) or []
                 fingerprints += [own[row // math.prod(shape[1:])] for row in rows.tolist()]
                 found.append(judge(_select(streams.merge_row_dims(outputs, shape), rows)))

@@ -59,6 +59,18 @@ def fingerprints_of(inputs: Any, n_samples: int, mask: Any = None) -> list[bytes
     return [digest.digest() for digest in hashes] if has_any else None
 
 
+def is_all_by_sample(inputs: Any, n_samples: int) -> bool:
+    """False if samples may differ in what `fingerprints_of` leaves out, as in a packed batch."""
+
+    def is_seen(leaf: Any) -> bool:
+        if isinstance(leaf, Tensor) or columns.is_column(leaf):
+            shape = leaf.shape if isinstance(leaf, Tensor) else columns.shape_of(leaf)
+            return shape[:1] in ((), (n_samples,))
+        return isinstance(leaf, (int, float, str, type(None)))
+
+    return all(map(is_seen, streams.flatten(inputs)[0]))
+
+
 def _bytes_of(x: Tensor) -> bytearray:
     """Without NumPy, which is not a required package."""
     data = bytearray(x.nbytes)

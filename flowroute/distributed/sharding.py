@@ -16,6 +16,7 @@ from .._retired import retiring
 from .._torch import is_fsdp_managed, never_compiled
 from ..errors import FlowError, count_of, kind_of
 from ..experts.stacked import StackedExperts, set_sharded_runner, stacks_of
+from ..routing.ranks import collectives_on, device_of
 from . import guards
 from .exchange import run_sharded
 
@@ -41,7 +42,8 @@ def expert_parallel(model: M, mesh: DeviceMesh, *, check: bool = True) -> M:
     """
     _check_mesh(mesh)
     layers = _layers_to_shard(model, mesh)
-    numbers = _agree_on(layers, mesh)
+    with collectives_on(device_of(model)):
+        numbers = _agree_on(layers, mesh)
 
     # Tied weights stay tied. A whole stack is freed once its last layer has let go of it.
     sharded: WeakIdKeyDictionary = WeakIdKeyDictionary()

@@ -103,7 +103,10 @@ class MoE(Switch):
             return setattr(part, name, value)
         if name in OPTIONS and is_ours(self) and value:
             raise lacks_option(active_module(self.router), name)
-        if (name in _FIXED or (name == "shared" and type(value) is int)) and is_ours(self):
+        is_other_size = (
+            name in _FIXED and is_ours(self) and value != getattr(self.branches, name, None)
+        )
+        if is_other_size or (name == "shared" and type(value) is int and is_ours(self)):
             raise FlowError(
                 f"{name!r} decided which weights the layer has, and can't be assigned. Make a new "
                 "MoE, or assign a module to its `branches` or `shared`."

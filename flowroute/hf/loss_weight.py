@@ -9,11 +9,17 @@ from typing import Any
 
 import torch
 
+from ..errors import FlowError
 from ..patterns.contributions import evaluating
 
+_LABELS = ("labels", "shift_labels")
 
-def sums_losses(trainer: Any, inputs: Any) -> bool:
-    """Where that is in doubt, it computes the loss of `inputs` twice, with different counts."""
+
+def sums_losses(trainer: Any, inputs: Any) -> bool | None:
+    """Where that is in doubt, it computes the loss of `inputs` twice, with different counts.
+
+    None if the model can't be evaluated until it has trained, as one that lacks its cutoffs.
+    """
     from transformers import Trainer  # slow to import, and loaded by now
 
     if (
@@ -27,15 +33,23 @@ def sums_losses(trainer: Any, inputs: Any) -> bool:
         or getattr(trainer, "loss_is_scaled_for_ga", None) is not None
     ):
         return False
-    with torch.no_grad(), evaluating(trainer.model):
-        of_one, of_many = (
-            float(trainer.compute_loss(trainer.model, dict(inputs), num_items_in_batch=count))
-            for count in torch.tensor([1, 1000], device=trainer.args.device)
-        )
-    return not abs(of_one) >= 2 * abs(of_many)  # a mean over no labels is NaN, and a sum is 0
+    # No label is ignored, or a batch might have no loss to divide.
+    inputs = {
+        name: x.clamp(min=0) if name in _LABELS and isinstance(x, torch.Tensor) else x
+        for name, x in inputs.items()
+    }
+    try:
+        with torch.no_grad(), evaluating(trainer.model):
+            of_one, of_many = (
+                float(trainer.compute_loss(trainer.model, dict(inputs), num_items_in_batch=count))
+                for count in torch.tensor([1, 1000], device=trainer.args.device)
+            )
+    except FlowError:
+        return None
+    return abs(of_one) < 2 * abs(of_many)
 
 
-def weight_of_micro_batch(trainer: Any, is_summed: bool) -> float:
+def weight_of_micro_batch(trainer: Any, is_summed: bool | None) -> float:
     if not is_summed:
         return float(1 / trainer.current_gradient_accumulation_steps)
     return float(trainer.args.world_size if trainer.args.average_tokens_across_devices else 1)

@@ -139,7 +139,9 @@ class Rewrite:
                 if wiring_of(site.flow) is not site.wiring:
                     raise FlowError("Another thread has just edited the flow. Call rewrite again.")
             self._before = model.example and Outputs(model.root, model.example, **self._comparison)
-            locks.enter_context(retiring(model.root))  # it ends after any undo
+            # A flow for inference may be a view of a model that trains on, as `from_module` makes.
+            if self._comparison["training"] or not isinstance(model.root, Flow):
+                locks.enter_context(retiring(model.root))  # it ends after any undo
             self._locks = locks.pop_all()
         return self
 

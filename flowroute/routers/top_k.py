@@ -119,6 +119,14 @@ class TopKRouter(LearnedRouter, Float32Buffers):
             raise FlowError(f"group_best is {best}, but a group has {size} branches. Lower it.")
         return n_groups, k_groups, best
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        was_lone = vars(self).get("k") == 1
+        super().__setattr__(name, value)
+        if name == "k" and was_lone != (self.k == 1):  # the same weights, and it goes on learning
+            before, after = ("detach", True) if was_lone else (True, "detach")
+            if vars(self).get("normalize") == before:
+                super().__setattr__("normalize", after)
+
     def _require_fit(self, name: str, value: Any) -> None:
         super()._require_fit(name, value)
         sizes = {x: vars(self).get(x) for x in ("k", "n_groups", "k_groups", "group_best")}

@@ -167,7 +167,7 @@ def require_order(
 
     Format 3 has `noted` the order beside the keys. Formats 1 and 2 have only the keys' own order.
     """
-    if _ORDER in state:
+    if _ORDER in state and state[_ORDER].dtype.itemsize > 2:  # a cast to 16 bits spoils the hashes
         if not state[_ORDER].is_meta:
             module._load_derived(state[_ORDER], path)
     elif _goes_by_position(module):

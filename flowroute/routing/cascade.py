@@ -238,8 +238,7 @@ def is_calibration_current(cascade: Cascade) -> bool | Tensor:
     calibrated = cascade._calibrated
     if calibrated is None or (thresholds := thresholds_of(cascade.until)) is None:
         return True
-    holds = calibrated.holds_in_graph if torch.compiler.is_compiling() else calibrated.holds
-    return holds((cascade, *cascade._upstream), thresholds)
+    return calibrated.holds((cascade, *cascade._upstream), thresholds)
 
 
 def _listed(layers: Iterable[Any], role: str) -> nn.ModuleList:

@@ -116,6 +116,13 @@ class Routed(nn.Module):
                 f"row_dims is {value!r}. Use 1 to route samples, 2 for the tokens of [B, T, D], "
                 "or -1 for all dimensions but the last."
             )
+        elif package_of(type(self)) == "flowroute" and not hasattr(type(self), name):
+            for key, child in vars(self).get("_modules", {}).items():
+                if name in getattr(type(active_module(child)), "_own_options", ()):
+                    raise FlowError(
+                        f"{name!r} is an option of {kind_of(child)}, so here it would do nothing. "
+                        f"Assign `.{key}.{name}`."
+                    )
         super().__setattr__(name, value)
 
     def called_parts(self) -> dict[str, nn.Module]:
@@ -272,12 +279,18 @@ def call_part(
 
 def refuse_token_mixer(part: Any, stream: Any) -> None:
     """For rows that were flattened. These layers would take [rows, D] for a single sequence."""
-    for layer in keywords.layers_of(part) or [active_module(part)]:
-        if package_of(getattr(type(layer), "forward", None)) != "torch" or isinstance(
+    layers = [part]
+    while layers:
+        layer = active_module(layers.pop())
+        if inner := keywords.layers_of(layer):
+            layers += reversed(inner)
+        elif isinstance(layer, Routed) and package_of(type(layer)) == "flowroute":
+            layers += reversed(layer._parts())
+        elif package_of(getattr(type(layer), "forward", None)) != "torch" or isinstance(
             layer, _ADDING_A_DIMENSION
         ):
             return
-        if isinstance(layer, _TOKEN_MIXERS) and isinstance(stream, Tensor) and stream.ndim == 2:
+        elif isinstance(layer, _TOKEN_MIXERS) and isinstance(stream, Tensor) and stream.ndim == 2:
             raise FlowError(
                 f"Its {type(layer).__name__} would get the tokens of all samples as one sequence, "
                 "so samples would leak into each other. Route whole samples with row_dims=1, or "

@@ -18,6 +18,7 @@ class HasThreshold(RestoresMissing):
     """With a threshold for each exit, its `forward` answers for all of them: [rows, exits - 1]."""
 
     threshold: Any
+    _own_options = frozenset({"threshold"})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "threshold":

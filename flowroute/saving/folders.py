@@ -19,6 +19,7 @@ CONFIG = "config.json"
 SPARE = "flowroute.json"  # our entry of CONFIG, since `config.save_pretrained` would write over it
 # A Trainer leaves names with a leading underscore out of its uploads.
 UNFINISHED, _FINISHED = "_unfinished_save", "_finished_save"
+_INTERIM = ".interim"  # such a file holds the place of the one with its name, while the others move
 
 
 def weight_files(variant: str | None) -> tuple[str, str]:
@@ -39,6 +40,8 @@ def writing(folder: Any, variant: str | None = None) -> Iterator[Path]:
     aside.mkdir(parents=True, exist_ok=True)
     try:
         yield aside
+        if (aside / (index := weight_files(variant)[1])).exists():
+            (aside / f"{index}{_INTERIM}").write_text("{}")  # or a loader might mix the shards
         for file in _files_in(aside):
             with file.open("rb+") as opened:  # or a power cut might keep the name and not the data
                 os.fsync(opened.fileno())
@@ -59,9 +62,8 @@ def writing(folder: Any, variant: str | None = None) -> Iterator[Path]:
 def finish(folder: Path) -> None:
     """Move a whole save into place. Several processes may do so at once."""
     finished = folder / _FINISHED
-    # The configuration goes first, so that the stock loaders stop before they meet a new weight.
-    for file in sorted(_files_in(finished), key=lambda file: (file.name != CONFIG, file)):
-        place = folder / file.relative_to(finished)
+    for file in sorted(_files_in(finished), key=_turn_of):
+        place = folder / str(file.relative_to(finished)).removesuffix(_INTERIM)
         try:
             if file.stat().st_size:
                 place.parent.mkdir(parents=True, exist_ok=True)
@@ -77,6 +79,11 @@ def finish(folder: Path) -> None:
                 f"{first_line(error)}. Load or save the model where its folder can be written to."
             ) from error
     shutil.rmtree(finished, ignore_errors=True)
+
+
+def _turn_of(file: Path) -> tuple[Any, ...]:
+    """The stock loaders must stop before they meet a new weight, and until they have them all."""
+    return file.suffix != _INTERIM, file.name != CONFIG, ".index" in file.suffixes, file
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -196,6 +198,21 @@ def test_repeats_are_known_by_the_models_inputs_whatever_their_padding():
     batches = [{"x": y, "attention_mask": y.any(-1), "names": names} for y in (x, left)]
     with pytest.raises(FlowError, match="89 different rows, and there are 60"):
         calibrate(Model(), batches, agreement=0.95)
+
+
+@pytest.mark.parametrize("pack", [lambda x: x.T, lambda x: types.SimpleNamespace(T=x)])
+def test_rows_are_no_repeats_if_only_a_side_input_is_alike(pack):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cascade = refining()
+
+        def forward(self, packed, task):
+            return self.cascade(packed.T)
+
+    model, batches = Model(), rows(1000).split(100)
+    report = calibrate(model, [(pack(x), torch.zeros(len(x))) for x in batches], agreement=0.95)
+    assert report.thresholds == calibrate(model.cascade, batches, agreement=0.95).thresholds
 
 
 def test_agrees_judges_the_last_exit_too():

@@ -88,6 +88,13 @@ def test_training_closes_the_exits_until_the_weights_are_back(fused):
     assert n_early(cascade) == before > 0
 
 
+def test_a_change_that_leaves_no_sign_closes_them_too():
+    cascade, _ = calibrated()
+    assert n_early(cascade) > 0
+    cascade.stages[0].weight.data.lerp_(torch.randn(3, 3), 0.01)  # as a moving average does
+    assert n_early(cascade) == 0
+
+
 def test_a_graph_that_was_compiled_before_the_training_closes_them_too():
     cascade, _ = calibrated()
     compiled = torch.compile(cascade, fullgraph=True, backend="aot_eager")

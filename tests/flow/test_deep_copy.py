@@ -70,6 +70,16 @@ def test_the_copy_and_the_original_each_use_their_own(owner, function):
     assert_close((model(X), twin(X), copy.deepcopy(twin)(X)), (X, 0 * X, 0 * X))
 
 
+def test_a_decorated_function_keeps_its_signature():
+    def make(self):
+        route = torch.no_grad()(lambda x: x[:, 0] * self.gain > 0)
+        return Switch(route, [lambda x, n: x * n, lambda x, n: x + n], whole="n")
+
+    twin = copy.deepcopy(Holder(make))
+    twin.gain.data.neg_()
+    assert_close(twin.inner(X, n=5), 5 * X)
+
+
 def test_a_layer_in_a_closure_is_the_copys_own_node():
     layer = nn.Linear(2, 2)
     twin = copy.deepcopy(chain(lambda x: layer(x), layer))

@@ -371,6 +371,19 @@ assert "flowroute.hf" not in sys.modules
     assert len(mixtures_in(hf.from_pretrained(tmp_path))) == 1
 
 
+def test_a_layer_may_be_made_before_any_model_class_is_loaded(tmp_path):
+    script = f"""
+import sys, transformers, flowroute
+layer = flowroute.MoE({SMALL["hidden_size"]}, 8, 3)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{SMALL}))
+model.model.layers[0].mlp = layer
+model.save_pretrained(sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    with pytest.raises(ValueError, match="flowroute"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "shared"])
 def test_a_trainer_resumes_and_its_checkpoints_load(family, tmp_path):
     def trained(model, resume=None):

@@ -13,6 +13,7 @@ from transformers import Trainer
 
 from flowroute import FlowError, MixtureOfDepths, MoE, patterns, record
 from flowroute.hf import RoutingCallback, convert
+from flowroute.hf.loss_weight import sums_losses
 from flowroute.routing.recording.log import OPEN_RECORDS
 
 from .training import (
@@ -117,6 +118,21 @@ def test_a_model_of_an_unknown_kind_that_divides_by_the_count_is_not_taken_for_s
     for batch in data:
         batch["labels"][:, 0] = -100  # the Trainer counts it for such a model
     check(make, data)
+
+
+@pytest.mark.parametrize("make", [llama, lambda: mixtral(output_router_logits=True)])
+def test_a_first_micro_batch_without_labels_is_not_taken_for_summed(make, tmp_path):
+    batch = DATA[0] | {"labels": torch.full_like(DATA[0]["labels"], -100)}
+    assert sums_losses(trainer_for(make(), DATA, tmp_path), batch) is False
+
+
+def test_a_model_that_was_stored_without_cutoffs_trains_with_accumulation(tmp_path):
+    model = llama()
+    layer = model.model.layers[0].mlp = MixtureOfDepths(16, model.model.layers[0].mlp, 0.5)
+    layer.load_state_dict({key: x for key, x in layer.state_dict().items() if "cutoffs" not in key})
+    data = [{key: x[:1] for key, x in batch.items()} for batch in DATA]
+    trainer_for(model, data, tmp_path).train()
+    assert layer.router.cutoffs.n_batches == len(data)
 
 
 def test_a_stream_that_ends_in_the_middle_of_a_step(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import pickle
 import resource
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from flowroute import Cascade, FlowError, MoE, Switch, calibrate, hf
+from flowroute import Cascade, FlowError, MoE, Switch, calibrate, hf, record
 from flowroute.routers import ThresholdHalting, TopKRouter
 
 from .classifiers import batch_of, with_exits
@@ -187,6 +188,34 @@ def test_from_pretrained_gets_the_thresholds_and_checks_the_order(load, tmp_path
     monkeypatch.setattr(Beside, "names", "ba")
     with pytest.raises(FlowError, match="Build it in the saved order"):
         load(tmp_path, **options)
+
+
+def test_a_class_that_loads_by_itself_never_gets_a_mix_of_shards(tmp_path, monkeypatch):
+    old, new = (shaken(Beside(transformers.BertConfig())) for _ in range(2))
+    old.save_pretrained(folder := tmp_path / "model", max_shard_size=100)
+    moments, replace = [], Path.replace
+
+    def after_a_copy(*args):
+        moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+        return replace(*args)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "replace", after_a_copy)
+        new.save_pretrained(folder, max_shard_size=100)
+    assert len(moments) > 4
+    for moment in moments[1:]:
+        with pytest.raises(KeyError):
+            Beside.from_pretrained(moment)
+    for moment, model in ((moments[0], old), (folder, new)):
+        assert_close(Beside.from_pretrained(moment).state_dict(), model.state_dict())
+
+
+def test_the_record_of_a_model_with_exits_holds_no_weights():
+    with record(fast := with_exits("bert")) as rec:
+        fast(**batch_of("bert", 2))
+    for stored in (pickle.dumps(rec), pickle.dumps(rec["cascade"])):
+        for weight in fast.parameters():
+            assert len(weight.unique()) < 9 or weight.detach().numpy().tobytes() not in stored
 
 
 @pytest.mark.filterwarnings("ignore:The cascade's weights have changed")

@@ -319,16 +319,24 @@ class ByHand(Regressor):
     def training_step(self, batch, number):
         self.manual_backward(self.loss(batch, "train"))
         if number % 2:
-            self.optimizers().step()
+            self.optimizers(self.wraps_optimizer).step()
             self.optimizers().zero_grad()
 
 
-def test_under_manual_optimization_a_step_is_an_optimizer_step():
-    model, fit = ByHand(), trainer(RoutingMonitor(), log_every_n_steps=2)
-    model.automatic_optimization = False
+@pytest.mark.parametrize("wraps_optimizer", [True, False])
+def test_under_manual_optimization_a_step_is_an_optimizer_step(wraps_optimizer):
+    model = ByHand(bias_rate=0.25)
+    fit = trainer(RoutingMonitor(), UpdateRouters(), log_every_n_steps=2)
+    model.automatic_optimization, model.wraps_optimizer = False, wraps_optimizer
     fit.fit(model, loader())
     train = model.records["train"]
     assert fit.logger.entries == [(n + 1, figures(train[n : n + 2], "train")) for n in (2, 6)]
+    loads = [
+        a["flow.moe"].counts + b["flow.moe"].counts
+        for a, b in zip(train[::2], train[1::2], strict=True)
+    ]
+    bias = sum(0.25 * (load.float().mean() - load).sign() for load in loads)
+    assert_close(model.flow.moe.router.balance_bias, bias)
 
 
 @pytest.mark.parametrize(

@@ -87,3 +87,31 @@ def test_a_rewrite_that_adds_no_parameter_or_fails_leaves_the_optimizer_alone():
     before = model(X)
     step(model, optimizer)
     assert not model(X).equal(before)
+
+
+def test_a_model_trains_on_after_a_flow_of_it_was_folded_for_inference():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval()
+    optimizer, before = torch.optim.AdamW(model.parameters()), model(X)
+    folded = from_module(model)
+    assert P.fold_batch_norm(folded, example=X) == 1
+    step(model, optimizer)
+    assert not model(X).allclose(before)
+    assert_close(folded(X), before)
+    P.fold_batch_norm(model, example=X)
+    with pytest.raises(FlowError, match="was replaced"):
+        step(model, optimizer)
+
+
+def test_frozen_layers_may_be_replaced_by_frozen_ones():
+    model = nn.Sequential(listed().requires_grad_(False), nn.Linear(8, 8))
+    optimizer, before = torch.optim.AdamW(model.parameters()), model(X)
+    assert P.group_branches(model) == 1
+    step(model, optimizer)
+    assert not model(X).allclose(before)
+
+
+def test_clearing_the_gradient_by_hand_gets_the_same_error():
+    old = list((model := mlp()).parameters())
+    P.upcycle(model, 4)
+    with pytest.raises(FlowError, match="was replaced"):
+        old[0].grad = None

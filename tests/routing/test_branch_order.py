@@ -47,6 +47,14 @@ def test_every_loader_checks_the_order(kind, loader, tmp_path):
         LOADERS[loader](saved, KINDS[kind]("ba"), tmp_path)
 
 
+def test_a_state_dict_whose_every_entry_was_cast_is_checked_too():
+    state = KINDS["learned"]("ab").state_dict()
+    state.update({key: x.bfloat16() for key, x in state.items()})
+    KINDS["learned"]("ab").load_state_dict(state)
+    with pytest.raises(FlowError, match="Build it in the saved order"):
+        KINDS["learned"]("ba").load_state_dict(state)
+
+
 def test_the_order_is_no_buffer_to_broadcast_and_outlives_the_meta_device():
     model = KINDS["learned"]("ab")
     expected = model.state_dict()["0.branch_order"]

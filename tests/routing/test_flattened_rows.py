@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from flowroute import Cascade, FlowError, Loop, Switch, record
+from flowroute import Cascade, FlowError, Loop, MoE, Switch, record
 
 
 def attention():
@@ -28,7 +28,12 @@ AROUND = {
 @pytest.mark.parametrize("kind", AROUND)
 @pytest.mark.parametrize(
     "make",
-    [attention, lambda: nn.GRU(4, 4), lambda: nn.Sequential(nn.LayerNorm(4), attention())],
+    [
+        attention,
+        lambda: nn.GRU(4, 4),
+        lambda: nn.Sequential(nn.Sequential(nn.LayerNorm(4), MoE(4, 4, 2)), attention()),
+        lambda: Loop(attention(), times=2),
+    ],
 )
 def test_a_layer_that_would_mix_the_tokens_of_all_samples_is_refused(kind, make):
     with pytest.raises(FlowError, match="leak into each other.*row_dims=1"):
