@@ -5,7 +5,7 @@ fused optimizers, moving averages and peft's merge all leave a parameter's versi
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +26,20 @@ class Calibrated:
             )
             casts = [self.sample.to(x).float() for x in (torch.float16, torch.bfloat16)]
             self._in_any_type = torch.stack([self.sample, *casts])  # a cast is no training
+        self.forget_views()
+
+    def forget_views(self) -> None:
+        """They spare a call most of its work, and keep the weights' memory until the next one."""
+        self._views: tuple[Any, list[Tensor]] = None, []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Calibrated, (self.thresholds, self.sample)
 
     def holds(self, modules: Sequence[nn.Module], thresholds: Tensor) -> bool | Tensor:
         """False if the weights have changed, and nobody has set other thresholds since."""
-        if is_func_transformed() or (now := sample_of(modules)) is None:
+        if is_func_transformed() or not (views := self._views_of(modules)):
             return True
+        now = _joined(views)
         matches = (now == self._in_any_type.to(now.device)).any(0).all()
         if torch.compiler.is_compiling():
             is_reset = (thresholds != self.thresholds.to(thresholds.device)).any()
@@ -43,28 +49,44 @@ class Calibrated:
             return True
         return not torch.equal(thresholds.cpu(), self.thresholds)
 
+    def _views_of(self, modules: Sequence[nn.Module]) -> list[Tensor]:
+        parameters = _parameters_of(modules)
+        if torch.compiler.is_compiling() or set(map(type, parameters)) != {nn.Parameter}:
+            return _sampled(parameters)
+        if (places := list(map(Tensor.data_ptr, parameters))) != self._views[0]:
+            self._views = places, _sampled(parameters)
+        return self._views[1]
+
 
 def sample_of(modules: Sequence[nn.Module]) -> Tensor | None:
     """[N_SAMPLED], evenly from all parameters. None if there are none, or they can't be read."""
-    parameters = [x for module in modules for x in _parameters_of(module)]
+    views = _sampled(_parameters_of(modules))
+    return _joined(views) if views else None
+
+
+def _sampled(parameters: list[Tensor]) -> list[Tensor]:
     if not parameters or not all(map(_can_be_read, parameters)):
-        return None
+        return []
     parameters = parameters[:: -(-len(parameters) // N_SAMPLED)]
-    n, device = N_SAMPLED // len(parameters), parameters[0].device
-    with torch.no_grad():
-        parts = [_middle_row(x, n) for x in parameters]
-        if len({(x.device, x.dtype) for x in parts}) > 1:
-            parts = [x.to(device, torch.float32) for x in parts]
-        sample = torch.cat(parts).float()
-        return nn.functional.pad(sample, (0, N_SAMPLED - len(sample)))
+    return [_middle_row(x.detach(), N_SAMPLED // len(parameters)) for x in parameters]
 
 
-def _parameters_of(module: nn.Module) -> list[Tensor]:
+def _joined(views: list[Tensor]) -> Tensor:
+    if len({(x.device, x.dtype) for x in views}) > 1:
+        views = [x.to(views[0].device, torch.float32) for x in views]
+    sample = torch.cat(views).float()
+    return nn.functional.pad(sample, (0, N_SAMPLED - len(sample)))
+
+
+def _parameters_of(modules: Iterable[Any]) -> list[Tensor]:
     """Faster than `parameters()`, and the same whether or not a loader has kept them tied."""
-    own = [x for x in tensor_tables(module)[0].values() if x is not None]
-    for child in children_of(module).values():
-        own += [] if child is None else _parameters_of(child)
-    return own
+    found: list[Tensor | None] = []
+    stack = list(modules)
+    while stack:
+        if (module := stack.pop()) is not None:
+            found += tensor_tables(module)[0].values()
+            stack += children_of(module).values()
+    return [x for x in found if x is not None]
 
 
 def _middle_row(x: Tensor, n: int) -> Tensor:

@@ -176,6 +176,11 @@ class Cascade(Stepwise, HasDerivedKey):
                 saved[1], saved[-N_SAMPLED:] = 1, self._calibrated.sample
         return saved
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        if self._calibrated is not None:
+            self._calibrated.forget_views()
+        return super()._apply(*args, **kwargs)
+
     def _load_derived(self, saved: Tensor, path: str) -> None:
         if (own := self.calibration) is None or own.shape != saved.shape:
             return  # the heads don't fit either, and say so

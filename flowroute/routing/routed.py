@@ -50,6 +50,7 @@ _TOKEN_MIXERS = (
     *(nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoderLayer),
     *(nn.TransformerDecoder, nn.Transformer, nn.MultiheadAttention, nn.RNNBase),
 )
+_COMMONEST = {nn.Linear, nn.LayerNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Dropout}  # to pass quickly
 _ADDING_A_DIMENSION = (nn.Unflatten, nn.Embedding)
 # By module and keyword: the ids of the parts that were found not to name that keyword
 _not_named: weakref.WeakKeyDictionary[nn.Module, dict[str, list[int]]] = weakref.WeakKeyDictionary()
@@ -281,7 +282,9 @@ def refuse_token_mixer(part: Any, stream: Any) -> None:
     """For rows that were flattened. These layers would take [rows, D] for a single sequence."""
     layers = [part]
     while layers:
-        layer = active_module(layers.pop())
+        if type(layer := layers.pop()) in _COMMONEST:
+            continue
+        layer = active_module(layer)
         if inner := keywords.layers_of(layer):
             layers += reversed(inner)
         elif isinstance(layer, Routed) and package_of(type(layer)) == "flowroute":

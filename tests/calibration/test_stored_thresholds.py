@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -93,6 +94,17 @@ def test_a_change_that_leaves_no_sign_closes_them_too():
     assert n_early(cascade) > 0
     cascade.stages[0].weight.data.lerp_(torch.randn(3, 3), 0.01)  # as a moving average does
     assert n_early(cascade) == 0
+
+
+def test_weights_that_get_other_memory_are_still_watched_and_a_move_frees_the_old():
+    cascade, _ = calibrated()
+    weight = cascade.stages[0].weight
+    assert n_early(cascade) > 0
+    weight.data = weight.data + 0.01
+    assert n_early(cascade) == 0
+    memory = weakref.ref(weight.untyped_storage())
+    cascade.double()
+    assert memory() is None
 
 
 def test_a_graph_that_was_compiled_before_the_training_closes_them_too():
