@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._cond import cond, left_out_of_graph
 from .._torch import (
     Intercepting,
     autocast_depth,
-    cond,
     is_exporting_to_onnx,
     is_surely,
-    left_out_of_graph,
     pytree,
     version_of,
 )
