@@ -9,6 +9,7 @@ from .._missing import RestoresMissing
 from ..errors import FlowError
 from ..graph.wiring import Wiring
 from .codegen import Program
+from .members import member_at
 
 
 class EditLock:
@@ -40,6 +41,13 @@ class FlowBase(RestoresMissing):
     _copying: list[str]  # the nodes that get copies of their arguments, as they work in place
     _program: Program
     _edit_lock: EditLock
+
+    def _layers_on_input(self) -> list[Any]:
+        """In the order of their calls. Empty if a layer might read anything but the one input."""
+        graph = self._graph
+        if len(graph.inputs) != 1 or graph.values or not runs_only_its_graph(self):
+            return []
+        return [member_at(self, node.path) for node in graph.nodes.values()]
 
 
 def runs_only_its_graph(module: object) -> bool:

@@ -287,6 +287,8 @@ def refuse_token_mixer(part: Any, stream: Any) -> None:
         layer = active_module(layer)
         if inner := keywords.layers_of(layer):
             layers += reversed(inner)
+        elif hasattr(type(layer), "_layers_on_input") and (inner := layer._layers_on_input()):
+            layers += reversed(inner)  # of a flow
         elif isinstance(layer, Routed) and package_of(type(layer)) == "flowroute":
             layers += reversed(layer._parts())
         elif package_of(getattr(type(layer), "forward", None)) != "torch" or isinstance(

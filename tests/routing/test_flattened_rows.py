@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import DynamicCache
 
-from flowroute import Cascade, FlowError, Loop, MoE, Switch, record
+from flowroute import Cascade, FlowBuilder, FlowError, Loop, MoE, Switch, from_module, record
 
 
 def attention():
@@ -33,6 +33,7 @@ AROUND = {
         lambda: nn.GRU(4, 4),
         lambda: nn.Sequential(nn.Sequential(nn.LayerNorm(4), MoE(4, 4, 2)), attention()),
         lambda: Loop(attention(), times=2),
+        lambda: FlowBuilder(nn.LayerNorm(4)).also(attention()).build(),
     ],
 )
 def test_a_layer_that_would_mix_the_tokens_of_all_samples_is_refused(kind, make):
@@ -47,6 +48,19 @@ def test_attention_within_each_row_is_not(kind):
     assert_close(model(x)[:1], model(x[:1]))
     own_rows = nn.Sequential(nn.Unflatten(1, (1, 4)), attention(), nn.Flatten())
     model = AROUND[kind](own_rows, row_dims=-1).eval()
+    assert_close(model(x)[:1], model(x[:1]))
+
+
+def test_nor_is_a_flow_that_gives_each_row_a_sequence_of_its_own():
+    class OwnRows(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = attention()
+
+        def forward(self, x):
+            return self.attention(x.unsqueeze(1))[:, 0]
+
+    x, model = torch.randn(2, 5, 4), Loop(from_module(OwnRows()), times=2, row_dims=-1).eval()
     assert_close(model(x)[:1], model(x[:1]))
 
 
