@@ -12,7 +12,15 @@ from .._peft import active_module
 from .._torch import autocast_dtype, children_of, first_dtype
 from ..errors import FlowError, require_options, require_size, shape_or_kind
 from ..routers import TopKRouter
-from ..routers.options import OPTIONS, has_option, is_ours, lacks_option, require_no_options
+from ..routers.options import (
+    COEFFICIENTS,
+    OPTIONS,
+    has_option,
+    is_ours,
+    lacks_option,
+    require_k,
+    require_no_options,
+)
 from ..routing import keywords
 from ..routing.choice import Routing, real_rows
 from ..routing.routed import Keywords, call_part
@@ -25,14 +33,7 @@ from .stacked import require_float
 _FORWARDED = (*OPTIONS, "activation", "backend")
 _FIXED = ("dim", "hidden", "n_experts", "zero_experts", "gated", "bias")
 # A subclass may have attributes of its own under such everyday names as `scale` or `drop`.
-_ALWAYS_THE_ROUTERS = (
-    "k",
-    "balance_coef",
-    "z_coef",
-    "entropy_coef",
-    "bias_rate",
-    "capacity_factor",
-)
+_ALWAYS_THE_ROUTERS = ("k", *COEFFICIENTS, "bias_rate", "capacity_factor")
 
 
 class MoE(Switch):
@@ -83,7 +84,7 @@ class MoE(Switch):
             router = TopKRouter(dim, n_choices, 2 if k is None else k, **router_options, **place)
         else:
             require_no_options(router_options, TopKRouter)
-            _require_k(router, k)
+            require_k(router, k)
         experts = GroupedMLP(
             dim, hidden, n_experts, zero_experts=zero_experts, backend=backend, **kind
         )
@@ -147,14 +148,6 @@ class MoE(Switch):
                 f"{tuple(out.shape)}."
             )
         return out + (shared if real is None else shared.masked_fill(~real[..., None], 0))
-
-
-def _require_k(router: Any, k: int | None) -> None:
-    if k is not None and getattr(active_module(router), "k", None) != k:
-        raise FlowError(
-            f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k on "
-            "that router, and leave it out here."
-        )
 
 
 def _narrowed(stream: Tensor, experts: nn.Module, shared: nn.Module) -> Tensor:

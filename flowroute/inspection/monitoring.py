@@ -51,7 +51,7 @@ class Window:
 
     def read(self, group: "dist.ProcessGroup | None", model: nn.Module | None = None) -> "Totals":
         """A `group` needs the `model`, on whose device it communicates."""
-        device = torch.device("cpu") if model is None else device_of(model)
+        device = torch.device("cpu") if group is None or model is None else device_of(model)
         by_path: dict[str, dict[str, list[float]]] = {}
         for (path, figure), total in sum_over_ranks(self._sums, group, device).items():
             by_path.setdefault(path, {})[figure] = total.tolist()

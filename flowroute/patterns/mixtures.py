@@ -24,7 +24,7 @@ from ..experts.moe import MoE
 from ..experts.stacked import stacks_of
 from ..flow.shapes.real import run_copy
 from ..routers import TopKRouter
-from ..routers.options import require_no_options
+from ..routers.options import require_k, require_no_options
 from ..routers.scoring import LinearScorer
 from ..routing.switch import Switch
 from .dense import linear_like
@@ -113,11 +113,7 @@ class MixtureOptions:
             router = make(dim, self.n_copies * self.split)
         if not callable(router):
             raise FlowError(f"`router` returned {kind_of(router)}. Have it return a router.")
-        if self.k is not None and getattr(router, "k", None) != self.k * self.split:
-            raise FlowError(
-                f"k is {self.k}, but `router` was given, and picks its own number of experts. Set "
-                "k on that router, and leave it out here."
-            )
+        require_k(router, self.k, self.split)
         if isinstance(router, LinearScorer):
             _tie_pieces(router, self.split)
         _require_same_function(router, dim, self.n_copies, self.split)

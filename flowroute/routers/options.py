@@ -76,6 +76,15 @@ def lacks_option(router: Any, name: str) -> FlowError:
     )
 
 
+def require_k(router: Any, k: int | None, pieces: int = 1) -> None:
+    """For a layer that was given a `router`, and whose experts are each cut into `pieces`."""
+    if k is not None and getattr(active_module(router), "k", None) != k * pieces:
+        raise FlowError(
+            f"k is {k!r}, but `router` was given, and picks its own number of experts. Set k on "
+            "that router, and leave it out here."
+        )
+
+
 def require_no_options(options: dict[str, Any], default_router: type) -> None:
     """For a layer that was given a `router`. A configuration file passes every default too."""
     defaults = vars(default_router)["__init__"].__kwdefaults__

@@ -39,7 +39,9 @@ class Loads:
         switches = [
             (switch, stats) for switch, stats in paired(model, rec) if not stats.is_stepwise
         ]
-        modules, self._device = dict(modules_by_path(model)), device_of(model)
+        modules = dict(modules_by_path(model))
+        if is_distributed():
+            self._device = device_of(model)
         # Also the routers that had no call here, since they may have had one on another rank.
         for switch, stats in switches:
             if self._path_of(switch.deciding_part(), stats.path) is not None:
