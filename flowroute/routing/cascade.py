@@ -48,7 +48,7 @@ class Cascade(Stepwise, HasDerivedKey):
     """
 
     control_flow = "cascade"
-    _derived_key = "calibration"
+    _derived_key = "exit_calibration"
     _calibrated: Calibrated | None = None
     _upstream: tuple[nn.Module, ...] = ()  # modules before the cascade, which were calibrated too
 
@@ -91,7 +91,7 @@ class Cascade(Stepwise, HasDerivedKey):
     def run_parts(self, stream: Any, keywords: Keywords, all_exits: bool = False) -> Any:
         exits, x, per_row = self._begin(stream, keywords.per_row)
         n_exits = len(exit_stages(self))
-        is_current = is_calibration_current(self)
+        is_current = is_calibration_current(self)  # in training too, to note new thresholds
         if all_exits:
             outputs = []
             for number in range(n_exits):
@@ -154,7 +154,7 @@ class Cascade(Stepwise, HasDerivedKey):
         return outputs
 
     @property
-    def calibration(self) -> Tensor | None:
+    def exit_calibration(self) -> Tensor | None:
         """For the `state_dict`: two flags, the thresholds, and a sample of the calibrated weights.
 
         It has one size however the thresholds were set, so that a loader always has room for it.
@@ -182,7 +182,7 @@ class Cascade(Stepwise, HasDerivedKey):
         return super()._apply(*args, **kwargs)
 
     def _load_derived(self, saved: Tensor, path: str) -> None:
-        if (own := self.calibration) is None or own.shape != saved.shape:
+        if (own := self.exit_calibration) is None or own.shape != saved.shape:
             return  # the heads don't fit either, and say so
         thresholds, sample = saved[2:-N_SAMPLED], saved[-N_SAMPLED:]
         vars(self)["_calibrated"] = Calibrated(thresholds, sample) if saved[1] else None

@@ -133,3 +133,10 @@ def test_another_agreement_is_watched_and_thresholds_that_are_set_after_training
         assert n_early(cascade) == len(X)
     calibrate(cascade, torch.randn(3000, 3).split(500))
     assert n_early(cascade) > 0
+
+
+def test_a_user_may_keep_the_report_on_the_cascade():
+    cascade, report = calibrated()
+    cascade.calibration = report
+    assert cascade.calibration is report
+    assert pickle.loads(pickle.dumps(cascade)).calibration.thresholds == report.thresholds
