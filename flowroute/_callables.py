@@ -1,10 +1,10 @@
-"""Modules and plain functions, treated alike: wrapping them, and reading their keywords."""
+"""Modules and plain functions, treated alike: wrapping them, their keywords and their kinds."""
 
 import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,13 +12,21 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from ._peft import active_module
-from ._torch import children_of
-from ._traced import name_of
+from ._traced import Call, Method, name_of, package_of
 from .errors import FlowError, kind_of
+from .interop.pytorch import children_of, unwrap
+from .interop.wrappers import active_module
 
 Layer = Callable[..., Any]  # a module or a function
 F = TypeVar("F", bound=Layer)
+
+_SPELLINGS = {
+    **{f"{side}{name}": name for side in "ir" for name in ("add", "mul")},
+    **dict.fromkeys(("truediv", "itruediv", "divide", "true_divide"), "div"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    "isub": "sub",
+    "multiply": "mul",
+}
 
 
 class Function(nn.Module):
@@ -205,3 +213,38 @@ def takes_arguments(target: Any, count: int) -> bool:
     except TypeError:
         return False
     return True
+
+
+def function_of(module: Any) -> Any:
+    """The plain function that a module stands for, or None."""
+    function = module.function if isinstance(module, (Function, Call)) else None
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def is_kind(module: nn.Module, kinds: Iterable[Any]) -> bool:
+    """Whether it is an instance of one of these classes, or calls one of these functions."""
+    module = unwrap(module)
+    function = function_of(module)
+    operation = operation_of(module)
+    return any(
+        isinstance(module if function is None else function, kind)
+        if isinstance(kind, type)
+        else function == kind or (operation is not None and operation == _operation(kind))
+        for kind in kinds
+    )
+
+
+def operation_of(module: nn.Module) -> str | None:
+    """The name of the torch operation that a module stands for, or None."""
+    return getattr(module, "_operation", None) or _operation(function_of(module))
+
+
+def _operation(function: Any) -> str | None:
+    """One name for all spellings of an operation: `+`, `+=`, `torch.add` and `Tensor.add_`."""
+    home = getattr(function, "__objclass__", function)  # of a tensor's method
+    if package_of(home) not in ("torch", "_operator") and not isinstance(function, Method):
+        return None
+    name = name_of(function).strip("_")
+    return _SPELLINGS.get(name, name)

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from flowroute import FlowError, Loop, MoE, Switch, record, replay
-from flowroute._torch import assert_on_device
-from flowroute.flow.comparing import _size
+from flowroute.interop.pytorch import assert_on_device
 from flowroute.routers import InputRouter
 from flowroute.routers.cutoffs import _NO_RULE
 from flowroute.routing import ranks
 from flowroute.routing.answers import as_tensor
+from flowroute.trials.comparing import _size
 
 from .helpers import Operators
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flowroute._interrupts import deferring_interrupts, deliver_interrupt
+from flowroute.trials.interrupts import deferring_interrupts, deliver_interrupt
 
 pytestmark = pytest.mark.usefixtures("ctrl_c")
 

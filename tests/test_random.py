@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from flowroute._random import OwnGenerator
+from flowroute.trials.running import OwnGenerator
 
 DRAWS = [
     lambda x: functional.dropout(x),

@@ -132,7 +132,10 @@ def edited():
         .loop(nn.Tanh(), times=2)
         .through(Cascade([nn.Linear(3, 3), nn.Tanh()], heads, ThresholdHalting(0.4)))
         .switch(FixedRouter("b"), {"a": mlp(), "b": mlp()})
-        .through(from_module(Traceable()), outputs=("y", "pooled"))
+        .through(
+            from_module(Traceable(), example=(torch.ones(2, 3), torch.ones(2))),
+            outputs=("y", "pooled"),
+        )
         .build(name="edited", metadata={"version": 1})
     )
     with flow.edit() as g:

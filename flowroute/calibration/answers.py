@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._interrupts import deferring_interrupts
-from .._random import OwnGenerator
 from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
-from ..flow.comparing import as_example
 from ..patterns.contributions import evaluating
 from ..routers.halting import scores_of
 from ..routing import columns, streams
 from ..routing.answers import as_tensor
 from ..routing.cascade import Cascade
 from ..routing.early_exit import has_one_per_row
+from ..trials.comparing import as_example
+from ..trials.interrupts import deferring_interrupts
+from ..trials.running import OwnGenerator
 from .candidates import Answers
 from .repeats import fingerprints_of, is_all_by_sample
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._callables import require_callable
-from .._peft import active_module
 from ..errors import FlowError, count_of, kind_of, require_size
+from ..interop.wrappers import active_module
 from ..routers.halting import ThresholdHalting
 from ..routing.cascade import Cascade, exit_stages, note_calibrated, set_thresholds
 from .answers import answers_of, collect, require_batches, same_class

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.optim import Optimizer
 
-from .._paths import below, modules_by_path
+from .._modules import below, modules_by_path
 from ..errors import FlowError, kind_of
 from ..experts.stacked import StackedExperts
 from ..routing import branches

@@ -8,10 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from .._paths import below, modules_by_path
-from .._torch import fsdp_shards, is_fsdp_managed, is_fsdp_unit, running_ddp, set_ignored_by_ddp
+from .._modules import below, modules_by_path
 from ..errors import FlowError, count_of
 from ..experts.stacked import StackedExperts, is_sharded
+from ..interop.pytorch import (
+    fsdp_shards,
+    is_fsdp_managed,
+    is_fsdp_unit,
+    running_ddp,
+    set_ignored_by_ddp,
+)
 from ..routing.ranks import collectives_on, device_of, is_distributed
 
 _SAMPLED = 16  # values of each parameter

@@ -11,11 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._paths import modules_by_path
-from .._retired import retiring
-from .._torch import is_fsdp_managed, never_compiled
+from .._modules import modules_by_path, retiring
 from ..errors import FlowError, count_of, kind_of
 from ..experts.stacked import StackedExperts, set_sharded_runner, stacks_of
+from ..interop.pytorch import is_fsdp_managed, never_compiled
 from ..routing.ranks import collectives_on, device_of
 from . import guards
 from .exchange import run_sharded

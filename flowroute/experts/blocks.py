@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._torch import counts_flops
+from ..interop.pytorch import counts_flops
 from ..routing.choice import Counts
 from . import runs
 from .plain import Weights

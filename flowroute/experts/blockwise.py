@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import cpu_has_matmul_for
+from ..interop.pytorch import cpu_has_matmul_for
 from . import blocks
 from .activations import Activation
 from .blocks import Block, Layout

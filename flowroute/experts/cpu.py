@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._torch import counts_flops, is_batched, is_transformed, without_autocast
+from ..interop.pytorch import counts_flops, is_batched, is_transformed, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Counts, Slots
 from . import at_once, blocks, few_slots, narrow, runs

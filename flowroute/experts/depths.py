@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._peft import active_module
-from .._torch import is_instance, unwrap
-from .._transformers import refuse_cache
 from ..errors import FlowError, require_size, shape_or_kind
+from ..interop.pytorch import is_instance, unwrap
+from ..interop.transformers import refuse_cache
+from ..interop.wrappers import active_module
 from ..routers.capacity import require_ratio
 from ..routers.depth import DepthRouter
 from ..routing import streams

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .._torch import tensor_tables
 from ..errors import FlowError, require_size
+from ..interop.pytorch import tensor_tables
 from . import activations, mlps
 from .activations import Activation, Backend, Unary
 from .plain import Weights
@@ -74,8 +74,8 @@ class GroupedMLP(StackedExperts):
     def from_modules(cls, modules: Iterable[nn.Module]) -> Self:
         """Stack copies of ordinary MLPs, and check that the result computes what they do.
 
-        Each is an `nn.Sequential(Linear, activation, Linear)`, or a gated MLP with the layers
-        `gate_proj`, `up_proj` and `down_proj`, or `w1`, `w3` and `w2`.
+        Each computes `down(activation(up(x)))` or `down(activation(gate(x)) * up(x))`, with linear
+        layers of any names.
         """
         weights, activation, gated = mlps.stack(list(modules))
         (n_experts, out_dim, hidden), dim = weights.down.shape, weights.first().shape[2]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._torch import define_operator, is_fake, is_surely
+from ..interop.pytorch import define_operator, is_fake, is_surely
 from ..routing import dispatch
 from ..routing.choice import Slots
 from . import sparse

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._torch import has_forward_hooks
 from ..errors import FlowError, kind_of, require_size
+from ..interop.pytorch import has_forward_hooks
 from . import activations, mlps
 from .activations import Activation, Backend
 from .plain import Weights

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import may_work_in_place
-from .._peft import active_module
-from .._torch import autocast_dtype, children_of, first_dtype
 from ..errors import FlowError, require_options, require_size, shape_or_kind
+from ..interop.pytorch import autocast_dtype, children_of, first_dtype
+from ..interop.wrappers import active_module
 from ..routers import TopKRouter
 from ..routers.options import (
     COEFFICIENTS,

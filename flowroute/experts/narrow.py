@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import bag_dots
+from ..interop.pytorch import bag_dots
 from ..routing import dispatch
 from ..routing.choice import Counts
 from .activations import Activation

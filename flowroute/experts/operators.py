@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import define_operator, is_exporting, needs_plain_backward, without_autocast
 from ..errors import FlowError
+from ..interop.pytorch import define_operator, is_exporting, needs_plain_backward, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Slots
 from . import activations, cpu

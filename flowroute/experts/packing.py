@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import callee_of
-from .._frames import refuse_vmap
-from .._torch import assert_on_device, check, class_of, is_fake, require_on_device
 from ..errors import FlowError, kind_of, shape_or_kind
+from ..interop.dynamo import refuse_vmap
+from ..interop.pytorch import assert_on_device, check, class_of, is_fake, require_on_device
 from ..routing import dispatch, keywords, streams
 from ..routing.choice import Slots, refuse_first_bad_index
 from ..routing.idle_gradients import attach_zero_grads, parameters_of, runs_when_idle

@@ -11,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._torch import (
+from ..errors import FlowError, shape_or_kind
+from ..interop.pytorch import (
     autocast_dtype,
     counts_flops,
     is_exporting,
@@ -20,7 +21,6 @@ from .._torch import (
     needs_plain_operators,
     without_autocast,
 )
-from ..errors import FlowError, shape_or_kind
 from ..routing.choice import Routing, Slots, read_slots
 from . import cpu, grouped_mm, operators, plain, sparse
 from .activations import Activation

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._frames import compiled_by_structure
-from .._peft import active_module
 from ..errors import FlowError, require_size
+from ..interop.dynamo import compiled_by_structure
+from ..interop.wrappers import active_module
 from ..routers.scoring import LinearScorer, without_padding
 from ..routing.branches import Branches
 from ..routing.router_traits import RouterTraits

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import assert_on_device, define_operator, is_free_to_read
 from ..errors import FlowError
+from ..interop.pytorch import assert_on_device, define_operator, is_free_to_read
 from ..routing import dispatch
 from ..routing.choice import Counts, Slots, refuse_first_bad_index
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._torch import is_capturing, is_exporting, is_fake
+from ..interop.pytorch import is_capturing, is_exporting, is_fake
 from ..routing import dispatch
 from ..routing.choice import Slots
 from .activations import Activation

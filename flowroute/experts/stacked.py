@@ -6,11 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .._frames import compiled_by_structure, refuse_jit_trace
-from .._initial import like_linear_
-from .._missing import ResetsMissing
-from .._torch import is_dtensor, is_fsdp_managed, shallow_copy
+from .._modules import like_linear_
 from ..errors import FlowError, require_size
+from ..interop.dynamo import compiled_by_structure, refuse_jit_trace
+from ..interop.pytorch import is_dtensor, is_fsdp_managed, shallow_copy
+from ..interop.transformers import ResetsMissing
 from ..routing.branches import StackedBranches
 from . import zero
 from .activations import Activation, Backend

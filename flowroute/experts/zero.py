@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._torch import is_fake, is_vmapped
 from ..errors import FlowError
+from ..interop.pytorch import is_fake, is_vmapped
 from ..routing import dispatch
 from ..routing.choice import Slots, refuse_first_bad_index
 from .plain import Weights

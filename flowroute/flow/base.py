@@ -5,9 +5,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .._missing import RestoresMissing
 from ..errors import FlowError
 from ..graph.wiring import Wiring
+from ..interop.transformers import RestoresMissing
 from .codegen import Program
 from .members import member_at
 

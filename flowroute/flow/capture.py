@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._blocks import opened
-from .._frames import never_a_start
-from .._torch import children_of, in_backward, never_compiled, unwrap, version_of
+from .._modules import opened
 from ..errors import FlowError, MissingKeyError, kind_of, locate, suggest
 from ..graph.wiring import Node, Port
+from ..interop.dynamo import never_a_start
+from ..interop.pytorch import children_of, in_backward, never_compiled, unwrap, version_of
 from ..routing.streams import cloned, flatten, unflatten
 from .base import FlowBase
 from .in_place import may_overwrite_input

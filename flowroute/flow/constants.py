@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from .._accelerate import HOOK, fetched
-from .._missing import RestoresMissing
-from .._torch import pytree
 from ..errors import FlowError, kind_of
+from ..interop.pytorch import pytree
+from ..interop.transformers import RestoresMissing
+from ..interop.wrappers import HOOK, fetched
 
 
 class Container(RestoresMissing):

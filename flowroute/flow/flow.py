@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._callables import as_module, deep_copy
-from .._frames import callback, copy_for, never_a_start
-from .._torch import children_of
-from .._transformers import wrap_save_pretrained
 from ..errors import FlowError, kind_of, locate, printable
 from ..graph import storage
 from ..graph.queries import arguments_of
 from ..graph.wiring import Input, Wiring
+from ..interop.dynamo import callback, copy_for, never_a_start
+from ..interop.pytorch import children_of
+from ..interop.transformers import wrap_save_pretrained
 from . import in_place, names, nesting
 from .base import EditLock, FlowBase
 from .capture import OPEN_CAPTURES, is_captured, run_captured, run_captured_uncompiled

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, cast
 
-from .._frames import F, never_a_start, with_code
+from ..interop.dynamo import F, never_a_start, with_code
 
 
 def with_the_flows_signature(forward: F) -> F:

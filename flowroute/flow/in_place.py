@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._kinds import function_of
-from .._torch import children_of
+from .._callables import function_of
 from .._traced import Call
 from ..graph.wiring import Port, Wiring
+from ..interop.pytorch import children_of
 from .members import module_at
 from .merge import Merge
 

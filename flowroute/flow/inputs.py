@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import autocast_dtype
 from ..errors import FlowError, kind_of
 from ..graph.wiring import Input
+from ..interop.pytorch import autocast_dtype
 from .constants import has_tensors, owned
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import children_of
 from ..errors import locate
 from ..graph.wiring import Input, Node, Port
+from ..interop.pytorch import children_of
 from ..routing.streams import cloned
 from .base import FlowBase
 from .codegen import refuse_call, unpack

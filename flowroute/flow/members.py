@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._missing import MARK, RestoresMissing
-from .._torch import TABLES, children_of, is_persistent, shallow_copy
 from ..errors import FlowError
+from ..interop.pytorch import TABLES, children_of, is_persistent, shallow_copy
+from ..interop.transformers import MARK, RestoresMissing
 
 MISSING: Any = object()
 _ALWAYS_LIVE = frozenset([*dir(nn.Module()), MARK])

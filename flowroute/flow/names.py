@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from .._kinds import function_of
-from .._torch import class_of
+from .._callables import function_of
 from .._traced import name_of
 from ..errors import FlowError, kind_of
+from ..interop.pytorch import class_of
 
 # Nodes, parameters and constants are attributes of the flow.
 _OWN = ("graph", "code", "edit", "_graph", "_program", "_copying", "_edit_lock")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._torch import children_of
 from ..errors import FlowError
+from ..interop.pytorch import children_of
 
 # A call, a deep copy and a pickle each take several Python frames per level, of 1,000 in all.
 MAX_DEPTH = 128

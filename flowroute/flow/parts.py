@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from .._torch import children_of, unwrap
+from ..interop.pytorch import children_of, unwrap
 from .base import FlowBase
 from .members import module_at
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._retired import retiring
-from .._torch import children_of
+from .._modules import retiring
 from ..errors import FlowError
+from ..interop.pytorch import children_of
 from . import in_place, names, nesting, signatures
 from .base import FlowBase
 from .codegen import generate

@@ -5,15 +5,16 @@ import keyword
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._torch import children_of
-from ..errors import FlowError, kind_of
+from ..errors import FlowError, kind_of, suggest
 from ..graph import cutting
 from ..graph.queries import Queries
 from ..graph.wiring import Port, Wiring
+from ..interop.pytorch import children_of
 from . import names
-from .members import module_at
+from .members import Scope, module_at
+from .tracing.runtime import is_premise
 
 if TYPE_CHECKING:
     from .flow import Flow
@@ -46,23 +47,43 @@ class Graph(Queries):
 
         It shares this flow's modules. Each argument is a port, a list of ports, or a dict from new
         names to ports. If `outputs` is a single port, the flow returns its value, and else a dict.
+        The path of a traced module, such as "layer2", stands for that module's output.
         """
         wiring = self._wiring
         if wiring is not self._flow._graph:
             raise FlowError("The flow has changed since this graph was read. Use flow.graph again.")
         if not isinstance(inputs, Mapping):
             inputs = self._with_input_names(_listed(inputs, "inputs"))
-        starts = {names.input_name(name): wiring.port(port) for name, port in inputs.items()}
+        starts = {names.input_name(name): self._port(port) for name, port in inputs.items()}
         result: Port | dict[str, Port]
         if isinstance(outputs, str):
-            result = wiring.port(outputs)
+            result = self._port(outputs)
         else:
             if not isinstance(outputs, Mapping):
                 outputs = {port: port for port in _listed(outputs, "outputs")}
-            result = {names.text(k, "an output"): wiring.port(port) for k, port in outputs.items()}
+            result = {names.text(k, "an output"): self._port(port) for k, port in outputs.items()}
             if not result:
                 raise FlowError("The cut has no outputs. Name at least one port.")
-        return self._assemble(cutting.cut(wiring, starts, result), self._flow)
+        children = children_of(self._flow)
+        checks = {x.name for x in wiring.order if is_premise(module_at(children, x.path))}
+        return self._assemble(cutting.cut(wiring, starts, result, checks), self._flow)
+
+    def _port(self, address: Any) -> Port:
+        wiring = self._wiring
+        is_path = isinstance(address, str) and wiring.find_port(address) is None
+        block = module_at(children_of(self._flow), address) if is_path else None
+        if not isinstance(block, Scope):
+            return wiring.port(address)
+        if (recorded := wiring.find_port(vars(block).get("_result", ""))) is not None:
+            return recorded
+        # An edit has replaced that node, or the block has had no one output.
+        inside = {name for name in wiring.nodes if name.startswith(f"{address}.")}
+        read = [x for node in wiring.order if node.name not in inside for x in node.reads]
+        leaving = [x for x in dict.fromkeys([*read, *wiring.results]) if x.owner in inside]
+        if len(leaving) != 1:
+            remedy = suggest("", map(str, leaving or inside))
+            raise FlowError(f"{address!r} has no single output in this flow. Name a port. {remedy}")
+        return leaving[0]
 
     def _with_input_names(self, ports: list[str]) -> dict[str, str]:
         named: dict[str, str] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .._kinds import is_kind
+from .._callables import is_kind
 from ..errors import FlowError, MissingKeyError, kind_of, suggest
 from .wiring import Node, Slot, Wiring
 

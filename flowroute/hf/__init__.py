@@ -17,7 +17,7 @@ except ImportError as error:
         'flowroute.hf needs transformers 5. In a clone of flowroute, run: pip install ".[hf]"'
     ) from error
 
-from .._transformers import wrap_save_pretrained
+from ..interop.transformers import wrap_save_pretrained
 from .blocks import _GatedExpert, convert, from_block  # noqa: F401  (pickles name the class here)
 from .exits.build import early_exit
 from .experts import register

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._paths import modules_by_path
-from .._peft import active_module
-from .._torch import HOOKS, children_of, class_of, unwrap, without_autocast
+from .._modules import modules_by_path
 from ..errors import FlowError, locate
 from ..experts.moe import MoE
+from ..interop.pytorch import HOOKS, children_of, class_of, unwrap, without_autocast
+from ..interop.wrappers import active_module
 from ..routers.unapplied import set_default
 from ..routing.routed import Routed
 from ..saving.pretrained import is_stock_mixture

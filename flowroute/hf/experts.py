@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.integrations import moe as transformers_moe
 
-from .._frames import refuse_jit_trace
-from .._torch import autocast_dtype
 from ..errors import FlowError, require_one_of
 from ..experts import activations
 from ..experts.activations import BACKENDS, Activation, Backend
 from ..experts.plain import Weights
 from ..experts.run import check_input, run_experts, slots_of
+from ..interop.dynamo import refuse_jit_trace
+from ..interop.pytorch import autocast_dtype
 
 # transformers' own classes for the activations that have names here
 _ACTIVATIONS = {

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from .._torch import children_of, class_of, unwrap
 from ..errors import FlowError
 from ..experts import activations
 from ..experts.grouped import GroupedMLP
-from ..experts.mlps import GatedMLP
 from ..experts.moe import MoE
+from ..experts.reading import read_mlp
 from ..flow.flow import Flow
+from ..interop.pytorch import children_of, class_of, unwrap
 from ..routers import GumbelRouter, SinkhornRouter, TopKRouter
 from ..routing.switch import Switch
-from ..saving.pretrained import is_stock, is_stock_mixture
+from ..saving.pretrained import is_stock_mixture
 from .blocks import _GatedExpert, from_block
 from .router_logits import ConvertedMoE
 
@@ -71,16 +71,15 @@ def read(module: nn.Module, hidden_act: str) -> Dense | Mixture:
 
 
 def _dense(module: Any, hidden_act: str) -> Dense:
-    layers = [getattr(module, name, None) for name in Dense._fields]
-    is_known = class_of(module) is GatedMLP or is_stock(class_of(module))
-    if not is_known or not all(type(layer) is nn.Linear for layer in layers):
+    mlp = read_mlp(module)
+    if mlp is None or len(mlp.ups) != 2:
         raise ObstacleError(
             f"its {class_of(module).__name__} is not a gated MLP of three plain linear layers"
         )
-    if any(layer.bias is not None for layer in layers):  # type: ignore[union-attr]
+    if any(x.bias is not None for x in (*mlp.ups, mlp.down)):
         raise ObstacleError("its MLP has biases")
-    _require_activation(module.act_fn, hidden_act)
-    return Dense(*(layer.weight for layer in layers))  # type: ignore[union-attr]
+    _require_activation(mlp.activation, hidden_act)
+    return Dense(*(x.weight for x in (*mlp.ups, mlp.down)))
 
 
 def _mixture(layer: Any, hidden_act: str) -> Mixture:

@@ -16,7 +16,7 @@ from ..flow.members import prefixes_of
 from ..patterns.upcycling import upcycle
 from ..routing.derived import is_derived_key
 from ..routing.thresholds import HasThreshold
-from ..saving.comparing import Facts, differences, facts_in
+from ..saving.comparing import Facts, differences, facts_in, flows_in
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.folders import finish
 from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of
@@ -185,10 +185,9 @@ def _build_as_described(layout: Description, model: Any) -> None:
     move = functools.partial(_path_in, model)
     layers = {move(path): x["layer"] for x in layout["layers"] for path in x["paths"]}
     _put_layers(model, layers, {move(path): members for path, members in layout["flows"].items()})
-    rebuilt = layout_of(model) or {}
-    for entry in (x for x in ("flows", "wiring") if x in layout):
-        saved, made = {move(k): x for k, x in layout[entry].items()}, rebuilt.get(entry, {})
-        for path in (x for x in (*saved, *made) if saved.get(x) != made.get(x)):
+    saved, made = flows_in(layout, move), flows_in(layout_of(model) or {}, str)
+    for path in saved | made:
+        if path not in saved or made.get(path, {}) | saved[path] != made.get(path):
             raise UnknownPartError(f"{path!r} is a flow that `upcycle` alone does not make")
 
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .._callables import accepts
-from .._paths import modules_by_path
-from .._torch import (
+from .._modules import modules_by_path
+from ..errors import FlowError
+from ..interop.pytorch import (
     class_of,
     current_node_number,
     in_backward,
@@ -21,7 +22,6 @@ from .._torch import (
     never_compiled,
     next_node_number,
 )
-from ..errors import FlowError
 from ..routing.recording.padding import mask_for_rows
 from ..routing.recording.record import Record, joined, record
 from ..routing.recording.stats import add

@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .._torch import class_of, is_dtensor, unwrap
 from ..errors import FlowError, kind_of
+from ..interop.pytorch import class_of, is_dtensor, unwrap
 from ..saving.pretrained import is_stock
 from . import feed_forward
 from .families import FAMILIES_FOR, Family, Layout, dense_weights

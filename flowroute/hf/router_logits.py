@@ -7,10 +7,10 @@ import torch
 from torch.nn import functional
 from transformers.utils.output_capturing import _active_collector
 
-from .._frames import untraced
-from .._torch import in_function_forward
 from ..errors import FlowError
 from ..experts.moe import MoE
+from ..interop.dynamo import untraced
+from ..interop.pytorch import in_function_forward
 from ..routing.choice import Routing, register_routing
 from ..routing.routed import Keywords
 

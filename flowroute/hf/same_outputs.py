@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import never_compiled, tensor_tables, without_autocast
+from ..interop.pytorch import never_compiled, tensor_tables, without_autocast
 from ..patterns.contributions import evaluating
+from ..trials.comparing import errors_of
 
 
 def output_error(source: Any, native: Any, factors: dict[Tensor, float]) -> float | None:
@@ -22,7 +23,7 @@ def output_error(source: Any, native: Any, factors: dict[Tensor, float]) -> floa
     for _ in range(3):  # where two scores all but tie, rounding may pick another expert
         ids = torch.randint(source.config.vocab_size, (1, 32), generator=generator, device="cpu")
         expected, actual = _output_of(source, ids, {}), _output_of(native, ids, factors)
-        errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+        errors = errors_of(actual, expected).mean(-1)
         error = min(error, float(errors.median() if is_tf32 else errors.max()))
         if error <= (1e-2 if is_tf32 else 1e-3):
             return None

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._paths import below
-from .._torch import unwrap
+from .._modules import below
 from ..flow.flow import Flow
 from ..flow.parts import parts_of
+from ..interop.pytorch import unwrap
 from ..routing.routed import Routed
 
 STRUCTURED = (Flow, Routed)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from .._torch import children_of, is_lazy, unwrap
 from ..experts.stacked import StackedExperts
+from ..interop.pytorch import children_of, is_lazy, unwrap
 from ..routing.routed import Routed
 from .outline import Part
 

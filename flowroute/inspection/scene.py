@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 from torch import nn
 
-from .._paths import below
+from .._modules import below
 from .._traced import name_of
 from ..flow.flow import Flow, wiring_of
 from ..flow.merge import Merge

@@ -7,16 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import is_lazy
 from ..errors import FlowError, first_line
 from ..flow.flow import Flow, wiring_of
 from ..flow.names import kind_name
 from ..flow.shapes.fakes import FakePass
 from ..flow.shapes.inference import SECOND_SIZE, ShapeInference, merged
 from ..flow.shapes.passes import Cost, Reading
-from ..flow.shapes.real import measure, why_not_real
+from ..flow.shapes.real import measure
 from ..flow.shapes.specs import UnknowableError
+from ..interop.pytorch import is_lazy
 from ..routing.recording.record import Record
+from ..trials.running import why_not_real
 from . import tables
 from .outline import outline
 from .parameters import count_parameters

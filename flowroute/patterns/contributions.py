@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._interrupts import deferring_interrupts, deliver_interrupt
-from .._random import OwnGenerator
-from .._torch import unwrap
 from ..errors import FlowError, kind_of, locate
-from ..flow.comparing import as_example
+from ..interop.pytorch import unwrap
 from ..routing import streams
 from ..routing.choice import Routing, Slots, read_slots
 from ..routing.edit_branches import is_listed
 from ..routing.routed import Keywords
 from ..routing.switch import Switch
+from ..trials.comparing import as_example
+from ..trials.interrupts import deferring_interrupts, deliver_interrupt
+from ..trials.running import OwnGenerator
 
 _SLOTS_AT_ONCE = 4096  # enough for fast products, where all slots would take k times the memory
 _IGNORED_LABEL = -100

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import accepts
-from .._torch import has_hooks, shallow_copy
+from .._modules import is_plain
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
+from ..interop.pytorch import has_hooks, shallow_copy
 from ..routers import FixedRouter
 from ..routing.branches import keys_of
 from ..routing.keywords import takes
@@ -18,7 +19,7 @@ from .language import any_of, op, seq
 from .matches import Match
 from .owners import REACHED
 from .rewriting import Rewrite, rewrite
-from .sharing import Skipped, is_plain, is_shared
+from .sharing import Skipped, is_shared
 
 _FOLDS_INTO = {
     nn.BatchNorm1d: (nn.Linear, nn.Conv1d, nn.ConvTranspose1d),
@@ -57,7 +58,9 @@ def fold_batch_norm(flow: nn.Module, *, example: Any = None, trace: bool = False
     if not change.count and not left and not isinstance(flow, (Flow, nn.Sequential)):
         for path, module in flow.named_modules():
             if isinstance(module, tuple(_FOLDS_INTO)):
-                left.add(path, "no graph shows a layer before it. Try from_module(model)")
+                left.add(
+                    path, "no graph shows a layer before it. Try from_module(model, example=x)"
+                )
     left.warn("BatchNorm", "folded")
     return change.count
 

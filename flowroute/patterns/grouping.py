@@ -4,19 +4,18 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import children_of, shallow_copy
+from .._modules import is_plain
 from ..errors import FlowError
 from ..experts.grouped import GroupedMLP
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
-from ..flow.tracing.convert import is_replaceable, shallow_trace
+from ..interop.pytorch import children_of, shallow_copy
 from ..routing.switch import Switch, has_standard_run
-from .dense import MLP, dense_copy
 from .language import op
 from .matches import Match, find
-from .mlp_modules import as_dense, mlp_widths, only_input
+from .mlps import MLP, as_dense, dense_copy, only_input
 from .rewriting import Rewrite
-from .sharing import is_plain, is_shared
+from .sharing import is_shared
 
 
 def group_branches(flow: nn.Module, *, example: Any = None) -> int:
@@ -64,13 +63,10 @@ def _as_mlp(branch: nn.Module) -> nn.Module | None:
     """An ordinary MLP that computes the same, if the branch is one and nothing more."""
     if not is_plain(branch):
         return None
-    is_chain = type(branch).forward in (nn.Sequential.forward, Flow.forward)
-    trace = shallow_trace(branch) if is_replaceable(branch) else None
-    graph = branch if is_chain else None if trace is None else trace.flow()
-    if graph is None:
-        forms = (as_dense(branch, width) for width in mlp_widths(branch) if only_input(branch))
-        return next((dense.mlp for dense in forms if dense and dense.dropout is None), None)
-    matches = find(graph, MLP, nested=False)
+    if type(branch).forward not in (nn.Sequential.forward, Flow.forward):
+        dense = as_dense(branch) if only_input(branch) else None
+        return dense[0] if dense and dense[1] is None else None
+    matches = find(branch, MLP, nested=False)
     if len(matches) != 1 or len(matches[0].inputs) != 1:
         return None
     match, wiring = matches[0], matches[0]._site.wiring

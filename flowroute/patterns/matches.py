@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import children_of, unwrap
 from ..errors import MissingKeyError, suggest
 from ..graph.wiring import Port, Slot
+from ..interop.pytorch import children_of, unwrap
 from .goals import NOTHING
 from .kinds import Pattern
 from .language import require_pattern
@@ -111,9 +111,9 @@ def find(
 
     Args:
         flow: A flow, an `nn.Sequential`, or a module that holds some.
-        example: An input, a tuple of inputs or a dict of keywords, for predicates on shapes.
+        example: An input, a tuple of inputs or a dict of keywords, for `trace` and for shapes.
         nested: Also look inside nested flows, Sequentials and branches.
-        trace: Also look inside other submodules whose own forward can be traced.
+        trace: Also look inside other submodules whose own forward can be traced on the example.
 
     >>> from flowroute import patterns as P
     >>> model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.Tanh())

@@ -16,20 +16,19 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
-from .._random import OwnGenerator
-from .._torch import without_autocast
 from ..errors import FlowError, first_line, kind_of, require_options, require_size
 from ..experts.grouped import GroupedMLP
+from ..experts.mlps import linear_like
 from ..experts.moe import MoE
 from ..experts.stacked import stacks_of
-from ..flow.shapes.real import run_copy
+from ..interop.pytorch import without_autocast
 from ..routers import TopKRouter
 from ..routers.options import require_k, require_no_options
 from ..routers.scoring import LinearScorer
 from ..routing.switch import Switch
-from .dense import linear_like
+from ..trials.probing import on_the_cpu, widths_of
+from ..trials.running import OwnGenerator, run_copy
 from .grouping import stacked
-from .probing import on_the_cpu, widths_of
 
 _TRIAL_ROWS = 128
 

@@ -4,33 +4,39 @@ A rewrite of several layers keeps what they compute together, but not what each 
 it is safe only if no module around them uses one directly, as in `self.features[:4](x)`.
 """
 
+import contextlib
+import functools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import nn
 
-from .._paths import below
-from .._torch import children_of, unwrap
+from .._modules import below
 from .._traced import leaves_of, package_of
-from ..errors import FlowError
 from ..flow.flow import Flow, wiring_of
-from ..flow.members import member_at
-from ..flow.tracing.convert import ShallowTrace, shallow_trace
+from ..flow.members import member_at, prefixes_of
+from ..flow.tracing.convert import is_replaceable, shallow_flow
+from ..interop.pytorch import Intercepting, children_of, unwrap
+from ..routing.streams import tensors_in
+from ..trials.running import Example, GuardedCopy, OwnGenerator, on_copy, own_example, why_not_real
+from ..trials.watching import WatchedCopy
 
 REACHED = "a module around it uses one of its layers directly"
 
 
 class Owners:
-    def __init__(self, root: nn.Module, nested: bool, trusted: str | None) -> None:
+    def __init__(
+        self, root: nn.Module, example: Example | None, nested: bool, trusted: str | None
+    ) -> None:
         """Torch's modules, ours and those of the `trusted` package call a child as a whole."""
+        self._root, self._example = root, example
         self._trusted = "torch", "flowroute", "builtins", trusted
         self.paths: dict[int, str] = {id(root): ""}  # the first of each module
         self.modules = [root]  # each before those inside it, and without wrappers
         # The places where each module is a child, by its id. A wrapper counts as a holder.
         self.holders: dict[int, list[tuple[nn.Module, str]]] = {id(root): []}
         self._parents: dict[int, list[nn.Module]] = {id(root): []}
-        self._traces: dict[nn.Module, ShallowTrace | None] = {}
-        self._used: dict[nn.Module, set[int]] = {}
-        self._asked: dict[nn.Module, None] = {}  # the owners whose traces were relied on
+        self._used: dict[Flow, set[int]] = {}
         if nested:
             self._add_children(root)
         for module in filter(self.has_own_code, self.modules):  # it may hold others in a list
@@ -57,10 +63,10 @@ class Owners:
                 self.modules.append(child)
                 self._add_children(child)
 
-    def trace_of(self, module: nn.Module) -> ShallowTrace | None:
-        if module not in self._traces:
-            self._traces[module] = shallow_trace(module)
-        return self._traces[module]
+    def trace_of(self, module: nn.Module) -> Flow | None:
+        """A flow of the module's own forward, as the example calls it."""
+        call = self._uses.first_calls.get(id(module))
+        return None if call is None else shallow_flow(module, call)
 
     def around(self, module: nn.Module) -> Iterator[nn.Module]:
         """The modules that hold this one, at any depth."""
@@ -76,12 +82,15 @@ class Owners:
         parts = {
             id(x) for one in layers for x in (*one.modules(), *one.parameters(), *one.buffers())
         }
-        return any(not parts.isdisjoint(self._used_by(owner)) for owner in self.around(module))
+        for flow in (x for x in self.around(module) if isinstance(x, Flow)):
+            if not parts.isdisjoint(self._used_by(flow)):
+                return True
+        is_watched = self.unknown_around(module) is not None
+        return is_watched and any((id(module), x) in self._uses.direct for x in parts)
 
-    def untraceable_around(self, module: nn.Module) -> nn.Module | None:
-        """An owner that might reach into the module, for all we know."""
-        owners = filter(self.has_own_code, self.around(module))
-        return next((owner for owner in owners if self.trace_of(owner) is None), None)
+    def unknown_around(self, module: nn.Module) -> nn.Module | None:
+        """An owner whose code might reach into the module. Only a run can tell."""
+        return next(filter(self.has_own_code, self.around(module)), None)
 
     def has_own_code(self, module: nn.Module) -> bool:
         cls = type(module)
@@ -90,26 +99,62 @@ class Owners:
             return any(callable(x) and k[:2] != "__" for base in own for k, x in vars(base).items())
         return not isinstance(module, Flow) and package_of(cls.forward) not in self._trusted
 
-    def require_unchanged(self, rewritten: Iterable[nn.Module]) -> None:
-        """An owner may have read a layer's attribute, which a trace shows only by its outcome."""
-        for owner in self._asked.keys() - set(rewritten):
-            if self.trace_of(owner) != shallow_trace(owner):
-                raise FlowError(
-                    f"The forward of {type(owner).__name__} depends on the class or an attribute "
-                    "of a module that would be replaced. Read that in its __init__ instead."
-                )
+    def _used_by(self, flow: Flow) -> set[int]:
+        if flow not in self._used:
+            wiring = wiring_of(flow)
+            used = self._used[flow] = {id(member_at(flow, node.path)) for node in wiring.order}
+            for value in (member_at(flow, path) for path in wiring.values.values()):
+                is_module = isinstance(value, nn.Module)  # whoever gets it may do anything with it
+                used.update(map(id, value.modules() if is_module else [value]))
+        return self._used[flow]
 
-    def _used_by(self, owner: nn.Module) -> set[int]:
-        if owner not in self._used:
-            called: Iterable[str] = ()
-            values: Iterable[str] = ()
-            if isinstance(owner, Flow):
-                wiring = wiring_of(owner)
-                called, values = [node.path for node in wiring.order], wiring.values.values()
-            elif self.has_own_code(owner) and (trace := self.trace_of(owner)) is not None:
-                (called, values), self._asked[owner] = trace.members(), None
-            used = self._used[owner] = {id(member_at(owner, path)) for path in (*called, *values)}
-            for value in (member_at(owner, path) for path in values):
-                if isinstance(value, nn.Module):  # whoever gets it may do anything with it
-                    used.update(map(id, value.modules()))
-        return self._used[owner]
+    @functools.cached_property
+    def _uses(self) -> "_Uses":
+        uses = _Uses(self)
+        if self._example is not None and not why_not_real(self._root, self._example):
+            on_copy(self._root, functools.partial(uses.watch, self._root, self._example))
+        return uses
+
+
+class _Uses:
+    """What a run on the example shows, in both modes. Modules and weights go by their ids."""
+
+    def __init__(self, owners: Owners) -> None:
+        self.first_calls: dict[int, Example] = {}  # of the modules that a flow could replace
+        self.direct: set[tuple[int, int]] = set()  # a module, and a part that was used without it
+        self._owners, self._stack = owners, [""]
+
+    def watch(self, root: nn.Module, example: Example, copy: GuardedCopy) -> None:
+        self._model = model = WatchedCopy(root, copy.model, copy.copier)
+        for path in model.modules:
+            model.report_calls(path, of_forward=True)
+        for training in (False, True):
+            args, kwargs = own_example(example)
+            with contextlib.suppress(Exception), OwnGenerator(), copy, model.watching(self._call):
+                copy.model.train(training)
+                with Intercepting(self._call_torch):
+                    copy.model(*args, **kwargs)
+
+    def _call(self, path: str, call: Any, args: Any, kwargs: Any) -> Any:
+        module = self._model.originals[path]
+        self._note(path, module)
+        if id(module) not in self.first_calls and children_of(module) and is_replaceable(module):
+            self.first_calls[id(module)] = own_example((args, kwargs))
+        self._stack.append(path)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._stack.pop()
+
+    def _call_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = function(*args, **kwargs)
+        for x in leaves_of((args, kwargs)):
+            if id(x) in self._model.tensor_paths and tensors_in(result):
+                self._note(self._model.tensor_paths[id(x)], self._model.original_of(x))
+        return result
+
+    def _note(self, path: str, part: Any) -> None:
+        originals = self._model.originals
+        if self._owners.has_own_code(originals[self._stack[-1]]):
+            passed = (x for x in prefixes_of(path)[:-1] if x in originals and x not in self._stack)
+            self.direct |= {(id(unwrap(originals[x])), id(part)) for x in passed}

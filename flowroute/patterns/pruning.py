@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._interrupts import deferring_interrupts
-from .._paths import modules_by_path
-from .._peft import inactive_copies
-from .._retired import retiring
-from .._torch import children_of, is_dtensor, is_fsdp_managed, parameters_in
+from .._modules import modules_by_path, retiring
 from ..errors import FlowError, kind_of, locate, require_size
+from ..interop.pytorch import children_of, is_dtensor, is_fsdp_managed, parameters_in
+from ..interop.wrappers import inactive_copies
 from ..routers import TopKRouter
 from ..routers.learned import LearnedRouter
 from ..routing.choice import Key
@@ -21,6 +19,7 @@ from ..routing.edit_branches import is_listed, resizable_stack
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange
 from ..routing.switch import Switch
 from ..saving.pretrained import is_stock_mixture
+from ..trials.interrupts import deferring_interrupts
 from .contributions import contributions
 
 _LEAVE_OUT = "leave this mixture out with `where=`"

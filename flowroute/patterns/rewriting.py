@@ -11,15 +11,15 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from .._callables import as_module
-from .._retired import retiring
-from .._torch import HOOKS, apply_to_tensors, children_of
+from .._modules import retiring
 from ..errors import FlowError, kind_of, locate, require_number
 from ..flow import names, nesting
-from ..flow.comparing import Outputs
 from ..flow.flow import Flow, plan_copies_again, wiring_of
 from ..flow.in_place import may_overwrite_input
 from ..flow.members import Scope, freeze_attributes
 from ..flow.transaction import check_shapes, edit_lock, restore
+from ..interop.pytorch import HOOKS, apply_to_tensors, children_of
+from ..trials.comparing import Outputs
 from .kinds import Pattern
 from .language import require_pattern
 from .matches import Match, by_site
@@ -120,9 +120,8 @@ class Rewrite:
         self.model, self._search = ModelGraphs(root, example, **search), search
         self.count = 0
         self.remedy = "Leave out the part of the model that uses these layers in another way."
-        self.changed: list[nn.Module] = []  # the modules whose own forward now takes other steps
         self.out_of_reach: list[Match] = []  # in the root's own forward
-        self._models, self._example, self._tolerance = [self.model], example, tolerance
+        self._example, self._tolerance = example, tolerance
         self._comparison = {"training": training, "dropout": dropout}
         self._made: dict[Match, nn.Module] = {}
         self._undo = contextlib.ExitStack()
@@ -175,7 +174,6 @@ class Rewrite:
         """The model as it is now, without the traces."""
         self._search["trace"] = False
         self.model = ModelGraphs(self.model.root, self._example, **self._search)
-        self._models.append(self.model)
         return self.model
 
     def assign(self, module: nn.Module, name: str, value: Any) -> None:
@@ -190,7 +188,6 @@ class Rewrite:
         for holder, name in self.model.owners.holders[id(module)]:
             self._undo.callback(children_of(holder).update, {name: children_of(holder)[name]})
             children_of(holder)[name] = flow
-        self.changed.append(module)
 
     def _write_back(self, site: Site) -> None:
         """Make the module what its flow has been edited into."""
@@ -201,7 +198,6 @@ class Rewrite:
             blank = {name: nn.Identity().train(site.module.training) for name in site.wiring.nodes}
             self._keep_state(site.module)
             children_of(site.module).update(blank | children_of(site.flow))
-            self.changed.append(site.module)
 
     def _keep_state(self, module: nn.Module) -> None:
         for table in (vars(module), children_of(module)):
@@ -220,8 +216,6 @@ class Rewrite:
             for site in self.model.sites:
                 if site.form == "flow":
                     check_shapes(site.flow, extent)
-            for model in self._models:
-                model.owners.require_unchanged(self.changed)
             self._require_same_outputs()
         except Exception as error:
             if self._made:
@@ -243,7 +237,7 @@ class Rewrite:
         for match in (x for x in self.out_of_reach if id(x.modules[0]) not in gone):
             said = (
                 f"{match} is in the forward of {type(root).__name__} itself, which can't be "
-                "changed in place. Rewrite from_module(model), and use that."
+                "changed in place. Rewrite from_module(model, example=x), and use that."
             )
             if not self.count:
                 raise FlowError(said)
@@ -265,7 +259,7 @@ class Rewrite:
                 # Where the old names are gone, an owner that reaches in fails, and is not misled.
                 keeps_names = site.has_slots or name is None
                 if len(match._names) > 1 and keeps_names and self.model.example is None:
-                    self._require_traced_around(site)
+                    self._require_known_around(site)
                 self._made[match] = self._fitted(made, match)
                 contraction.add(match)
             except Exception as error:
@@ -273,11 +267,11 @@ class Rewrite:
                 raise
         return [match for match in matches if match in self._made]
 
-    def _require_traced_around(self, site: Site) -> None:
-        if (owner := self.model.owners.untraceable_around(site.module)) is not None:
+    def _require_known_around(self, site: Site) -> None:
+        if (owner := self.model.owners.unknown_around(site.module)) is not None:
             name = type(owner).__name__
             raise FlowError(
-                f"{name} has code that can't be traced. It might use the layers of {site.path!r} "
+                f"{name} has a forward of its own. It might use the layers of {site.path!r} "
                 "one by one, which the rewrite would change. Pass `example=`, so that a run can "
                 f"tell. Or, if {name} only calls {site.path!r} as a whole, pass that module."
             )
@@ -286,7 +280,7 @@ class Rewrite:
         """What is new in it takes the mode, device and type that the matched modules agree on."""
         root = self.model.root
         nesting.check(module, inside=match._site.module)
-        writers = [name for name in match._names if match._site.wiring.nodes[name].has_effect]
+        writers = list(filter(match._site.writes, match._names))
         if writers and self.model.example is None and not may_overwrite_input(module):
             raise FlowError(
                 f"Node {writers[0]!r} works in place on a value that others read. Replace it with "

@@ -4,16 +4,7 @@ import warnings
 
 from torch import nn
 
-from .._torch import has_hooks
 from .sites import ModelGraphs
-
-
-def is_plain(module: nn.Module, *classes: type) -> bool:
-    """Whether it does just what one of these classes says, with ordinary weights."""
-    weights = list(module.parameters())
-    is_ordinary = all(type(x) is nn.Parameter for x in weights)
-    is_hooked = any(has_hooks(part) or "forward" in vars(part) for part in module.modules())
-    return (not classes or type(module) in classes) and is_ordinary and not is_hooked
 
 
 def is_shared(model: ModelGraphs, *modules: nn.Module) -> bool:

@@ -12,23 +12,25 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .._kinds import is_kind, operation_of
-from .._paths import below
-from .._torch import children_of, keyword_only_defaults, unwrap
+from .._callables import is_kind, operation_of
+from .._modules import below
 from .._traced import Call
 from ..errors import FlowError, kind_of
 from ..flow import nesting
-from ..flow.comparing import as_example
 from ..flow.flow import Flow, flow_over, wiring_of
 from ..flow.members import Scope, holder_of, member_at, module_at
 from ..flow.names import kind_name
 from ..flow.shapes.inference import ShapeInference
 from ..flow.tracing.convert import is_replaceable
+from ..flow.tracing.runtime import is_premise
 from ..graph.rewiring import OUTPUTS, TAGS
 from ..graph.wiring import Input, Node, Port, Slot, Wiring
+from ..interop.modes import keyword_only_defaults
+from ..interop.pytorch import children_of, unwrap
 from ..routing.routed import Routed
 from ..routing.streams import flatten
 from ..routing.switch import Switch
+from ..trials.comparing import as_example
 from .kinds import NodeTest
 from .owners import Owners
 
@@ -50,12 +52,16 @@ class Site:
         uses += [(port, TAGS, name) for name, port in self.wiring.tags.items()]
         for port, user, slot in uses:
             self._uses.setdefault(port, []).append((user, slot))
-        self._writes_before = [0, *itertools.accumulate(x.has_effect for x in self.wiring.order)]
+        self._writes_before = [0, *itertools.accumulate(map(self.writes, self.positions))]
 
     @property
     def has_slots(self) -> bool:
         """Whether its nodes are the fixed places of a container, which can't come or go."""
         return self.form in ("chain", "lone")
+
+    def writes(self, name: str) -> bool:
+        """Whether the node works in place on a value that others read."""
+        return self.wiring.nodes[name].has_effect and not is_premise(self.module_of(name))
 
     def uses(self, port: Port) -> list[tuple[str, Slot]]:
         return self._uses.get(port, [])
@@ -158,15 +164,15 @@ class ModelGraphs:
         example: Any,
         *,
         nested: bool = True,
-        trace: bool | Callable[[nn.Module], bool] = False,
+        trace: bool | Callable[[nn.Module, Owners], Flow | None] = False,
         trusted: str | None = None,
     ) -> None:
-        """`trace` may choose the modules to trace. For `trusted`, see `Owners`."""
+        """`trace` may be a function that gives a module's trace. For `trusted`, see `Owners`."""
         if not isinstance(root, nn.Module):
             raise FlowError(f"The flow is {kind_of(root)}. Pass a Flow, or a module.")
         nesting.check(root)
         self.root, self.example = unwrap(root), None if example is None else as_example(example)
-        self.owners = Owners(self.root, nested, trusted)
+        self.owners = Owners(self.root, self.example, nested, trusted)
         self.sites: list[Site] = []  # each before those inside it
         self.reached: list[Any] = []  # the matches that were passed over for their owner's sake
         parts: dict[int, set[str]] = {}  # the names of routed modules' parts, by their holder
@@ -174,14 +180,10 @@ class ModelGraphs:
             for path in module.called_parts() if isinstance(module, Routed) else ():
                 holder, name = holder_of(module, path)
                 parts.setdefault(id(holder), set()).add(name)
-            if view := self._view(
-                module, parts.get(id(module), set()), trace(module) if callable(trace) else trace
-            ):
+            if view := self._view(module, parts.get(id(module), set()), trace):
                 self.sites.append(Site(self, module, *view, self.owners.paths[id(module)]))
 
-    def _view(
-        self, module: nn.Module, parts: set[str], may_trace: bool
-    ) -> tuple[Flow, Form] | None:
+    def _view(self, module: nn.Module, parts: set[str], trace: Any) -> tuple[Flow, Form] | None:
         """`parts` are the children that a routed module calls."""
         children = {name: x for name, x in children_of(module).items() if x is not None}
         if isinstance(module, Flow):
@@ -190,13 +192,15 @@ class ModelGraphs:
             return None
         if type(module).forward is nn.Sequential.forward:
             return _flow_of(children, module.training, is_chain=True), "chain"
-        trace = (
-            self.owners.trace_of(module)
-            if may_trace and children and is_replaceable(module)
-            else None
-        )
-        if trace is not None and (flow := trace.flow()) is not None:
-            return flow, "trace"
+        if trace and children and is_replaceable(module):
+            if trace is True and self.example is None:
+                raise FlowError(
+                    f"trace=True runs the forward of {type(module).__name__}, which needs an "
+                    "input. Pass `example=`."
+                )
+            flow = trace(module, self.owners) if callable(trace) else self.owners.trace_of(module)
+            if flow is not None:
+                return flow, "trace"
         # A switch is called and nothing else, wherever it stands.
         lone = {k: x for k, x in children.items() if k in parts or isinstance(x, Switch)}
         return (_flow_of(lone, module.training, is_chain=False), "lone") if lone else None

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._paths import below
-from .._torch import unwrap
+from .._modules import below
 from ..errors import FlowError, count_of, locate
 from ..flow import names, signatures
 from ..flow.builder import FlowBuilder
@@ -16,6 +15,7 @@ from ..flow.flow import Flow, wiring_of
 from ..flow.in_place import returns_new_tensor
 from ..flow.transaction import commit
 from ..graph.wiring import Node, Port
+from ..interop.pytorch import unwrap
 from .matches import Match
 from .sites import Site
 

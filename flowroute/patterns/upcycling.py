@@ -9,30 +9,46 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._paths import below
+from .._modules import below, is_plain
+from .._traced import package_of
 from ..errors import FlowError, kind_of, locate
+from ..experts.reading import is_linear, linear_layers, projection_of
 from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..flow.members import holder_of, member_at
-from ..flow.tracing.convert import must_stay_whole
+from ..flow.tracing.convert import does_more_than_forward
 from ..routers.learned import LearnedRouter
 from ..routing.routed import Routed
 from ..routing.switch import Switch
-from .dense import MLP, as_linear, dense_copy, dense_mlp, is_linear
+from ..trials.probing import turn_off_fused_path, widths_of
+from .made_up import layers_called_by, trace_on_made_up_inputs
 from .matches import Match
 from .mixtures import MixtureOptions
-from .mlp_modules import as_dense, linear_layers, mlp_widths, only_input, row_wise_width, split_mlps
+from .mlps import (
+    MLP,
+    as_dense,
+    dense_copy,
+    dense_mlp,
+    mlp_widths,
+    only_input,
+    row_wise_width,
+    split_mlps,
+)
 from .owners import REACHED, Owners
-from .probing import turn_off_fused_path, widths_of
 from .rewriting import Rewrite
-from .sharing import Skipped, is_plain, is_shared
+from .sharing import Skipped, is_shared
 
 Change = Callable[[], None]
 
 _SHARED = "its weights are used elsewhere, and would be untied"
 _HOOKED = "it has hooks, a parametrization, or methods that a mixture would not call"
-_UNCLEAR = "neither a trace nor a trial run shows that its layers are an MLP of each row alone"
-_NEEDS_EXAMPLE = "no trace shows every use of its layers. Pass `example=`, so that a run can tell"
+_UNCLEAR = (
+    "no trial run shows that its layers are an MLP of each row alone. With `example=`, its "
+    "forward is traced too"
+)
+_NEEDS_EXAMPLE = (
+    "code of your own may use its layers one by one. Pass `example=`, so that a run can tell"
+)
 _ROOT = "it is the model itself, which can't be replaced in place. Wrap it in an nn.Sequential"
 _NESTED = (
     "in inference its nn.TransformerEncoder drops padding with nested tensors, which a mixture "
@@ -78,9 +94,7 @@ def upcycle(
     options = MixtureOptions(n_experts, k, router, shared, split, router_options)
     if where is not None and not callable(where):
         raise FlowError(f"`where` is {kind_of(where)}. Pass a function from a path to a bool.")
-    with Rewrite(
-        flow, example, trace=_may_hold_an_mlp, trusted="transformers", dropout=False
-    ) as rewrite:
+    with Rewrite(flow, example, trace=_traced, trusted="transformers", dropout=False) as rewrite:
         upcycler = _Upcycler(rewrite, options.mixture, where or (lambda path: True))
         rewrite.remedy = (
             "Leave out router options that drop or scale rows, or some MLPs by `where`."
@@ -97,7 +111,8 @@ def upcycle(
     if not upcycler.settled:
         warnings.warn(
             "No MLP was found: linear, activation, linear, or the gated form of that. For another "
-            "form, write a pattern for `rewrite`. If the layers have adapters, merge those first.",
+            "form, write a pattern for `rewrite`. If the layers have adapters, merge those first. "
+            "If a forward of your own calls them, pass `example=`.",
             stacklevel=2,
         )
     return rewrite.count
@@ -135,7 +150,7 @@ class _Upcycler:
         """In the other modules, by running them."""
         owners = self._rewrite.look_again().owners
         modules = [x for x in reversed(owners.modules) if _has_own_forward(x)]  # inner ones first
-        changes = []  # made last, since the owners are traced as they were
+        changes = []  # made last, since `owners` knows the model as it was
         for module in modules:
             changes += self._as_a_whole(module, owners) or self._among_its_layers(module, owners)
         for change in changes:
@@ -155,18 +170,18 @@ class _Upcycler:
         if width is None:
             return []
         obstacle = None
-        if must_stay_whole(module) or not is_plain(module):
+        if does_more_than_forward(module) or not is_plain(module):
             obstacle = _HOOKED
         elif owners.reach_into(module, module.children()):
             obstacle = REACHED
         if not self._take(layers, obstacle):
             return []
-        dense = as_dense(module, width)
+        dense = as_dense(module)
         with _locating(layers):
-            mixture = self._mixture(module, width) if dense is None else self._mixture(dense.mlp)
+            mixture = self._mixture(module, width) if dense is None else self._mixture(dense[0])
         builder = FlowBuilder().input(only_input(module) or "x").through(mixture, name="moe")
-        if dense is not None and dense.dropout is not None:
-            builder.through(module.get_submodule(dense.dropout), name=dense.dropout)
+        if dense is not None and (dropout := dense[1]) is not None:
+            builder.through(module.get_submodule(dropout), name=dropout)
         return [functools.partial(self._rewrite.replace_by_flow, module, builder.build())]
 
     def _among_its_layers(self, module: nn.Module, owners: Owners) -> list[Change]:
@@ -178,7 +193,7 @@ class _Upcycler:
             linears = _below(owners.paths[id(module)], {paths[0]: up, paths[-1]: down})
             if self._take(linears, self._obstacle_to_joining(module, parts, owners)):
                 dropout = dropouts[0] if dropouts else None
-                mlp = dense_mlp([as_linear(up)], activation, dropout, as_linear(down))
+                mlp = dense_mlp([projection_of(up)], activation, dropout, projection_of(down))
                 with _locating(linears):
                     mixture = self._mixture(mlp)
                 changes.append(functools.partial(self._join, module, paths, mixture))
@@ -195,7 +210,7 @@ class _Upcycler:
         if owners.reach_into(module, layers):
             return REACHED
         # The trial run took one path through the code, and another path might use a layer alone.
-        is_unknown = owners.has_own_code(module) or owners.untraceable_around(module) is not None
+        is_unknown = owners.has_own_code(module) or owners.unknown_around(module) is not None
         return _NEEDS_EXAMPLE if is_unknown and self._rewrite.model.example is None else None
 
     def _join(self, module: nn.Module, paths: list[str], mixture: Switch) -> None:
@@ -205,7 +220,6 @@ class _Upcycler:
         for part in module.modules():
             if isinstance(part, nn.TransformerEncoderLayer):
                 turn_off_fused_path(part, self._rewrite.assign)
-        self._rewrite.changed.append(module)
 
     def _are_open(self, linears: Iterable[nn.Module]) -> bool:
         return self.settled.isdisjoint(map(id, linears))
@@ -252,8 +266,14 @@ def _looks_like_an_mlp(module: nn.Module) -> bool:
     return bool(mlp_widths(module)) and all(n_in != n_out for n_in, n_out in widths)
 
 
-def _may_hold_an_mlp(module: nn.Module) -> bool:
-    return sum(widths_of(part) is not None for part in module.modules()) > 1
+def _traced(module: nn.Module, owners: Owners) -> Flow | None:
+    """A module of `transformers` needs no example, and neither does one that is just an MLP."""
+    widths = [x for layer in layers_called_by(module) if (x := widths_of(layer))]
+    if len(widths) < 2:
+        return None
+    if package_of(type(module).forward) == "transformers" or row_wise_width(module) is not None:
+        return trace_on_made_up_inputs(module, widths[0][0])
+    return owners.trace_of(module)
 
 
 def _has_own_forward(module: nn.Module) -> bool:

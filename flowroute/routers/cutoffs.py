@@ -12,10 +12,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._accelerate import HOOK, as_forward
-from .._missing import MARK, ResetsMissing
-from .._torch import assert_on_device, in_backward, is_fake, is_func_transformed, shallow_copy
 from ..errors import FlowError
+from ..interop.pytorch import (
+    assert_on_device,
+    in_backward,
+    is_fake,
+    is_func_transformed,
+    shallow_copy,
+)
+from ..interop.transformers import MARK, ResetsMissing
+from ..interop.wrappers import HOOK, as_forward
 from ..routing.router_traits import BranchChange
 from .scoring import Float32Buffers, LinearScorer, resized
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._peft import active_module
-from .._torch import class_of
 from .._traced import package_of
 from ..errors import FlowError, require_number, require_one_of, require_size
+from ..interop.pytorch import class_of
+from ..interop.wrappers import active_module
 
 
 def _require_normalize(value: Any, name: str) -> Any:

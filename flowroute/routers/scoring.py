@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from .._initial import like_linear_
-from .._missing import ResetsMissing
-from .._torch import (
+from .._modules import like_linear_
+from ..errors import FlowError, kind_of, require_size
+from ..interop.pytorch import (
     is_dtensor,
     is_func_transformed,
     require_on_device,
     shallow_copy,
     without_autocast,
 )
-from ..errors import FlowError, kind_of, require_size
+from ..interop.transformers import ResetsMissing
 from ..routing.choice import Routing
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits
 from .options import HasOptions

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from .._callables import only_reads, require_callable
-from .._torch import shallow_copy
 from ..errors import FlowError, shape_or_kind
+from ..interop.pytorch import shallow_copy
 from ..routing import keywords
 from ..routing.choice import Routing
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits

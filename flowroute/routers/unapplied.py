@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._torch import after_gradient, is_capturing
 from ..errors import FlowError
+from ..interop.pytorch import after_gradient, is_capturing
 from ..routing.router_traits import BranchChange, Losses
 from .options import COEFFICIENTS
 from .scoring import LinearScorer

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import is_instance
 from ..errors import FlowError, first_line, kind_of
+from ..interop.pytorch import is_instance
 from .choice import Key, refuse_name
 from .columns import is_array
 from .streams import tensors_in

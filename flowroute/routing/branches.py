@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
-from .._peft import active_module
-from .._torch import children_of, tensor_tables
 from ..errors import FlowError, kind_of
+from ..interop.pytorch import children_of, tensor_tables
+from ..interop.wrappers import active_module
 from .choice import Key
 from .derived import HasDerivedKey
 from .router_traits import traits_of

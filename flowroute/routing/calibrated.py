@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import children_of, handles_operators, is_fake, is_func_transformed, tensor_tables
+from ..interop.pytorch import (
+    children_of,
+    handles_operators,
+    is_fake,
+    is_func_transformed,
+    tensor_tables,
+)
 
 N_SAMPLED = 1024  # part of the stored format, as is the choice of the sample
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import Layer, as_module
-from .._frames import compiled_by_structure, refuse_jit_trace, whole_or_eager
-from .._peft import active_module
-from .._transformers import refuse_cache
 from ..errors import FlowError, count_of, kind_of
+from ..interop.dynamo import compiled_by_structure, refuse_jit_trace, whole_or_eager
+from ..interop.transformers import refuse_cache
+from ..interop.wrappers import active_module
 from . import streams
 from .calibrated import N_SAMPLED, Calibrated, sample_of, warn_of_closed_exits
 from .derived import HasDerivedKey

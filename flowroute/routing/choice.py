@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from .._frames import refuse_vmap
-from .._torch import pytree
 from ..errors import FlowError, count_of, kind_of, suggest
+from ..interop.dynamo import refuse_vmap
+from ..interop.pytorch import pytree
 from .streams import Shape, describe_rows
 
 Key = int | str  # a branch's number in a list, or its name in a dict

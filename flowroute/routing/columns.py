@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import is_instance
 from ..errors import FlowError, kind_of
+from ..interop.pytorch import is_instance
 
 _MAKE_IT_A_TENSOR = "Make it a tensor, or leave it out of the result."
 

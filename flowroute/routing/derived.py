@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .._missing import MARK
+from ..interop.transformers import MARK
 from .routed import Routed
 
 

@@ -15,8 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._frames import refuse_vmap
-from .._torch import check, is_any_autocast_on, is_exporting, is_transformed, without_autocast
+from ..interop.dynamo import refuse_vmap
+from ..interop.pytorch import (
+    check,
+    is_any_autocast_on,
+    is_exporting,
+    is_transformed,
+    without_autocast,
+)
 from .choice import Counts, Slots, refuse_first_bad_index
 
 # From about this many elements, a backward pass that gathers repays the cost of an

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._frames import refuse_vmap
-from .._peft import active_module
-from .._torch import is_instance
 from ..errors import FlowError, count_of, kind_of, locate
+from ..interop.dynamo import refuse_vmap
+from ..interop.pytorch import is_instance
+from ..interop.wrappers import active_module
 from . import dispatch, streams, untrained
 from .answers import as_tensor
 from .choice import Routing

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from .._callables import require_callable
-from .._peft import active_copy
-from .._torch import children_of, shallow_copy
 from ..errors import FlowError, kind_of, suggest
+from ..interop.pytorch import children_of, shallow_copy
+from ..interop.wrappers import active_copy
 from .branches import HasBranches, StackedBranches, branch_container
 from .choice import Key
 from .router_traits import BranchChange, cannot_follow

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._cond import cond, left_out_of_graph
-from .._torch import (
+from ..interop.export import cond, left_out_of_graph
+from ..interop.pytorch import (
     Intercepting,
     autocast_depth,
     is_exporting_to_onnx,

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import Function
-from .._peft import active_module
-from .._torch import (
+from ..errors import FlowError, kind_of
+from ..interop.pytorch import (
     in_forward_ad,
     is_dtensor,
     is_fsdp_managed,
@@ -26,7 +26,7 @@ from .._torch import (
     modules_in,
     parameters_in,
 )
-from ..errors import FlowError, kind_of
+from ..interop.wrappers import active_module
 from .columns import is_column
 from .ranks import is_distributed
 from .routed import Idle, Routed

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from .._accelerate import as_forward, has_only_its_hook
 from .._callables import accepts, callee_of, keywords_of
-from .._peft import active_copy
-from .._torch import children_of, has_call_hooks
 from ..errors import FlowError
+from ..interop.pytorch import children_of, has_call_hooks
+from ..interop.wrappers import active_copy, as_forward, has_only_its_hook
 
 
 def takes(part: Any, keyword: str) -> bool:

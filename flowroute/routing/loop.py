@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._callables import Layer, as_module
-from .._frames import refuse_jit_trace, whole_or_eager
-from .._peft import active_module
-from .._transformers import refuse_cache
 from ..errors import FlowError, require_size
+from ..interop.dynamo import refuse_jit_trace, whole_or_eager
+from ..interop.transformers import refuse_cache
+from ..interop.wrappers import active_module
 from . import streams
 from .early_exit import Exits, SoftHalting, Stepwise, asks_condition, call_idly
 from .halting import WeightedSteps

@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._torch import (
+from ..interop.pytorch import (
     assert_on_device,
     is_checkpoint_operator,
     is_dtensor,

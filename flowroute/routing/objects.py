@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._frames import constant_in_graphs
-from .._torch import is_instance, pytree
+from ..interop.dynamo import constant_in_graphs
+from ..interop.pytorch import is_instance, pytree
 from .columns import is_column, is_table
 
 # A mapping's attributes of these types say something of the mapping, and nothing of a row.

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._torch import children_of, fsdp_shards, is_device_mesh, is_dtensor, is_fsdp_unit
 from ..errors import FlowError, kind_of
+from ..interop.pytorch import children_of, fsdp_shards, is_device_mesh, is_dtensor, is_fsdp_unit
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import deep_copy
-from .._frames import call_compiled, compiled_by_structure, compiles_parts
-from .._peft import active_module
-from .._torch import children_of, is_surely
 from .._traced import package_of
-from .._transformers import wrap_save_pretrained
 from ..errors import FlowError, kind_of, locate, require_one_of
+from ..interop.dynamo import call_compiled, compiled_by_structure, compiles_parts
+from ..interop.pytorch import children_of, is_surely
+from ..interop.transformers import wrap_save_pretrained
+from ..interop.wrappers import active_module
 from . import keywords, no_rows
 from .choice import Key
 from .streams import tensors_in

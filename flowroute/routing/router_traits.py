@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._peft import active_module
-from .._torch import class_of
 from ..errors import FlowError
+from ..interop.pytorch import class_of
+from ..interop.wrappers import active_module
 from .choice import Key, Routing
 
 Losses = dict[str, tuple[Tensor, float]]  # by name: the value and its coefficient

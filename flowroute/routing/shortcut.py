@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .._frames import is_eager
-from .._torch import is_any_autocast_on
 from ..errors import count_of
+from ..interop.dynamo import is_eager
+from ..interop.pytorch import is_any_autocast_on
 from . import dispatch
 from .choice import Key, read_slots, refuse_first_bad_index, whole_batch_choice
 from .ranks import is_distributed

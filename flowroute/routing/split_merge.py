@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch import is_exporting_to_onnx
 from ..errors import FlowError, count_of, kind_of
+from ..interop.pytorch import is_exporting_to_onnx
 from . import columns, dispatch, streams
 from .choice import Key, read_slots, whole_batch_choice
 from .streams import Shape

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._frames import can_list_attributes
-from .._torch import pytree, view_base
 from ..errors import FlowError, count_of, kind_of
+from ..interop.dynamo import can_list_attributes
+from ..interop.pytorch import pytree, view_base
 from . import columns, objects
 
 Shape = tuple[int, ...]

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import keywords_of, may_work_in_place, require_callable
-from .._frames import compiled_by_structure, compiles_parts, refuse_jit_trace, whole_or_eager
-from .._torch import is_exporting, is_fsdp_unit
-from .._transformers import refuse_cache
 from ..errors import FlowError, count_of, kind_of
+from ..interop.dynamo import compiled_by_structure, compiles_parts, refuse_jit_trace, whole_or_eager
+from ..interop.pytorch import is_exporting, is_fsdp_unit
+from ..interop.transformers import refuse_cache
 from . import shortcut, streams, untrained
 from .answers import as_routing
 from .branches import Branches, HasBranches, StackedBranches, branch_container, keys_and_parts

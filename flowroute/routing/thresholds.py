@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._missing import RestoresMissing
-from .._peft import active_module
 from ..errors import FlowError, count_of
+from ..interop.transformers import RestoresMissing
+from ..interop.wrappers import active_module
 
 
 class HasThreshold(RestoresMissing):

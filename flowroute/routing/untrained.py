@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._frames import untraced
-from .._torch import (
+from ..interop.dynamo import untraced
+from ..interop.pytorch import (
     after_backward,
     after_gradient,
     in_function_forward,

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._paths import below
-from .._torch import children_of, class_of, shallow_copy, unwrap
+from .._modules import below
 from ..errors import FlowError
 from ..experts.grouped import GroupedMLP
 from ..experts.linear import GroupedLinear
@@ -20,6 +19,7 @@ from ..experts.mlps import GatedMLP
 from ..experts.moe import MoE
 from ..experts.stacked import StackedExperts
 from ..flow.flow import Flow
+from ..interop.pytorch import children_of, class_of, shallow_copy, unwrap
 from ..routers import ExpertChoiceRouter, GumbelRouter, SinkhornRouter, ThresholdRouter, TopKRouter
 from ..routers.simple import FixedRouter
 from ..routers.unapplied import WatchedScorer, defaults_of, set_default

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._interrupts import deferring_interrupts
 from ..errors import FlowError, first_line
+from ..trials.interrupts import deferring_interrupts
 
 CONFIG = "config.json"
 SPARE = "flowroute.json"  # our entry of CONFIG, since `config.save_pretrained` would write over it

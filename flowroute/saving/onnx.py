@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._torch import pytree
 from ..errors import FlowError, count_of
+from ..interop.pytorch import pytree
 
 # The options of `torch.onnx.export` that act on the file, by what `ONNXProgram.save` calls them
 _OF_THE_FILE = {

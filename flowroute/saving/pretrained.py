@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._paths import modules_by_path
-from .._torch import children_of, class_of
+from .._modules import modules_by_path
 from ..errors import FlowError
 from ..flow.flow import Flow
 from ..flow.members import prefixes_of
+from ..interop.pytorch import children_of, class_of
 from ..routing.routed import Routed
 from .descriptions import Description, describe
 from .folders import CONFIG, SPARE, UNFINISHED, writing

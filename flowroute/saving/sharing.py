@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._paths import below, modules_by_path
-from .._torch import children_of, unwrap
+from .._modules import below, modules_by_path
+from ..interop.pytorch import children_of, unwrap
 
 
 def shared_in(model: Any, layers: list[str]) -> dict[str, str]:

@@ -19,7 +19,9 @@ def zeroed(module):
 
 
 def with_dropout(module):
-    module.dropout = nn.Dropout()
+    module.dropout, plain_forward = nn.Dropout(), type(module).forward
+    forward = {"forward": lambda self, x: self.dropout(plain_forward(self, x))}
+    module.__class__ = type("Dropping", (type(module),), forward)
     return module
 
 

@@ -1,4 +1,3 @@
-import argparse
 import collections
 import concurrent.futures
 import contextlib
@@ -9,14 +8,12 @@ import functools
 import itertools
 import math
 import operator
-import os
 import pathlib
 import pickle
 import random
 import subprocess
 import sys
 import threading
-import time
 import types
 from unittest import mock
 
@@ -26,13 +23,13 @@ import torch
 from einops.layers.torch import Rearrange
 from torch import nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 from flowroute import Flow, FlowError, MoE, capture, from_module, record, shapes, summary
-from flowroute.flow.tracing.runner import Runner
+from flowroute.flow.tracing.recorder import Recorder
 
 from ..helpers import chain, gradients, model_of
 
@@ -126,7 +123,7 @@ X = torch.linspace(-2, 2, 8).view(2, 4)
 )
 def test_outputs_parameters_and_keys_are_the_models(make, args):
     model = make()
-    flow = from_module(model)
+    flow = from_module(model, example=tuple(args))
     assert_same(model, flow, *args)
     named = [[(k, id(x)) for k, x in module.named_parameters()] for module in (model, flow)]
     assert named[0] == named[1]
@@ -145,12 +142,13 @@ def test_a_traced_flow_compiles_whole():
         nn.Sequential(Attention(), nn.Unflatten(-1, (2, 2)), Residual(3, 3)),
         torch.ones(2, 3, 4),
     )
-    compiled = torch.compile(from_module(model), backend="eager", fullgraph=True)
+    compiled = torch.compile(from_module(model, example=x), backend="eager", fullgraph=True)
     assert_close(compiled.eval()(x), model.eval()(x))
 
 
 def test_nodes_are_named_by_their_paths_and_serve_every_tool():
-    flow, x = from_module(ResNet()), torch.randn(2, 2, 4, 4)
+    x = torch.randn(2, 2, 4, 4)
+    flow = from_module(ResNet(), example=x)
     assert flow.graph.find(operator.iadd) == ["layers.0.add", "layers.1.add"]
     assert flow.graph.consumers("layers.0.relu_1") == ["layers.1.conv1", "layers.1.add"]
     assert flow.layers[1].conv1 is flow.graph.nodes["layers.1.conv1"].module
@@ -166,7 +164,7 @@ def test_an_edit_leaves_the_model_and_the_other_calls_of_a_module_alone():
     model = model_of(
         lambda self, x: self.net[0](self.net[0](x)), net=nn.Sequential(nn.Linear(4, 4))
     )
-    flow, before, layer = from_module(model), model(X), model.net[0]
+    flow, before, layer = from_module(model, example=X), model(X), model.net[0]
     assert summary(flow, X).flops == 2 * 2 * 2 * 16
     for name in ("net.0", "net.0_1"):
         for change in (
@@ -184,20 +182,20 @@ def test_an_edit_leaves_the_model_and_the_other_calls_of_a_module_alone():
 def test_switches_and_flows_stay_whole():
     inner = chain(nn.Linear(4, 4), torch.relu)
     flow = from_module(
-        model_of(lambda self, x: self.moe(self.inner(x)), moe=MoE(4, 4, 2), inner=inner)
+        model_of(lambda self, x: self.moe(self.inner(x)), moe=MoE(4, 4, 2), inner=inner), example=X
     )
     assert (flow.graph.topological_order(), flow.inner) == (["inner", "moe"], inner)
     with record(flow) as rec:
         flow(X)
     assert rec["moe"].counts.sum() == 4
     assert isinstance(flow, Flow)
-    assert from_module(inner) is inner
+    assert from_module(inner, example=X) is inner
 
 
 @pytest.mark.parametrize("traced_in_training", [True, False])
 def test_each_module_keeps_its_own_mode(traced_in_training):
     model = Transformer().train(traced_in_training)
-    flow = from_module(model)
+    flow = from_module(model, example=IDS)
     assert flow.training == traced_in_training
     results = []
     for module in (model, flow):
@@ -323,6 +321,8 @@ TRICKY = [
     lambda self, x: x * np.sqrt(2),
     lambda self, x: x.softmax(-1, dtype=torch.float32).to(x.dtype).masked_fill(x == 0, 1),
     accumulates,
+    lambda self, x: torch.Tensor([0.0] * 4).add_(x[0]),
+    lambda self, x: x * torch.from_numpy(np.arange(4)),
     reads_a_view_of_a_constant,
     changes_through_attributes,
     lambda self, x: self.linear.bias.expand(x.shape[0], -1) + x,
@@ -362,7 +362,7 @@ def tricky(forward):
 def test_nothing_is_frozen_or_dropped_that_plain_tracing_would(forward, nested):
     model = nn.Sequential(tricky(forward)) if nested else tricky(forward)
     state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    flow = from_module(model)
+    flow = from_module(model, example=X)
     assert_close(model.state_dict(), state)
     assert torch.equal(torch.get_rng_state(), generator)
     with torch.no_grad():
@@ -416,37 +416,7 @@ def stashes(self, x):
     return self.features * 2
 
 
-CALLS = 0
-
-
-def counts_in_a_global(self, x):
-    global CALLS
-    CALLS += 1
-    return -x
-
-
-def swallows_the_refusal(self, x):
-    try:
-        return x * int(self.count)
-    except Exception:
-        return x
-
-
-def falls_back_on_an_error(self, x):
-    try:
-        return x * len(x)
-    except ValueError:
-        return x
-
-
-def forks(self, x):
-    with torch.random.fork_rng():
-        return x + torch.rand(4)
-
-
 class Helper:
-    """The functions of a class see their real globals."""
-
     @staticmethod
     def with_seed(x):
         with torch.random.fork_rng():
@@ -454,24 +424,11 @@ class Helper:
             return x + torch.rand(4)
 
     @staticmethod
-    def with_one_kernel(x):
-        with sdpa_kernel(SDPBackend.MATH):
-            return functional.scaled_dot_product_attention(x, x, x)
-
-    @staticmethod
     def or_else(layer, x):
         try:
             return layer(x)
         except RuntimeError:
             return x
-
-    @staticmethod
-    def logits(x):
-        return x.logits if hasattr(x, "logits") else x
-
-    @staticmethod
-    def is_tensor(x):
-        return type(x) is torch.Tensor
 
 
 def matches_a_sequence(self, x):
@@ -497,7 +454,7 @@ def matches_a_class(self, x):
 
 def retries(self, x):
     try:
-        return torch.linalg.cholesky(x)
+        return torch.linalg.cholesky(x @ x.T + torch.eye(2))
     except torch.linalg.LinAlgError:
         return x
 
@@ -509,15 +466,6 @@ def catches_after_a_loop(self, x):
         return self.linear(x)
     except:  # noqa: E722
         return x
-
-
-def catches_a_complaint_about_the_proxy(self, x):
-    rank = x.ndim
-    try:
-        scale = [1, 2, 3][rank]
-    except TypeError:
-        scale = 0
-    return x * scale
 
 
 def chooses_a_kernel(self, x):
@@ -532,31 +480,12 @@ def records_itself(self, x):
         return self.linear(x), rec.aux_loss
 
 
-def assigns_in_another_module(self, x):
-    sys.modules[__name__].CALLS += 1
-    return x
-
-
 def counts_in_a_class(self, x):
     Helper.calls = getattr(Helper, "calls", 0) + 1
-    return x
+    return x * Helper.calls
 
 
-def counts_in_options(self, x):
-    OPTIONS.step += 1
-    return x
-
-
-def counts_in_an_array(self, x):
-    TABLE[0] += 1
-    return x
-
-
-SCHEDULE, OPTIONS, TABLE = itertools.repeat(1.0), argparse.Namespace(step=0), np.zeros(1)
-ABSENT = object()
-
-
-MANAGER = types.SimpleNamespace(losses=[])
+MANAGER, TOTAL = types.SimpleNamespace(losses=[]), torch.zeros(4)
 
 
 def reports_to_a_global_object(self, x):
@@ -572,75 +501,38 @@ class Shifted:
         self.value = self.value + 1
 
 
-def test_a_result_whose_post_init_would_run_twice_is_refused():
-    with pytest.raises(FlowError, match="__post_init__"):
-        from_module(model_of(lambda self, x: Shifted(x)))
+def test_a_result_is_built_anew_without_running_its_post_init_twice():
+    flow = from_module(model_of(lambda self, x: Shifted(x)), example=X)
+    assert_close(flow(X * 2).value, X * 2 + 1)
 
 
 BEYOND_A_GRAPH = [
     (does_not_cast, "autocast"),
-    (lambda self, x: torch.Tensor([0.0] * 4).add_(x[0]), "origin is not known"),
+    (lambda self, x: x + TOTAL.add_(0), "origin is not known"),
     (enables_gradients, "gradients on"),
     (binarises, "assigns a tensor's 'data'"),
     (retunes_a_layer, "changes .* an attribute of '.*relu'"),
     (lambda self, x: self.linear.eval()(x), "mode"),
     (lambda self, x: x * self.random.random(), "keeps state between calls, in 'random'"),
-    (lambda self, x: x * torch.rand(1, generator=torch.Generator()), "generator"),
+    (lambda self, x: x * torch.rand(1, generator=torch.Generator()), "Generator"),
     (remembers, "keeps state between calls, in 'last'"),
     (counts_in_python, "keeps state"),
     (casts, "autocast"),
     (lambda self, x: Reversal.apply(self.linear(x)), "autograd.Function"),
+    (lambda self, x: checkpoint(self.linear, x, use_reentrant=False), "checkpoint"),
     (lambda self, x: x * random.random(), "global random state"),
-    (lambda self, x: -x if self.count else x, "data of a buffer"),
+    (lambda self, x: x * np.random.rand(), "global random state"),
     (lambda self, x: -x if random.random() < 1e-9 else x, "global random state"),
-    (falls_back_on_an_error, "catches the error"),
-    (lambda self, x: Helper.with_seed(x), "sets torch's seed"),
-    (lambda self, x: Helper.with_one_kernel(x), "a setting of torch's"),
+    (lambda self, x: Helper.with_seed(x), "such as the seed"),
+    (chooses_a_kernel, "a setting of torch's"),
     (lambda self, x: Helper.or_else(self.linear, x), "catches errors"),
-    (lambda self, x: Helper.logits(x), "catches errors"),
-    (matches_a_sequence, "`match`"),
-    (matches_a_mapping, "`match`"),
-    (matches_a_class, "tests the type"),
     (retries, "catches errors"),
     (catches_after_a_loop, "catches errors"),
-    (catches_a_complaint_about_the_proxy, "catches errors"),
-    (forks, "context manager `fork_rng`"),
-    (chooses_a_kernel, "context manager `sdpa_kernel`"),
-    (records_itself, "context manager `record`"),
-    (lambda self, x: x * next(SCHEDULE), "iterator"),
-    (lambda self, x: -x if os.environ.get("FLIP") else x, "state of the process"),
-    (lambda self, x: -x if time.time() < 0 else x, "state of the process"),
-    (lambda self, x: -x if torch.distributed.is_initialized() else x, "state of the process"),
-    (lambda self, x: -x if DELAYS[0] == DELAYS[1] else x, "state of the process"),
-    (lambda self, x: -x if "day" in f"{DELAYS[0]}" else x, "state of the process"),
-    (counts_in_a_class, "keeps state between calls, in '.*Helper'"),
-    (counts_in_options, "keeps state between calls, in '.*OPTIONS'"),
-    (counts_in_an_array, "keeps state between calls, in '.*TABLE'"),
-    (lambda self, x: -x if x.layout is torch.strided else x, "is torch.strided"),
-    (lambda self, x: -x if x.dtype is torch.int16 else x, "is torch.int16"),
-    (lambda self, x: 0 if x is ABSENT else x, "'x' is <object"),
-    (assigns_in_another_module, "assigns the global '.*CALLS'"),
-    (reports_to_a_global_object, "keeps state between calls, in '.*MANAGER'"),
+    (counts_in_a_class, "other steps from one call to the next"),
+    (reports_to_a_global_object, "leaves a tensor outside of the model"),
     (stashes, "keeps state between calls, in 'features'"),
-    (counts_in_a_global, "assigns the global 'CALLS'"),
-    (swallows_the_refusal, "data of a buffer"),
-    (lambda self, x: checkpoint(self.linear, x, use_reentrant=False), "checkpoint"),
-    (lambda self, x: -x if torch.is_grad_enabled() else x, "without gradients"),
-    (lambda self, x: -x if torch.is_inference_mode_enabled() else x, "inference mode"),
-    (lambda self, x: -x if torch.is_autocast_enabled("cpu") else x, "under autocast"),
-    (lambda self, x: -x if torch.is_tensor(x) else x, "tests the type"),
-    (lambda self, x: x[0] if isinstance(x, tuple) else x, "tests the type"),
-    (lambda self, x: x.view(-1 if isinstance(x.ndim, int) else 1), "tests the type"),
-    (lambda self, x: -x if type(x) is torch.Tensor else x, "with `type`"),
-    (lambda self, x: -x if hasattr(x, "logits") else x, "with `hasattr`"),
-    (lambda self, x: getattr(x, "logits", x), "with `getattr`"),
-    (lambda self, x: -x if "cuda" in str(x.device) else x, "is cuda"),
-    (lambda self, x: x * {torch.half: 2}.get(x.dtype, 1), "in a dict"),
-    (lambda self, x: -x if x.dtype is torch.half else x, "is torch.float16"),
-    (lambda self, x: -x if x.grad is None else x, "is None"),
-    (lambda self, x: -x if x.get("mask") is None else x, "is None"),
-    (lambda self, x: -x if x.contiguous() is x else x, "`is` another"),
-    (lambda self, x: -x if x is True else x, "'x' is True"),
+    (lambda self, x: torch.from_numpy(np.tanh(x.detach().numpy())), "from `numpy`"),
+    (lambda self, x: x * {2: 1, 1: 3}[x.shape[0]], "a recorded run stops with TypeError"),
 ]
 
 
@@ -649,16 +541,130 @@ def test_what_no_graph_can_say_is_refused_in_the_root_and_kept_whole_below_it(fo
     part = tricky(forward)
     attributes = set(vars(part))
     with pytest.raises(FlowError, match=f"{message}.*submodule"):
-        from_module(part)
-    flow = from_module(model_of(lambda self, x: -self.part(x), part=part))
+        from_module(part, example=X)
+    flow = from_module(model_of(lambda self, x: -self.part(x), part=part), example=X)
     assert (flow.graph.nodes["part"].module, set(vars(part))) == (part, attributes)
-    assert (CALLS, MANAGER.losses) == (0, [])
 
 
-def test_an_iterator_is_not_used_up_by_a_conversion():
-    part = model_of(lambda self, x: x * next(self.rates), rates=(n for n in [1, 1, 2]))
-    flow = from_module(model_of(lambda self, x: self.part(x), part=part))
-    assert [flow(1) for _ in range(3)] == [1, 1, 2]
+def unpacks_a_generator(self, x):
+    a, b = (self.linear(x) * n for n in (1, 2))
+    return a + b
+
+
+# What Python may ask of a real tensor
+QUESTIONS = [
+    matches_a_sequence,
+    matches_a_mapping,
+    matches_a_class,
+    unpacks_a_generator,
+    lambda self, x: -x if torch.is_grad_enabled() else x,
+    lambda self, x: -x if torch.is_inference_mode_enabled() else x,
+    lambda self, x: -x if torch.is_autocast_enabled("cpu") else x,
+    lambda self, x: -x if type(x) is torch.Tensor and not hasattr(x, "logits") else x,
+    lambda self, x: x.view(-1 if isinstance(x.shape[0], int) else 1),
+    lambda self, x: x * {torch.half: 2}.get(x.dtype, 1),
+    lambda self, x: -x if x.grad is None and x.layout is torch.strided else x,
+    lambda self, x: x.mean(0) if x.shape[0] > 1 else -x,
+    lambda self, x: x.reshape(*x.shape[:-1], 2, 2).reshape(x.shape[:1] + (-1,)),  # noqa: RUF005
+    lambda self, x: x.reshape(np.prod(x.shape)) * x.shape.numel() ** -0.5,
+    lambda self, x: x / x.abs().max().item(),
+    lambda self, x: torch.cat(x.split(1)[::-1]) if x.shape[0] < 0 else torch.stack(x.unbind()),
+]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("forward", QUESTIONS)
+def test_what_python_asks_is_answered_as_in_the_model_at_any_size_and_in_any_setting(
+    forward, nested
+):
+    model = nn.Sequential(tricky(forward)) if nested else tricky(forward)
+    flow = from_module(model, example=X)
+    settings = (
+        torch.enable_grad,
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+    )
+    for setting, rows in itertools.product(settings, (1, 2, 5)):
+        x = torch.randn(rows, 4)
+        with setting():
+            assert_close(flow(x), model(x), rtol=0, atol=0)
+
+
+# What holds for the example alone, with a call that it does not hold for
+PREMISES = [
+    (lambda self, x: x if x.sum() > -99 else -x, X - 99, r"bool\(tensor\)"),
+    (lambda self, x: x.view(len(x), -1), torch.ones(3, 4), r"len\(x\)"),
+    (
+        lambda self, x: sum(x[n] for n in range(x.size(0))),
+        torch.ones(3, 4),
+        r"index\(x.size\(0\)\)",
+    ),
+    (lambda self, x: sum(x), torch.ones(3, 4), "len"),
+    (lambda self, x: x[x > -9].mean() if x[x > -9].numel() else x.sum(), X - 99, "numel"),
+]
+
+
+@pytest.mark.parametrize(("forward", "other", "question"), PREMISES)
+def test_a_premise_refuses_in_the_root_and_keeps_a_submodule_whole(forward, other, question):
+    part = tricky(forward)
+    flow = from_module(part, example=X)
+    with flow.edit() as g:
+        g.prune()
+    assert_same(part, flow, X + 1)
+    with pytest.raises(FlowError, match=f"decided by `.*{question}.*for the example"):
+        flow(other)
+    model = nn.Sequential(part)
+    flow = from_module(model, example=X)
+    assert list(flow.graph.nodes) == ["0"]
+    assert_same(model, flow, other)
+
+
+def test_a_decision_by_the_device_is_a_premise_and_a_device_that_is_passed_on_is_not():
+    deciding = from_module(model_of(lambda self, x: -x if x.device.type == "cpu" else x), example=X)
+    with pytest.raises(FlowError, match="tensor.device"):
+        deciding(X.to("meta"))
+    passing = model_of(lambda self, x: x + torch.arange(x.shape[1], device=x.device))
+    assert from_module(passing, example=X)(X.to("meta")).is_meta
+
+
+def test_a_call_that_returns_its_argument_on_the_example_need_not_do_so_later():
+    model = model_of(lambda self, x: self.drop(x) + x, drop=nn.Dropout()).eval()
+    flow = from_module(model, example=X)
+    results = []
+    for module in (model, flow):
+        module.drop.train()
+        torch.manual_seed(0)
+        results.append(module(X))
+    assert_close(*results)
+
+
+def test_the_parts_of_a_batch_are_looked_up_on_each_call():
+    def forward(self, batch):
+        return batch["x"] * batch["gain"] + (batch["pair"][1] if "pair" in batch else 0)
+
+    model = model_of(forward)
+    flow = from_module(model, example=({"x": X, "gain": 2, "pair": (X, -X)},))
+    assert_same(model, flow, {"x": X + 1, "gain": 3, "pair": (X, X * 5)})
+    with pytest.raises(FlowError, match=r"list\(batch\)"):
+        flow({"x": X, "gain": 2})
+    with pytest.raises(FlowError, match="changes its argument 'batch'"):
+        from_module(model_of(lambda self, batch: batch.pop("x")), example=({"x": X},))
+
+
+def test_an_input_that_the_example_lacks_is_refused_and_never_ignored():
+    flow = from_module(Transformer(), example=IDS)
+    with pytest.raises(FlowError, match="recorded with None for 'mask'"):
+        flow(IDS, torch.zeros(3, 3))
+
+
+def test_a_forward_of_the_users_needs_an_example_and_a_sequential_of_layers_does_not():
+    model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), Branchy())
+    with pytest.raises(FlowError, match=r"Branchy has a forward.*`example=`.*keep=\['1'\]"):
+        from_module(model)
+    flow = from_module(model, keep=[Branchy])
+    assert list(flow.graph.nodes) == ["0.0", "0.1", "1"]
+    assert_same(model, flow, X)
 
 
 def test_an_owner_that_catches_the_errors_of_a_later_block_stays_whole():
@@ -666,7 +672,7 @@ def test_an_owner_that_catches_the_errors_of_a_later_block_stays_whole():
         return Helper.or_else(self.blocks[1], self.blocks[0](x))
 
     owner = model_of(forward, blocks=nn.ModuleList([Attention(), Attention()]))
-    assert list(from_module(nn.Sequential(owner)).graph.nodes) == ["0"]
+    assert list(from_module(nn.Sequential(owner), example=X[None]).graph.nodes) == ["0"]
 
 
 def pauses_an_inner_layer(self, x):
@@ -676,54 +682,10 @@ def pauses_an_inner_layer(self, x):
     return x
 
 
-def sets_an_option_for_a_call(self, x):
-    OPTIONS.step = 1
-    x = self.part(x)
-    OPTIONS.step = 0
-    return x
-
-
-def unpacks_values(self, x):
-    a, b = x.values()
-    return a + b
-
-
-def unpacks_a_generator(self, x):
-    a, b = self.yields(x)
-    return a + b
-
-
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (pauses_an_inner_layer, "mode or an attribute of 'encoder.dropout'"),
-        (sets_an_option_for_a_call, "changes 'OPTIONS' before it calls 'part'"),
-        (unpacks_values, "unpacks"),
-        (unpacks_a_generator, "unpacks"),
-    ],
-)
-def test_what_would_not_pass_to_or_from_a_whole_module_is_refused(forward, message):
-    parts = {"part": Branchy(), "yields": model_of(lambda self, x: (yield from (x, x)))}
-    model = model_of(forward, encoder=nn.TransformerEncoderLayer(4, 1, 4), **parts)
-    with pytest.raises(FlowError, match=message):
-        from_module(model, keep=list(parts))
-
-
-def test_an_inherited_forward_is_traced_and_checked_like_any_other():
-    class Base(nn.Module):
-        def forward(self, x):
-            return -x if self.asks and type(x) is torch.Tensor else x / math.sqrt(x.shape[-1])
-
-    class Derived(Base):
-        asks = False
-
-        def forward(self, x):
-            return super().forward(x) + 1
-
-    assert_same(Derived(), from_module(Derived()), X)
-    Derived.asks = True
-    with pytest.raises(FlowError, match="with `type`"):
-        from_module(Derived())
+def test_a_mode_that_is_set_for_one_call_of_a_whole_module_is_refused():
+    model = model_of(pauses_an_inner_layer, encoder=nn.TransformerEncoderLayer(4, 1, 4))
+    with pytest.raises(FlowError, match="mode or an attribute of 'encoder.dropout'"):
+        from_module(model, example=X)
 
 
 def test_hooks_and_overrides_keep_a_submodule_whole():
@@ -733,29 +695,35 @@ def test_hooks_and_overrides_keep_a_submodule_whole():
 
     hooked = Residual(2, 2)
     hooked.register_forward_hook(lambda module, args, out: -out)
-    flow = from_module(nn.Sequential(hooked, Frozen(2, 2)))
+    x = torch.randn(2, 2, 4, 4)
+    flow = from_module(nn.Sequential(hooked, Frozen(2, 2)), example=x)
     assert list(flow.graph.nodes) == ["0", "1"]
     with pytest.raises(FlowError, match="hooks of its own"):
-        from_module(hooked)
-    with pytest.raises(FlowError, match="overrides train"):
-        from_module(Frozen(2, 2))
+        from_module(hooked, example=X)
+    with pytest.raises(FlowError, match="its `train` does more than set the mode"):
+        from_module(Frozen(2, 2), example=x)
+
+
+def test_a_train_override_that_only_passes_the_mode_on_is_no_obstacle():
+    class Polite(Residual):
+        def train(self, mode=True):
+            return super().train(mode)
+
+    class Freezing(Residual):
+        def train(self, mode=True):
+            super().train(mode)
+            self.bn1.eval()
+            return self
+
+    model, x = nn.Sequential(Polite(2, 2), Freezing(2, 2)), torch.randn(2, 2, 4, 4)
+    flow = from_module(model, example=x)
+    assert {"0.conv1", "1"} <= set(flow.graph.nodes)
+    assert_same(model, flow, x)
 
 
 class Branchy(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
-
-
-def test_an_untraceable_part_is_named_with_the_way_to_keep_it():
-    model = model_of(lambda self, x: self.parts(x) * 2, parts=nn.Sequential(nn.Tanh(), Branchy()))
-    said = r"Branchy at 'parts.1'.*test_from_module.py:\d+ \(`return x if.*keep=\[Branchy\]"
-    with pytest.raises(FlowError, match=said):
-        from_module(model)
-    for keep in ([Branchy], ["parts.1"]):
-        flow = from_module(model, keep=keep)
-        assert flow.graph.topological_order() == ["parts.0", "parts.1", "mul"]
-        assert_same(model, flow, X - 1)
-    assert_same(model.parts, from_module(model.parts), X - 1)
 
 
 @dataclasses.dataclass
@@ -765,10 +733,14 @@ class Output:
 
 def test_inputs_fixes_the_other_arguments():
     model = model_of(lambda self, x, wrap=True, **unused: Output(x + 1) if wrap else x)
+    with pytest.raises(FlowError, match="recorded with True for 'wrap'"):
+        from_module(model, example=X)(X, False)
+    flow = from_module(model, inputs=["x"], example=X)
+    assert (list(flow.graph.inputs), flow(1)) == (["x"], Output(2))
+    model = model_of(lambda self, *xs: xs[0] - xs[1])
     with pytest.raises(FlowError, match="inputs="):
-        from_module(model)
-    assert from_module(model, inputs=["x"])(1) == Output(2)
-    assert from_module(model_of(lambda self, *xs: xs[0] - xs[1]), inputs=["a", "b"])(5, b=3) == 2
+        from_module(model, example=(X, X))
+    assert from_module(model, inputs=["a", "b"], example=(X, X))(5, b=3) == 2
 
 
 @pytest.mark.parametrize(
@@ -779,7 +751,10 @@ def test_inputs_fixes_the_other_arguments():
         (ResNet(), {"keep": ["layer.0"]}, "Did you mean 'layers.0'"),
         (ResNet(), {"inputs": ["y"]}, "no argument 'y'"),
         (ResNet(), {"inputs": []}, "needs 'x'"),
-        (model_of(lambda self, x: x, code=nn.ReLU()), {}, "member 'code'"),
+        (model_of(lambda self, x: x, code=nn.ReLU()), {"example": X}, "member 'code'"),
+        (ResNet(), {"example": X}, "does not run on the example: RuntimeError"),
+        (ResNet(), {"example": (X, X)}, "does not suit forward"),
+        (nn.Sequential(nn.LazyLinear(2)), {"example": X}, "Call the model once"),
     ],
 )
 def test_a_mistake_is_named(model, options, message):
@@ -789,7 +764,7 @@ def test_a_mistake_is_named(model, options, message):
 
 def test_a_tensor_that_forward_makes_is_made_on_every_call_in_its_own_type():
     model = model_of(lambda self, x: (x * torch.arange(1001, 1005).float(), torch.zeros(())))
-    flow = from_module(model).bfloat16()
+    flow = from_module(model, example=X).bfloat16()
     flow(X)[1].add_(1)
     assert_close(flow(X), model(X), rtol=0, atol=0)
 
@@ -797,7 +772,7 @@ def test_a_tensor_that_forward_makes_is_made_on_every_call_in_its_own_type():
 def test_a_weight_that_a_hook_renews_is_read_after_the_call():
     layer = nn.utils.spectral_norm(nn.Linear(4, 4))
     model = model_of(lambda self, x: self.layer(x) @ self.layer.weight, layer=layer).eval()
-    flow = from_module(model)
+    flow = from_module(model, example=X)
     nn.init.normal_(layer.weight_orig)
     assert_close(flow(X), model(X))
 
@@ -810,18 +785,21 @@ def test_common_idioms_convert_and_pickle_also_under_the_callers_autocast():
 
     model = model_of(forward, rnn=nn.LSTM(4, 4), layers=nn.Sequential(nn.ReLU(), nn.Linear(4, 4)))
     with torch.autocast("cpu"):
-        flow = from_module(model)
+        flow = from_module(model, example=X)
     assert_close(pickle.loads(pickle.dumps(flow))(X), model(X))
 
 
 def test_a_forward_that_needs_its_weights_dtype_stays_whole_or_refuses_another_dtype():
-    part = tricky(lambda self, x: x + torch.finfo(self.count.dtype).eps)
-    assert "part" in from_module(model_of(lambda self, x: self.part(x), part=part)).graph.nodes
-    flow = from_module(part)
+    part = model_of(lambda self, x: x + torch.finfo(self.count.dtype).eps, count=torch.ones(()))
+    assert (
+        "part"
+        in from_module(model_of(lambda self, x: self.part(x), part=part), example=X).graph.nodes
+    )
+    flow = from_module(part, example=X)
     with flow.edit() as g:
         g.prune()
     assert_close(flow(X), part(X))
-    with pytest.raises(FlowError, match="dtype, which was torch.float32.*now torch.float16"):
+    with pytest.raises(FlowError, match="dtype`, which was torch.float32.*now torch.float16"):
         flow.half()(X)
 
 
@@ -829,16 +807,16 @@ def test_a_size_that_torch_parses_is_no_test_of_a_type_and_an_einops_layer_stays
     part = model_of(
         lambda self, x: self.flip(x + torch.arange(x.size(1))), flip=Rearrange("a b -> b a")
     )
-    flow = from_module(model_of(lambda self, x: self.part(x), part=part))
+    flow = from_module(model_of(lambda self, x: self.part(x), part=part), example=X)
     assert list(flow.graph.nodes) == ["part.size", "part.arange", "part.add", "part.flip"]
 
 
 def test_an_input_that_is_tested_for_none_needs_no_default_and_one_that_is_compared_stays_simple():
     model = model_of(lambda self, x, mask: -x if mask is None else x * mask)
     for mask in (None, X):
-        assert_same(model, from_module(model), X, mask)
+        assert_same(model, from_module(model, example=(X, X)), X, mask)
     masked = model_of(lambda self, x, mask: x.masked_fill(mask == 0, 1))
-    assert list(from_module(masked).graph.nodes) == ["eq", "masked_fill"]
+    assert list(from_module(masked, example=(X, X)).graph.nodes) == ["eq", "masked_fill"]
 
 
 def test_an_input_that_only_training_needs_may_be_left_out_in_evaluation():
@@ -847,13 +825,13 @@ def test_an_input_that_only_training_needs_may_be_left_out_in_evaluation():
             return x - target.mean()
         return -x if target is None else x
 
-    flow = from_module(model_of(forward))
+    flow = from_module(model_of(forward), example=(X, X))
     assert_close([flow(X, X), flow.eval()(X), flow(X, X)], [X - X.mean(), -X, X])
 
 
-def test_inputs_that_are_tested_for_being_one_object_are_refused():
-    with pytest.raises(FlowError, match="if 'q' is 'k'"):
-        from_module(model_of(lambda self, q, k, v: q if q is k else v))
+def test_inputs_that_are_tested_for_being_one_object_go_both_ways():
+    flow = from_module(model_of(lambda self, q, k: -q if q is k else q + k), example=(X, X))
+    assert_close([flow(X, X), flow(X, X + 1)], [-X, X * 2 + 1])
 
 
 class Dropping(nn.Module):
@@ -878,7 +856,7 @@ def test_a_step_follows_the_mode_of_the_module_that_decided_it(forward, root_tra
     part = Dropping()
     model = model_of(forward, part=part, closure=lambda x: part(x))
     results = []
-    for module in (model, from_module(model)):
+    for module in (model, from_module(model, example=X)):
         module.train(root_trains).part.train(not root_trains)
         torch.manual_seed(1)
         results.append(module(X))
@@ -891,7 +869,7 @@ def test_a_module_with_its_own_call_runs_that_once():
             return super().__call__(x * 2)
 
     model = model_of(lambda self, x: self.a(x) * isinstance(self.a, Doubling), a=Doubling())
-    assert_same(model, from_module(model), X)
+    assert_same(model, from_module(model, example=X), X)
 
 
 def sign_of(x):
@@ -909,18 +887,18 @@ torch.fx.wrap("doubled")
 
 
 def test_a_function_under_fx_wrap_is_one_node():
-    assert list(from_module(model_of(lambda self, x: doubled(x))).graph.nodes) == ["doubled"]
-    flow = from_module(model_of(lambda self, x: x * sign_of(x)))
+    assert list(from_module(model_of(lambda self, x: doubled(x)), example=X).graph.nodes) == [
+        "doubled"
+    ]
+    flow = from_module(model_of(lambda self, x: x * sign_of(x)), example=X)
     assert (list(flow.graph.nodes), flow(-torch.ones(1)).item()) == (["sign_of", "mul"], 1)
 
 
-@pytest.mark.parametrize("only_in_training", [False, True])
-def test_an_example_shows_what_no_trace_can(only_in_training):
-    def forward(self, x):
-        is_tensor = Helper.is_tensor(x)
-        return -x if is_tensor and (self.training or not only_in_training) else x
-
-    model = model_of(lambda self, x: self.part(x) + 1, part=model_of(forward)).eval()
+def test_the_flow_is_run_beside_the_model_for_what_no_recording_shows():
+    model = model_of(
+        lambda self, x: self.part(x) + 1,
+        part=model_of(lambda self, x: -x if x.contiguous() is x else x),
+    )
     with pytest.raises(FlowError, match="would differ.*moved by.*`keep=`"):
         from_module(model, example=X)
     assert_same(model, from_module(model, keep=["part"], example=X), X)
@@ -941,12 +919,15 @@ def test_tracing_changes_no_class_and_disturbs_no_other_thread():
     pause = Pause()
     model = model_of(lambda self, x: pause() or self.a(x) + torch.rand(4), a=nn.Linear(4, 4))
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        converted = pool.submit(from_module, model)
+        converted = pool.submit(from_module, model, example=X)
         barrier.wait()
         try:
             assert snapshot() == before
-            assert_close(from_module(ResNet()).fc(X).shape, model.a(X)[:, :3].shape)
-            drawn += [random.random(), torch.rand(1).item()]
+            assert_close(
+                from_module(ResNet(), example=torch.ones(2, 2, 4, 4)).fc(X).shape,
+                model.a(X)[:, :3].shape,
+            )
+            drawn += [torch.rand(1).item()]
         finally:
             barrier.wait()
         assert_same(model, converted.result(), X)
@@ -957,14 +938,16 @@ def test_a_conversion_that_is_interrupted_leaves_torch_as_it_was():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        from_module(model_of(forward))
+        from_module(model_of(forward), example=X)
     assert nn.Linear(4, 2)(X).requires_grad
     assert not torch.overrides.has_torch_function([X])
 
 
 def test_a_hook_or_an_attribute_that_would_have_no_effect_is_refused():
     block = model_of(lambda self, x: self.linear(x) * self.scale, linear=nn.Linear(4, 4), scale=2)
-    flow = from_module(model_of(lambda self, x: self.block(x) + self.shift, block=block, shift=1))
+    flow = from_module(
+        model_of(lambda self, x: self.block(x) + self.shift, block=block, shift=1), example=X
+    )
     for module, name in ((flow, "shift"), (flow.block, "scale"), (flow, "block")):
         with pytest.raises(FlowError, match=f"read '{name}' has become a graph"):
             setattr(module, name, nn.ReLU() if name == "block" else 5)
@@ -999,24 +982,23 @@ def shares_an_empty_list(self, x):
 
 
 @pytest.mark.parametrize(
-    ("forward", "is_right"),
+    ("forward", "is_traced"),
     [
         (lambda self, x: self.part(x) * self.part.width, True),
-        (lambda self, x: self.part(x) + self.part.aux, False),
+        (lambda self, x: self.part(x) + self.part.aux, True),
         (lambda self, x: self.part.seen * self.part(x), False),
-        (reads_a_list_again, False),
-        (shares_an_empty_list, False),
-        (lambda self, x: x * (str(x.shape) != "torch.Size([2, 4])"), False),
+        (reads_a_list_again, True),
+        (shares_an_empty_list, True),
+        (lambda self, x: (self.part(x, notes := []), notes)[1], True),
         (lambda self, x: x * bool(f"got {x.shape}"), True),
     ],
 )
-def test_what_only_a_run_can_show_needs_an_example_or_keeps_its_owner_whole(forward, is_right):
-    model, x = model_of(forward, part=Keeps()), X + 1
-    assert list(from_module(nn.Sequential(model)).graph.nodes) == ["0"]
-    with pytest.raises(FlowError, match="Pass `example=`"):
-        from_module(model)
-    with contextlib.nullcontext() if is_right else pytest.raises(FlowError, match="would differ"):
-        assert_same(model, from_module(model, example=x), x)
+def test_what_a_whole_module_leaves_for_its_owner_is_not_frozen(forward, is_traced):
+    model = nn.Sequential(model_of(forward, part=Keeps()))
+    twin, flow = copy.deepcopy(model), from_module(model, example=X)
+    assert ("0" not in flow.graph.nodes) == is_traced
+    for x in (X + 1, X * 3):
+        assert_close(flow(x), twin(x))
 
 
 def test_features_that_a_hook_hands_to_the_model_are_not_frozen():
@@ -1034,60 +1016,25 @@ def test_features_that_a_hook_hands_to_the_model_are_not_frozen():
 
     model = Net()
     model(X)
-    with pytest.raises(FlowError, match="'linear' refers to it"):
-        from_module(model)
-    with pytest.raises(FlowError, match="would differ.*second call"):
+    with pytest.raises(FlowError, match="Net can't become a graph"):
         from_module(model, example=X)
 
 
-def test_a_model_that_follows_to_with_its_own_dtype_is_refused():
-    class Net(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.dtype = torch.float32
-
-        def double(self):
-            self.dtype = torch.float64
-            return super().double()
-
-        def forward(self, x):
-            return x.to(self.dtype)
-
-    with pytest.raises(FlowError, match="reads its own dtype"):
-        from_module(Net())
+def count_runs(model):
+    with mock.patch.object(Recorder, "run", autospec=True, side_effect=Recorder.run) as run:
+        from_module(model, example=X)
+    return run.call_count
 
 
-class Optional(nn.Module):
-    def __init__(self, tests):
-        super().__init__()
-        self.tests, self.inner = tests, Branchy()
+def test_more_blocks_or_a_longer_loop_take_no_more_runs():
+    block = model_of(lambda self, x: x + self.linear(x).relu(), linear=nn.Linear(4, 4))
+    stacks = (nn.Sequential(*(copy.deepcopy(block) for _ in range(n))) for n in (3, 30))
+    assert len(set(map(count_runs, stacks))) == 1
 
-    def forward(self, x):
-        y = self.inner(x)
-        return x if self.tests and y is None else y
+    def loop(n):
+        return model_of(lambda self, x: functools.reduce(lambda h, _: -h + x, range(n), x))
 
-
-def test_blocks_of_one_class_are_each_checked_if_their_flags_differ_and_else_only_twice():
-    flow = from_module(nn.Sequential(Optional(False), Optional(True)), keep=[Branchy])
-    assert list(flow.graph.nodes) == ["0", "1"]
-
-    def count_calls(n):
-        layers = (layer for _ in range(n) for layer in (Optional(False), nn.Dropout()))
-        with mock.patch.object(Runner, "trace", autospec=True, side_effect=Runner.trace) as trace:
-            from_module(nn.Sequential(*layers), keep=[Branchy])
-        return trace.call_count
-
-    assert count_calls(3) == count_calls(30)
-
-
-def test_a_longer_loop_takes_no_more_traces():
-    def count_calls(n):
-        model = model_of(lambda self, x: functools.reduce(lambda h, _: -h + x, range(n), x))
-        with mock.patch.object(Runner, "trace", autospec=True, side_effect=Runner.trace) as trace:
-            from_module(model)
-        return trace.call_count
-
-    assert count_calls(6) == count_calls(30)
+    assert count_runs(loop(6)) == count_runs(loop(30))
 
 
 def test_the_first_conversion_of_a_process_is_like_any_other():
@@ -1096,6 +1043,6 @@ def test_the_first_conversion_of_a_process_is_like_any_other():
         class Net(torch.nn.Module):
             def forward(self, x):
                 return x + torch.arange(8)
-        print(*flowroute.from_module(Net()).graph.nodes)
+        print(*flowroute.from_module(Net(), example=torch.ones(8)).graph.nodes)
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "arange add\n"

@@ -56,6 +56,9 @@ LINE = st.one_of(
 BODY = st.lists(LINE, min_size=1, max_size=3)
 
 
+EXAMPLE = tuple(torch.linspace(-n, 1, 8).view(2, 4).double() for n in (1, 2, 3))
+
+
 def model_with(lines, part):
     source = "\n    ".join(["def forward(self, x, y, mask=None):", "h = x", *lines, "return h"])
     scope = {"torch": torch, "math": math, "functional": functional, "checkpoint": checkpoint}
@@ -70,17 +73,21 @@ def nested(outer, inner):
     return model_with(outer, model_with(inner, model_of(lambda self, h, y, mask: h - y)))
 
 
-def behaviour(model):
+def behaviour(model, refusal=()):
     """The outputs and the inputs' gradients, over modes, gradients on and off, and inputs."""
     x, y = (torch.linspace(-1, n, 12).view(3, 4).double().requires_grad_() for n in (2, -3))
-    calls = [(x, y), (x, x), (x, y, x), (y, x, 0.5)]
+    calls = [(x, y), (x, x), (x, y, x), (y, x, (x * y).detach())]
     results = []
     for *modes, is_on, args in itertools.product(*[(True, False)] * 3, calls):
         model.train(modes[0]).part.train(modes[1])
         torch.default_generator.manual_seed(1)  # torch.manual_seed takes longer than the model
-        with torch.set_grad_enabled(is_on):
-            out = model(*args)
-        results.append((out.detach(), gradients(out, [x, y])))
+        try:
+            with torch.set_grad_enabled(is_on):
+                out = model(*args)
+        except refusal:
+            results.append(None)
+        else:
+            results.append((out.detach(), gradients(out, [x, y])))
     return results
 
 
@@ -89,10 +96,11 @@ def behaviour(model):
 def test_a_conversion_is_equal_or_refused(outer, inner):
     model = nested(outer, inner)
     try:
-        flow = from_module(copy.deepcopy(model))
+        flow = from_module(copy.deepcopy(model), example=EXAMPLE)
     except FlowError:
         return
-    assert_close(behaviour(flow), behaviour(model))
+    for found, expected in zip(behaviour(flow, FlowError), behaviour(model), strict=True):
+        assert_close(found or expected, expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*MLP")
@@ -102,7 +110,7 @@ def test_an_upcycling_is_equal_or_refused_and_then_changes_nothing(outer, inner)
     model = nested(outer, inner)
     changed = copy.deepcopy(model)
     try:
-        P.upcycle(changed, 2)
+        P.upcycle(changed, 2, example=EXAMPLE)
     except FlowError:
         assert list(changed.state_dict()) == list(model.state_dict())
     assert_close(behaviour(changed), behaviour(model))
@@ -112,4 +120,4 @@ def test_an_upcycling_is_equal_or_refused_and_then_changes_nothing(outer, inner)
 @pytest.mark.parametrize("condition", CONDITIONS[:4:2])
 def test_what_a_flow_can_follow_is_not_refused(line, condition):
     model = nested([f"if {condition}:\n        {line}"], [line])
-    assert_close(behaviour(from_module(copy.deepcopy(model))), behaviour(model))
+    assert_close(behaviour(from_module(copy.deepcopy(model), example=EXAMPLE)), behaviour(model))

@@ -87,7 +87,9 @@ LAYERS = {
     "cascade": lambda: Cascade(linears(2), linears(2), until=ThresholdHalting(0.2), row_dims=2),
     "gate": lambda: FlowBuilder().gate(SoftmaxGate(8, 2), linears(2)).build(),
     "flow": flow_with_values,
-    "traced": lambda: from_module(nn.Sequential(Reads(), nn.Sequential(Reads()))),
+    "traced": lambda: from_module(
+        nn.Sequential(Reads(), nn.Sequential(Reads())), example=torch.ones(3, 8)
+    ),
 }
 
 
@@ -134,7 +136,7 @@ def test_an_offloaded_language_model_records_and_replays(source, offload, tmp_pa
 
 
 def test_a_capture_of_an_offloaded_flow_reads_its_parameters():
-    flow, x = from_module(nn.Sequential(Reads())), torch.randn(3, 8)
+    flow, x = from_module(nn.Sequential(Reads()), example=torch.ones(3, 8)), torch.randn(3, 8)
     expected = flow(x)
     with capture(accelerate.cpu_offload(flow, CPU), "0.linear"):
         assert_close(flow(x), expected)

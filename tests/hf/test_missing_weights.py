@@ -232,7 +232,9 @@ class Shifted(nn.Module):
 
 FLOWS = {
     "built": flow_with_values,
-    "traced": lambda device: from_module(nn.Sequential(Shifted(device))),
+    "traced": lambda device: from_module(
+        nn.Sequential(Shifted(device)), example=torch.ones(16, device=device)
+    ),
 }
 
 

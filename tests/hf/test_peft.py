@@ -357,12 +357,12 @@ class Gained(nn.Module):
 
 def test_a_traced_model_takes_lora_on_its_layers_and_refuses_it_on_a_traced_module():
     base, x = around(Gained()), torch.randn(3, 8)
-    model = shaken(adapted(from_module(base), lora(target_modules="all-linear")))
+    model = shaken(adapted(from_module(base, example=x), lora(target_modules="all-linear")))
     out = model(x)
     assert not torch.allclose(out, base(x))
     assert_close(model.merge_and_unload()(x), out)
     with pytest.raises(FlowError, match="keep="):
-        adapted(from_module(base), lora(["mix"]))
+        adapted(from_module(base, example=x), lora(["mix"]))
 
 
 @pytest.mark.parametrize("source", ["from_block", "upcycle"])

@@ -124,7 +124,7 @@ def test_a_traced_function_is_named_once_and_its_arguments_by_their_place():
         def forward(self, x):
             return x - x.tanh()
 
-    drawing = draw(from_module(nn.Sequential(Block())))
+    drawing = draw(from_module(nn.Sequential(Block()), example=torch.ones(2)))
     assert 'label="0.sub"' in drawing.dot
     assert ("0.tanh", "0.sub", "→ arg 1") in shown(drawing)[1]
 

@@ -19,7 +19,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import _python_dispatch
 
 from flowroute import Flow, FlowBuilder, FlowError, MoE, profile, record, shapes, summary
-from flowroute.flow.shapes.real import run_copy
+from flowroute.trials.running import run_copy
 
 from ..helpers import Operators, chain, model_of
 
@@ -283,7 +283,7 @@ def test_a_profile_changes_no_weight_whenever_it_is_written(kind, period, most_c
             self.weight.data.zero_()
         return x * self.weight
 
-    monkeypatch.setattr("flowroute.flow.shapes.real._MOST_BYTES_CLONED", most_cloned)
+    monkeypatch.setattr("flowroute.trials.running._MOST_BYTES_CLONED", most_cloned)
     layer = model_of(forward, weight=kind(torch.ones(4)), calls=0)
     layer.weight.tag = "kept"
     profile(chain(layer), X)

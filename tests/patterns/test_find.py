@@ -58,7 +58,7 @@ def test_a_residual_pattern_finds_all_eight_blocks_of_a_resnet():
         main = P.seq(conv_norm, RELU, conv_norm)(x)
         return RELU(P.op(operator.add, commutative=True)(P.optional(conv_norm)(x), main))
 
-    matches = P.find(from_module(ResNet18()), block)
+    matches = P.find(from_module(ResNet18(), example=torch.ones(2, 3, 32, 32)), block)
     assert [len(match.nodes) for match in matches] == [7, 7, 9, 7, 9, 7, 9, 7]
     assert matches[1].inputs == {0: "blocks.0.relu_1"}
 
@@ -71,7 +71,8 @@ def test_attention_is_found_with_and_without_its_mask(masked):
         P.optional(P.op(torch.masked_fill, torch.add)),
         P.op(torch.softmax),
     )
-    assert found(from_module(Attention(masked)), scores) == [
+    example = (*torch.randn(3, 2, 4), torch.eye(2).bool())
+    assert found(from_module(Attention(masked), example=example), scores) == [
         ["matmul", "truediv", *["masked_fill"] * masked, "softmax"]
     ]
 
@@ -159,7 +160,17 @@ def test_it_looks_inside_flows_sequentials_and_branches():
     assert found(flow, RELU) == [[path] for path in ("relu", *inside.split())]
     assert found(flow, RELU, nested=False) == [["relu"]]
     assert found(ResNet18(), P.op(torch.add, torch.mean)) == []
-    assert len(found(ResNet18(), P.op(torch.add, torch.mean), trace=True)) == 8 + 1
+    assert (
+        len(
+            found(
+                ResNet18(),
+                P.op(torch.add, torch.mean),
+                trace=True,
+                example=torch.ones(2, 3, 32, 32),
+            )
+        )
+        == 8 + 1
+    )
 
 
 @pytest.mark.parametrize(

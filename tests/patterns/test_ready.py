@@ -27,7 +27,7 @@ def test_all_twenty_batch_norms_of_a_resnet_fold_and_the_model_keeps_its_own(dev
         trained(ResNet18()).to(device).double(),
         torch.randn(2, 3, 32, 32).to(device).double(),
     )
-    flow, before = from_module(model), model(x)
+    flow, before = from_module(model, example=x), model(x)
     assert P.fold_batch_norm(flow) == 20
     assert (count(flow, NORMS), count(model, NORMS)) == (0, 20)
     assert_close([flow(x), model(x)], [before] * 2)
@@ -127,7 +127,7 @@ def mlp(*middle, out=4):
         (lambda: chain(*mlp()), True),
         (lambda: FlowBuilder().also(mlp(nn.ReLU(inplace=True))).build(), True),
         (lambda: chain(nn.Linear(4, 6), torch.tanh, nn.Linear(6, 4)), True),
-        (lambda: from_module(SwiGLU()), True),
+        (lambda: from_module(SwiGLU(), example=torch.ones(2, 4)), True),
         (lambda: chain(SwiGLU(nn.Mish())), True),
         (lambda: chain(SwiGLU(bias=True)), False),
         (lambda: mlp(nn.Hardtanh(0, 256), nn.Dropout(0.0), nn.Identity()), True),
@@ -268,8 +268,11 @@ def conv_bn():
     ],
 )
 def test_layers_that_their_owner_reaches_for_are_not_folded(make):
+    model, x = nn.Sequential(make()).eval(), torch.randn(2, 3, 2, 2)
     with pytest.warns(UserWarning, match="not folded"):
-        assert P.fold_batch_norm(nn.ModuleList([make()]).eval(), trace=True) == 0
+        assert P.fold_batch_norm(model, example=x, trace=True) == 0
+    with pytest.raises(FlowError, match="trace=True runs the forward of Model.*`example=`"):
+        P.fold_batch_norm(model, trace=True)
 
 
 def test_an_owner_still_reads_the_attributes_of_an_upcycled_part():
@@ -291,7 +294,7 @@ def test_the_check_draws_the_same_dropout_before_and_after_a_router_is_made():
 
 
 @pytest.mark.parametrize("reaches_in", [False, True])
-def test_under_an_owner_that_cannot_be_traced_only_an_example_can_tell(reaches_in):
+def test_under_an_owner_with_its_own_forward_only_an_example_can_tell(reaches_in):
     def forward(self, x):
         assert x.ndim == 4
         return self.net(x) + (self.net[0](x) if reaches_in else 0)
@@ -299,17 +302,17 @@ def test_under_an_owner_that_cannot_be_traced_only_an_example_can_tell(reaches_i
     model = trained(model_of(forward, net=nn.Sequential(*conv_bn().values())))
     x = torch.randn(2, 3, 2, 2)
     before = model(x)
-    with pytest.raises(FlowError, match="Model has code that can't be traced.*`example=`"):
+    with pytest.raises(FlowError, match="Model has a forward of its own.*`example=`"):
         P.fold_batch_norm(model)
-    with pytest.raises(FlowError, match="changed") if reaches_in else contextlib.nullcontext():
-        assert P.fold_batch_norm(model, example=x) == 1
+    with pytest.warns(UserWarning, match="directly") if reaches_in else contextlib.nullcontext():
+        assert P.fold_batch_norm(model, example=x) == (not reaches_in)
     assert_close(model(x), before)
 
 
 def test_an_owner_that_asks_what_a_layer_is_gets_the_same_answer_or_a_refusal():
     model = model_of(lambda self, x: self.net(x) * isinstance(self.net[0], nn.Linear), net=mlp())
-    with pytest.raises(FlowError, match="depends on the class or an attribute"):
-        P.upcycle(model, 2)
+    with pytest.raises(FlowError, match="The outputs changed"):
+        P.upcycle(model, 2, example=torch.ones(2, 4))
     assert type(model.net[0]) is nn.Linear
 
 
@@ -318,5 +321,5 @@ def test_keywords_and_a_siblings_reference_may_hide_a_use_of_a_layer():
     by_keyword = model_of(lambda self, x, **kw: self.net[: kw.get("depth")](x), net=net)
     sibling = model_of(lambda self, x: self.hidden[0][0](x), hidden=[net])
     for model in (by_keyword, nn.ModuleList([net, sibling])):
-        with pytest.raises(FlowError, match="can't be traced"):
+        with pytest.raises(FlowError, match="has a forward of its own"):
             P.fold_batch_norm(model.eval())

@@ -61,12 +61,13 @@ def test_a_replacement_gets_the_declared_inputs_then_the_open_ones():
         scores = P.op(torch.div)(P.op(torch.matmul)(q, P.op(torch.transpose)(k)), ...)
         return P.op(torch.matmul)(P.op(torch.softmax)(P.op(torch.masked_fill)(scores, mask)), v)
 
-    def fused(q, k, v, mask, divisor):
-        return nn.functional.scaled_dot_product_attention(q, k, v, ~mask, scale=1 / divisor)
+    def fused(q, k, v, mask):
+        return nn.functional.scaled_dot_product_attention(q, k, v, ~mask)
 
-    flow, example = from_module(Attention(True)), (*torch.randn(3, 2, 4), torch.eye(2).bool())
+    example = (*torch.randn(3, 2, 4), torch.eye(2).bool())
+    flow = from_module(Attention(True), example=example)
     assert P.rewrite(flow, attention, lambda match: fused, example=example, name="fused") == 1
-    assert flow.graph.topological_order() == ["size", "sqrt", "fused"]
+    assert flow.graph.topological_order() == ["fused", "size", "float_1", "require"]
 
 
 def leaky():
@@ -178,7 +179,7 @@ def test_a_failure_anywhere_leaves_the_whole_model_as_it_was(make, options, mess
     flow = deep()
     before = list(flow.named_modules()), flow.code, flow.flow.code, flow(X).tolist()
     with pytest.raises(FlowError, match=message):
-        P.rewrite(flow, P.op(nn.ReLU), make, trace=True, **options)
+        P.rewrite(flow, P.op(nn.ReLU), make, trace=bool(options), **options)
     assert (list(flow.named_modules()), flow.code, flow.flow.code, flow(X).tolist()) == before
     assert P.rewrite(flow, P.op(nn.ReLU), lambda match: torch.relu) == 5
 
@@ -233,10 +234,10 @@ def test_a_write_in_place_is_neither_crossed_nor_dropped():
     def forward(self, x):
         h = x * 1
         u = x.tanh()
-        h.mul_(2)
+        h[:].mul_(2)
         return u + h
 
-    flow = from_module(model_of(forward))
+    flow = from_module(model_of(forward), example=X)
     across = P.seq(P.op(torch.tanh), P.op(torch.add))
     assert P.rewrite(flow, across, lambda match: lambda x, h: x.tanh() + h) == 0
     with pytest.raises(FlowError, match="'mul_1' works in place"):
@@ -314,7 +315,7 @@ def test_the_number_of_results_is_checked_where_it_can_be_known():
     ],
 )
 def test_a_keyword_that_changes_the_operation_matches_only_an_op_that_asks(kind, forward, is_plain):
-    flow = from_module(model_of(forward))
+    flow = from_module(model_of(forward), example=(X, X))
     assert len(P.find(flow, P.op(kind))) == is_plain
     assert len(P.find(flow, P.op(kind, where=lambda call: call.kwargs))) == 1
 

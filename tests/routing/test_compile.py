@@ -16,10 +16,10 @@ from flowroute import (
     MoE,
     Routing,
     Switch,
-    _frames,
     capture,
     record,
 )
+from flowroute.interop import dynamo
 from flowroute.routers import (
     ArgmaxRouter,
     FixedRouter,
@@ -414,12 +414,12 @@ def test_the_copies_of_compiled_code_are_bounded_and_go_with_their_modules():
     def forward(self, x):
         return x
 
-    for width in range(_frames._MOST_STRUCTURES + 10):
+    for width in range(dynamo._MOST_STRUCTURES + 10):
         module = nn.Dropout(1 / (width + 1))
-        _frames.copy_for(module, forward)
-    assert _frames._code_for.cache_info().currsize == _frames._MOST_STRUCTURES
+        dynamo.copy_for(module, forward)
+    assert dynamo._code_for.cache_info().currsize == dynamo._MOST_STRUCTURES
     for _ in range(3):  # as each edit of a flow gives it another function
-        _frames.copy_for(module, _frames.with_code(forward, forward.__code__))
-    assert len(_frames._copies[key := id(module)]) == 1
+        dynamo.copy_for(module, dynamo.with_code(forward, forward.__code__))
+    assert len(dynamo._copies[key := id(module)]) == 1
     del module
-    assert key not in _frames._copies
+    assert key not in dynamo._copies

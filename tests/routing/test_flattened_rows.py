@@ -60,7 +60,10 @@ def test_nor_is_a_flow_that_gives_each_row_a_sequence_of_its_own():
         def forward(self, x):
             return self.attention(x.unsqueeze(1))[:, 0]
 
-    x, model = torch.randn(2, 5, 4), Loop(from_module(OwnRows()), times=2, row_dims=-1).eval()
+    x, model = (
+        torch.randn(2, 5, 4),
+        Loop(from_module(OwnRows(), example=torch.ones(2, 4)), times=2, row_dims=-1).eval(),
+    )
     assert_close(model(x)[:1], model(x[:1]))
 
 

@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tag, Tensor
 
-from ..._torch import (
+from ...interop.modes import (
     FakeMode,
     TorchDispatchMode,
     asks_device_of_fake,
-    is_fake,
-    pytree,
     real_tensors,
     tensors_written_by,
 )
+from ...interop.pytorch import is_fake, pytree
 from ...routing.streams import tensors_in
 from .specs import UnknowableError
 

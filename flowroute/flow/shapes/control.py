@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..._paths import below
-from ..._peft import active_module
+from ..._modules import below
 from ...errors import FlowError
 from ...experts.depths import MixtureOfDepths
+from ...interop.wrappers import active_module
 from ...routers import FixedRouter
 from ...routers.depth import DepthRouter
 from ...routing import keywords, streams

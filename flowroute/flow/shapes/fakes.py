@@ -10,10 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..._interrupts import deferring_interrupts, deliver_interrupt
-from ..._paths import below
-from ..._torch import (
-    FakeMode,
+from ..._modules import below
+from ...experts.run import check_input as check_experts_input
+from ...experts.run import working_dtype
+from ...experts.stacked import StackedExperts, weights_of
+from ...graph.wiring import Input, Node
+from ...interop.modes import FakeMode
+from ...interop.pytorch import (
     Intercepting,
     children_of,
     has_forward_hooks,
@@ -22,19 +25,17 @@ from ..._torch import (
     is_lazy,
     replace_call,
 )
-from ...experts.run import check_input as check_experts_input
-from ...experts.run import working_dtype
-from ...experts.stacked import StackedExperts, weights_of
-from ...graph.wiring import Input, Node
 from ...routing.choice import Routing, read_slots
 from ...routing.routed import Routed
 from ...routing.streams import flatten, tensors_in, unflatten
+from ...trials.interrupts import deferring_interrupts, deliver_interrupt
+from ...trials.model_copy import ModelCopy, Place
+from ...trials.running import Example
 from ..base import FlowBase
 from ..interpreter import Observer, outputs_of
 from . import control
 from .constant_folding import ConstantFolder
-from .model_copy import ModelCopy, Place
-from .passes import Cost, Example, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
+from .passes import Cost, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
 from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)

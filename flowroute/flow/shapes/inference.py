@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._paths import below
-from ..._torch import unwrap
+from ..._modules import below
 from ...errors import FlowError, MissingKeyError, kind_of, suggest
 from ...graph.wiring import Input, Wiring
+from ...interop.pytorch import unwrap
 from ...routing import columns
 from ...routing.streams import flatten, unflatten
+from ...trials.running import Example
 from .. import nesting
 from ..base import FlowBase, runs_only_its_graph
 from ..interpreter import Observer, bind
 from ..parts import parts_of
 from . import mismatch
 from .fakes import FakePass
-from .passes import Example
 from .specs import UNKNOWN, TensorSpec, describe, with_free_dimensions
 
 # Sizes for free dimensions. All of them halve often, and the large batch has every divisor up to 8.

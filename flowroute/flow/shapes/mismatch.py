@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._interrupts import deferring_interrupts
-from ..._random import OwnGenerator
-from ..._torch import FakeMode, is_fake_limitation, only_computes, pytree, real_tensors
 from ...errors import FlowError, first_line
+from ...interop.modes import FakeMode, is_fake_limitation, only_computes, real_tensors
+from ...interop.pytorch import pytree
 from ...routing.streams import flatten, tensors_in
+from ...trials.interrupts import deferring_interrupts
+from ...trials.model_copy import ModelCopy
+from ...trials.running import OwnGenerator
 from .fakes import Failure, FakePass, TorchCall
-from .model_copy import ModelCopy
 from .specs import TensorSpec, UnknowableError, describe, has_unknown, with_free_dimensions
 
 _MOST_ELEMENTS_TRIED = 1 << 30  # in the arguments of a real call. Their memory is not filled.

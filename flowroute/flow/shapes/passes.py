@@ -9,20 +9,19 @@ from typing import Any
 
 from torch import nn
 
-from ..._interrupts import deliver_interrupt
-from ..._paths import below
-from ..._torch import TorchDispatchMode, children_of, flop_formulas
+from ..._modules import below
 from ...experts.plain import Weights
 from ...experts.stacked import StackedExperts
 from ...graph.wiring import Node, Port
+from ...interop.modes import TorchDispatchMode, flop_formulas
+from ...interop.pytorch import children_of
 from ...routing import keywords
+from ...trials.interrupts import deliver_interrupt
+from ...trials.model_copy import ModelCopy, Place
 from ..base import FlowBase
 from ..interpreter import Observer, interpreter, outputs_of
 from ..members import module_at
-from .model_copy import ModelCopy, Place
 from .specs import spec_of
-
-Example = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and the keywords of a call
 
 
 @dataclass

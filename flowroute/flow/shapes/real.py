@@ -3,74 +3,32 @@
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator
-from copy import deepcopy
+from collections.abc import Container, Iterator
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..._interrupts import deferring_interrupts, deliver_interrupt
-from ..._random import OwnGenerator
-from ..._torch import (
-    Intercepting,
-    TorchDispatchMode,
-    as_parameter_like,
-    handles_operators,
-    is_dtensor,
-    is_fake,
-    is_lazy,
-    tensors_written_by,
-)
-from ...errors import FlowError
 from ...experts.stacked import StackedExperts, weights_of
+from ...interop.pytorch import (
+    Intercepting,
+)
 from ...routing.choice import Routing
 from ...routing.recording.record import record
 from ...routing.streams import tensors_in
+from ...trials.interrupts import deliver_interrupt
+from ...trials.running import (
+    Example,
+    GuardedCopy,
+    OwnGenerator,
+    on_copy,
+    own_example,
+)
 from ..nesting import too_deep_to_inspect
-from .model_copy import ModelCopy
-from .passes import Cost, Example, FlopCounter, Pass, flops_per_slot
-
-T = TypeVar("T")
+from .passes import Cost, FlopCounter, Pass, flops_per_slot
 
 _TIMED_CALLS = 5
-_MOST_BYTES_CLONED = 1 << 30  # for the timed calls, which then need no guard
-
-
-def why_not_real(model: nn.Module, example: Example | None) -> str | None:
-    """What stands in the way of a real pass, and the remedy."""
-    if example is None:
-        return "there is no example. Pass one, as you would call the flow"
-    weights = [*model.parameters(), *model.buffers()]
-    if any(map(is_lazy, weights)):
-        return "a lazy module has no weights yet. Call the flow once"
-    if any(x.is_meta or is_fake(x) or is_dtensor(x) for x in (*weights, *tensors_in(example))):
-        return "some tensors have no data here. Use a flow and an example that are whole"
-    return None
-
-
-def run_copy(
-    model: nn.Module,
-    example: Example,
-    *,
-    training: bool | None = None,
-    gradients: bool = False,
-    seed: int = 0,
-) -> Any:
-    """What a copy of the model returns. The model, the example and torch's random state stay.
-
-    `training` is passed to the copy's `train`. With None, each module keeps its mode.
-    """
-
-    def job(copy: _GuardedCopy) -> Any:
-        args, kwargs = _own(example)
-        with torch.set_grad_enabled(gradients), OwnGenerator(seed), copy:
-            if training is not None:
-                copy.model.train(training)
-            return copy.model(*args, **kwargs)
-
-    return _on_copy(model, job)
 
 
 def measure(
@@ -79,7 +37,7 @@ def measure(
     """Run a copy of the model without gradients, or with them if that fails."""
 
     def run(gradients: bool) -> MeasuringPass:
-        return _on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients), timed)
+        return on_copy(model, lambda x: MeasuringPass(x, example, paths, timed, gradients), timed)
 
     try:
         return run(gradients=False)
@@ -87,82 +45,6 @@ def measure(
         raise too_deep_to_inspect() from error
     except RuntimeError:  # as from a model that calls `autograd.grad`
         return run(gradients=True)
-
-
-def _on_copy(model: nn.Module, job: Callable[["_GuardedCopy"], T], timed: bool = False) -> T:
-    """Do a job on a copy of a model. If it writes to borrowed memory, start again with clones."""
-    cloned = {"buffer"}  # a norm's operator overwrites these without saying so
-    while True:
-        try:
-            with deferring_interrupts(), torch.inference_mode(False):
-                copy = _GuardedCopy(model, cloned)
-                if timed and 0 < copy.borrowed_bytes() <= _MOST_BYTES_CLONED:
-                    cloned |= {"parameter", "in an object"}
-                    copy = _GuardedCopy(model, cloned)
-                return job(copy)
-        except _WriteError as error:
-            if error.args[0] in cloned:
-                raise FlowError(
-                    "The model overwrites one of its own tensors through a closure or a global, so "
-                    "a trial run would change it. Reach that tensor through `self`."
-                ) from None
-            cloned.add(error.args[0])
-
-
-def _own(example: Example) -> Any:
-    return ModelCopy(lambda x, _: x.detach().clone()).example(example)
-
-
-class _WriteError(BaseException):  # so that the model's own `except Exception` lets it pass
-    """Its argument is the kind of tensor that the model was about to overwrite."""
-
-
-class _GuardedCopy(TorchDispatchMode):
-    """A copy of a model, which borrows the memory of the kinds of tensor that are not `cloned`.
-
-    Inside `with`, no operator overwrites a tensor of the original.
-    """
-
-    def __init__(self, model: nn.Module, cloned: Container[str]) -> None:
-        super().__init__()
-        self.redirects = 0  # how many operators got a clone in place of its original
-        self._cloned = cloned
-        self._kinds: dict[Any, str] = {}  # of the originals, by storage
-        self._clones: dict[int, Tensor] = {}  # by the id of the original
-        self.copier = ModelCopy(self._copy_of)
-        self.model = self.copier.module(model)
-
-    def borrowed_bytes(self) -> int:
-        return sum(x.nbytes() for x, kind in self._kinds.items() if kind not in self._cloned)
-
-    def _copy_of(self, tensor: Tensor, is_in_object: bool) -> Tensor:
-        if is_lazy(tensor):
-            return deepcopy(tensor)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        kind = "parameter" if is_parameter else "in an object" if is_in_object else "buffer"
-        # A subclass that handles operators itself, as a quantized weight does, wraps its memory.
-        is_dense = tensor.layout == torch.strided and not handles_operators(tensor)
-        if is_dense:
-            self._kinds[tensor.untyped_storage()] = kind
-        copy = tensor.data
-        if kind in self._cloned or not is_dense:
-            copy = self._clones[id(tensor)] = copy.clone()
-        if is_parameter and handles_operators(tensor):
-            copy = nn.Parameter(copy, tensor.requires_grad)
-        elif is_parameter:
-            copy = as_parameter_like(tensor, copy)
-        vars(copy).update(vars(tensor) | vars(copy))
-        return copy
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        deliver_interrupt()
-        if any(id(x) in self._clones for x in args):  # a closure has reached the original model
-            args = [self._clones.get(id(x), x) for x in args]
-            self.redirects += 1
-        for x in tensors_written_by(func, args, kwargs or {}):
-            if x.untyped_storage() in self._kinds:
-                raise _WriteError(self._kinds[x.untyped_storage()])
-        return func(*args, **(kwargs or {}))
 
 
 class MeasuringPass(Pass):
@@ -175,7 +57,7 @@ class MeasuringPass(Pass):
 
     def __init__(
         self,
-        copy: _GuardedCopy,
+        copy: GuardedCopy,
         example: Example,
         paths: Container[str],
         timed: bool,
@@ -203,7 +85,7 @@ class MeasuringPass(Pass):
         self._generator, self._copy.redirects, self._accounted = OwnGenerator(), 0, 0
         self._mode_uses: Counter[str | None] = Counter()  # by a module's own code
         self._seconds: dict[str | None, float] = defaultdict(float)
-        args, kwargs = _own(self._example)
+        args, kwargs = own_example(self._example)
         with torch.set_grad_enabled(self._gradients), self._around(None):  # the root's hooks too
             self._copy.model(*args, **kwargs)
         deliver_interrupt()

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..._torch import is_lazy
 from ...errors import printable
+from ...interop.pytorch import is_lazy
 from ...routing.choice import Routing
 from ...routing.objects import StandIn
 from ...routing.streams import flatten, leaves_like, outline, unflatten

@@ -1,1 +1,1 @@
-"""From a model's `forward` to a flow: it runs on proxies, in a copy of the module tree."""
+"""From a model's `forward` to a flow: a copy runs on an example, and its calls are recorded."""

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._paths import below
-from ..._torch import TABLES, children_of
+from ..._modules import below
 from ..._traced import Argument, Call, map_nested, name_of
 from ...errors import FlowError
 from ...graph.wiring import Input, Node, Port
+from ...interop.pytorch import TABLES, children_of
 from .. import names
 from ..draft import Draft
 from ..flow import Flow
@@ -37,9 +37,6 @@ class Assembly:
         self._scopes: dict[int, Scope] = {}
         self._mirror(root, self._flow)
         self._ports: dict[Source | Step | Tensor, Port] = {}
-        self._places: dict[int, list[str]] = {}  # each module's paths that no node has yet
-        for path, module in root.named_modules(remove_duplicate=False):
-            self._places.setdefault(id(module), []).append(path)
         self._overwriters: list[str] = []
         for name, default in defaults.items():
             declared = Input(names.input_name(name), default=default)
@@ -87,14 +84,14 @@ class Assembly:
         else:
             port = self._function_call(step)
         self._overwriters += [port.owner] if step.inplace else []
+        for path in step.result_of:
+            vars(module_at(children_of(self._flow), path)).setdefault("_result", port.owner)
         return port
 
     def _module_call(self, step: Step, path: str) -> Port:
         args = tuple(self._port(value, step.scope) for value in step.args)
         kwargs = tuple((k, self._port(value, step.scope, k)) for k, value in step.kwargs.items())
         module = module_at(children_of(self._flow), path)
-        unused = self._places[id(module)]
-        path = unused.pop(0) if unused else path
         name, alias_of = path, None
         if self._draft.has(path) or ":" in path:
             scope, _, base = path.rpartition(".")
@@ -118,7 +115,7 @@ class Assembly:
         call = Call(step.callee, args, kwargs, inplace=step.inplace)
         base = name_of(step.callee)[1:] if step.callee in AUGMENTED else name_of(step.callee)
         name = self._own(step.scope, names.snake_case(base) or "call", call)
-        self._draft.nodes[name] = Node(name, tuple(ports))
+        self._draft.nodes[name] = Node(name, tuple(ports), has_effect=step.is_premise)
         return Port(name)
 
     def _port(self, value: Any, scope: str, hint: str = "constant") -> Port:
@@ -135,8 +132,6 @@ class Assembly:
     def _source(self, source: Source) -> Port:
         if source.kind == "member":
             return self._value(source.name)
-        if source.kind == "given":
-            return self._function_call(Step(runtime.is_given, (Source("input", source.name),)))
         name = self._own(source.name, "is_training", runtime.Training())
         self._draft.nodes[name] = Node(name)
         return Port(name)

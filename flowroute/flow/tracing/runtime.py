@@ -1,12 +1,15 @@
 """What the nodes of a traced model call, besides the model's own functions. Pickles name these."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...errors import FlowError
+from ..._traced import Call
+from ...errors import FlowError, shape_or_kind
+from ...interop.pytorch import is_any_autocast_on
 from ...routing.streams import map_tensors
 
 
@@ -19,6 +22,18 @@ class Training(nn.Module):
 
 def is_given(value: Any) -> bool:
     return value is not None
+
+
+def has_gradients() -> bool:
+    return torch.is_grad_enabled()
+
+
+def is_inference() -> bool:
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+
+
+def is_autocast() -> bool:
+    return is_any_autocast_on()
 
 
 def choose(condition: bool, if_true: Any, if_false: Any) -> Any:
@@ -34,12 +49,71 @@ def no_grad(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return callee(*args, **kwargs)
 
 
-def require_unchanged(now: Any, traced: Any, name: str) -> None:
-    if now != traced:
+def require(now: Any, recorded: Any, text: str, when: Any = True) -> None:
+    """A premise: Python decided by this value when the model was recorded."""
+    if when and _differs(now, recorded):
         raise FlowError(
-            f"The model's forward decided on a weight's {name}, which was {traced} when it became "
-            f"a flow, and is now {now}. Change the model first, and then call from_module."
+            f"The model's forward decided by `{text}`, which was {recorded!r} for the example, and "
+            f"is now {_shown(now)}. Call from_module with a model and an example that are as they "
+            "are here, or name the module that decides in `keep=`."
         )
+
+
+def require_outline(now: Any, recorded: Any, text: str, when: Any = True) -> None:
+    if when:
+        require(outline(now), recorded, f"{'len' if type(recorded) is int else 'list'}({text})")
+
+
+def require_inputs(now: dict[str, Any], recorded: dict[str, Any], _: str) -> None:
+    """For the inputs that held no tensor in the example. `float` stands for any number."""
+    for name, value in recorded.items():
+        is_number = value is float and isinstance(now[name], (int, float))
+        if not is_number and _differs(now[name], value):
+            raise FlowError(
+                f"The flow was recorded with {'a number' if value is float else repr(value)} for "
+                f"{name!r}, and is now given {_shown(now[name])}. Convert the model with an "
+                "example that has such a value."
+            )
+
+
+def _differs(now: Any, recorded: Any) -> bool:
+    return now is not recorded and (isinstance(now, torch.Tensor) or now != recorded)
+
+
+def require_unchanged(now: Any, traced: Any, name: str) -> None:
+    """Stored formats 2 and 3 name it."""
+    require(now, traced, f"weight.{name}")
+
+
+PREMISES = (require, require_outline, require_inputs, require_unchanged)
+
+
+def is_premise(module: Any) -> bool:
+    return type(module) is Call and module.function in PREMISES
+
+
+def outline(container: Any) -> Any:
+    """The keys of a mapping, or the length of a sequence. Anything else is its own outline."""
+    if isinstance(container, Mapping):
+        return list(container)
+    return len(container) if isinstance(container, (tuple, list)) else container
+
+
+def _shown(value: Any) -> str:
+    return f"a tensor of {shape_or_kind(value)}" if isinstance(value, torch.Tensor) else repr(value)
+
+
+def rebuild(make: Any, args: Any, state: Any, items: list[Any], entries: list[Any]) -> Any:
+    """An object from what its `__reduce_ex__` gave, as a copy or a pickle makes one."""
+    return copy.copy(_Recipe(make, args, state, iter(items), iter(entries)))
+
+
+class _Recipe:
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._parts
 
 
 def pack(value: Any) -> Any:

@@ -1,6 +1,6 @@
-"""A trace as a list of steps, and whether two traces are equal."""
+"""A recorded run as a list of steps, and where two such traces differ."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._traced import leaves_of
+from . import runtime
 
 
 class CannotFollowError(Exception):
@@ -18,125 +19,123 @@ class CannotFollowError(Exception):
         self.suspects = suspects  # module paths, the likeliest first
 
 
-class InjectedError(RuntimeError, ValueError, KeyError, IndexError, AssertionError):
-    """A step raises it in a trace that is to show whether the model catches errors."""
-
-
-class InjectedAttributeError(InjectedError, AttributeError):
-    """The same, from a step that reads an attribute."""
-
-
 @dataclass(frozen=True)
 class Source:
     """A value that takes no step to compute."""
 
-    kind: Literal["input", "member", "mode", "given", "any"]
-    name: str = ""  # of an input, or the path of a member, or of the module that has the mode
+    kind: Literal["input", "member", "mode"]
+    name: str  # of an input, or the path of a member, or of the module that has the mode
 
 
-ANY = Source("any")  # in a comparison, it equals every step and every source
-TEXT = "<traced value>"  # how a proxy prints. A message that holds it equals every other.
+@dataclass(frozen=True, eq=False)
+class Either:
+    """A value in which two merged traces differ."""
+
+    condition: Any
+    if_true: Any
+    if_false: Any
+
+    @property
+    def parts(self) -> tuple[Any, Any, Any]:
+        return self.condition, self.if_true, self.if_false
 
 
 @dataclass(eq=False)
 class Step:
-    """A call. Its arguments hold earlier steps, sources and plain values."""
+    """A call. Its arguments hold earlier steps, sources and plain values.
+
+    A premise is a step with the arguments `(value, recorded answer, description)`.
+    """
 
     callee: Any  # a function, or the `Source` of a module
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     scope: str = ""  # the innermost module that is being called
     owner: str = ""  # the module whose method made the call, which need not be `forward`
+    follows: str = ""  # the traced module that returned last
+    result_of: frozenset[str] = frozenset()  # the traced modules that return its value
     inplace: bool = False
-    without_gradients: bool = False
+    without_gradients: bool | None = False  # None if they were off for the whole run
     is_pure: bool = False  # it can be left out if nothing uses it
-    is_method: bool = False  # it reads an attribute that was then called
+    reads_data: bool = False  # and not just sizes and constants
+    is_sized_by_data: bool = False  # as the result of `nonzero` is
+    when: Any = True  # in a merged trace, the condition under which it runs
+
+    @property
+    def is_premise(self) -> bool:
+        return self.callee in runtime.PREMISES
 
 
 @dataclass
 class Trace:
     steps: list[Step]
     result: Any
-    returns: list[tuple[int, str]] = field(default_factory=list)  # when each traced module returned
-    doubts: list[str] = field(default_factory=list)  # what only an example can settle
-    # Each step on proxies and each call of a traced module, in turn: the number of the call that
-    # made it, that call's path, and what it called
-    calls: list[tuple[int, str, Any]] = field(default_factory=list)
+    last: str = ""  # the traced module that returned last
 
-    def without_unused(self) -> "Trace":
-        needed, steps = set(steps_in(self.result)), []
-        for step in reversed(self.steps):
+    def without_unused(self, start: int = 0) -> "Trace":
+        """The steps before `start` all stay."""
+        needed, steps = set(_steps_in(self.result)), []
+        for step in reversed(self.steps[start:]):
             if step in needed or not step.is_pure:
                 steps.append(step)
-                needed.update(steps_in((step.args, step.kwargs)))
-        return replace(self, steps=steps[::-1])
+                needed.update(_steps_in((step.args, step.kwargs, step.when)))
+        return replace(self, steps=self.steps[:start] + steps[::-1])
 
 
-@dataclass(frozen=True)
-class Case:
-    """One way to call a model."""
-
-    training: Container[str]  # the paths of the modules that are in training mode
-    # What the model gets in the place of an input, or of the result of the step at a position
-    replaced: Mapping[Source | int, Any] = field(default_factory=dict)
-    one_proxy: bool = False  # all inputs and results are one object
-    empties_containers: bool = False  # each list or dict, once a whole module has been given it
-    proxy_class: type | None = None  # in the place of `Proxy`
-    failing_call: int | None = None  # the position in `Trace.calls` that raises an error
-
-    def with_value(self, place: Source | int, value: Any) -> "Case":
-        return Case(self.training, {**self.replaced, place: value})
+def _steps_in(value: Any) -> list[Step]:
+    found = leaves_of(value)
+    for leaf in found:
+        found += leaves_of(leaf.parts) if type(leaf) is Either else ()
+    return [leaf for leaf in found if type(leaf) is Step]
 
 
-def steps_in(value: Any) -> list[Step]:
-    return [leaf for leaf in leaves_of(value) if type(leaf) is Step]
+def first_difference(a: Trace, b: Trace, replaced: Mapping[Any, Any] | None = None) -> int | None:
+    """The position of the first step that differs. Past the last step, it is the result.
 
-
-def suspects(
-    a: Trace, b: Trace, replaced: Mapping[Any, Any] | None = None, alike: tuple[Any, Any] = (0, 0)
-) -> list[str]:
-    """The modules that may have made two traces differ, the likeliest first. Empty if equal.
-
-    `replaced` has the values that `b` was given in the place of some sources and steps of `a`.
-    `alike` is a constant of `a`, and one of `b` that counts as equal to it.
+    `replaced` has what `b` was given in the place of some sources of `a`.
     """
-    replaced = replaced or {}
-    counterparts = dict(zip(a.steps, b.steps, strict=False))
+    known: dict[Any, Any] = dict(zip(a.steps, b.steps, strict=False)) | dict(replaced or {})
 
-    def is_same(x: Any, y: Any) -> bool:
-        if type(x) in (Step, Source):
-            x = replaced[x] if x in replaced else counterparts.get(x, x)
-            return y is ANY or is_same_constant(x, y)
-        if type(x) is not type(y) or type(x) not in (tuple, list, dict, slice):
-            return is_same_constant(x, y) or (x is alike[0] and y is alike[1])
-        x, y = _items(x), _items(y)
-        return len(x) == len(y) and all(map(is_same, x, y))
+    def in_b(x: Any) -> Any:
+        return known.get(x, x)
 
-    position = 0
-    for x, y in counterparts.items():
-        if not is_same(*((step.callee, step.scope, step.args, step.kwargs) for step in (x, y))):
-            break
-        position += 1
-    if position == len(a.steps) == len(b.steps) and is_same(a.result, b.result):
-        return []
-    # Control flow that parts here was decided here, or in a module that has just returned.
-    here = [step.scope for trace in (a, b) for step in trace.steps[position : position + 1]]
-    before = [path for at, path in reversed(a.returns) if at <= position]
-    return [*sorted(here, key=len, reverse=True), *before, ""]
+    for position, (x, y) in enumerate(zip(a.steps, b.steps, strict=False)):
+        end = 2 if x.is_premise else None
+        calls = [(z.callee, z.scope, z.args[:end], z.kwargs, z.when) for z in (x, y)]
+        modes = {x.without_gradients, y.without_gradients}
+        if modes == {True, False} or not are_same(calls[0], calls[1], in_b):
+            return position
+    if len(a.steps) == len(b.steps) and are_same(a.result, b.result, in_b):
+        return None
+    return min(len(a.steps), len(b.steps))
 
 
-def _items(container: Any) -> list[Any]:
-    if type(container) is slice:
-        return [container.start, container.stop, container.step]
-    return list(container.items() if type(container) is dict else container)
+def suspects(a: Trace, b: Trace, position: int) -> list[str]:
+    """Control flow that parts here was decided here, or in a module that has just returned."""
+    steps = [step for trace in (a, b) for step in trace.steps[position : position + 1]]
+    here = sorted((step.scope for step in steps), key=len, reverse=True)
+    return [*here, *([step.follows for step in steps] or [a.last])]
 
 
-def is_same_constant(x: Any, y: Any) -> bool:
-    if x is y or type(x) is not type(y):
+def are_same(x: Any, y: Any, counterpart: Callable[[Any], Any] = lambda x: x) -> bool:
+    kind = type(x)
+    if kind is Step or kind is Source:
+        x = counterpart(x)
+        return type(x) is type(y) and bool(x == y)
+    if x is y or kind is not type(y):
         return x is y
-    if type(x) is str and (TEXT in x or TEXT in y):
-        return True
-    if isinstance(x, Tensor):  # made anew in each trace, in a way that no step shows
+    if kind in (tuple, list, dict, slice, Either):
+        xs, ys = _items(x), _items(y)
+        return len(xs) == len(ys) and all(map(are_same, xs, ys, [counterpart] * len(xs)))
+    if isinstance(x, Tensor):  # made anew in each run, in a way that no step shows
         is_alike = (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
         return is_alike and (x.is_meta or torch.allclose(x, y, 0, 0, equal_nan=True))
     return bool(x == y or (x != x and y != y))
+
+
+def _items(value: Any) -> list[Any]:
+    if type(value) is slice:
+        return [value.start, value.stop, value.step]
+    if type(value) is Either:
+        return list(value.parts)
+    return list(value.items() if type(value) is dict else value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._torch import has_call_hooks
+from ...interop.pytorch import has_call_hooks
 
 
 def _bert(layer: Any, hidden: Tensor, mask: Any) -> Any:

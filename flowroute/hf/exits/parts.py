@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
-from ..._frames import is_eager
-from ..._torch import is_fake, is_surely
+from ...interop.dynamo import is_eager
+from ...interop.pytorch import is_fake, is_surely
 from ...routing.streams import map_tensors
 from .last_layer import first_token
 

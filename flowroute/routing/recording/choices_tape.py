@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..._peft import active_module
 from ...errors import FlowError, count_of, kind_of, suggest
+from ...interop.wrappers import active_module
 from ..choice import Routing, read_slots, real_rows, whole_batch_choice
 from ..routed import Routed
 from ..router_traits import RouterTraits

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..._frames import never_a_start
 from ...errors import FlowError
+from ...interop.dynamo import never_a_start
 from .. import streams
 from ..choice import read_slots, whole_batch_choice
 from . import log, replay

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._frames import untraced
-from ..._torch import (
+from ...interop.dynamo import untraced
+from ...interop.pytorch import (
     backward_number,
     forward_ad_is_off,
     in_backward,

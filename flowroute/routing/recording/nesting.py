@@ -4,7 +4,7 @@ import functools
 
 from torch import nn
 
-from ..._torch import modules_in
+from ...interop.pytorch import modules_in
 from ..routed import Routed
 from .log import CallLog
 

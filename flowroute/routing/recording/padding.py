@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ..._paths import modules_by_path
-from ..._torch import require_on_device
+from ..._modules import modules_by_path
 from ...errors import FlowError, kind_of, suggest
+from ...interop.pytorch import require_on_device
 from ..choice import Routing, real_rows
 from ..routed import Routed
 from ..streams import Shape, describe_rows

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._blocks import opened
-from ..._paths import modules_by_path
-from ..._peft import inactive_copies
+from ..._modules import modules_by_path, opened
 from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
+from ...interop.wrappers import inactive_copies
 from ..ranks import Ranks, device_of, process_group
 from ..routed import Routed
 from ..router_traits import traits_of

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._blocks import opened
-from ..._frames import never_a_start
-from ..._torch import in_backward, in_function_forward, never_compiled
+from ..._modules import opened
 from ...errors import FlowError, count_of
+from ...interop.dynamo import never_a_start
+from ...interop.pytorch import in_backward, in_function_forward, never_compiled
 from ..choice import Routing, real_rows
 from ..streams import describe_rows, row_shape, tensors_in
 from .log import RecordedCall, logs_for, with_choice_of

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..._callables import may_work_in_place
-from ..._peft import active_module
+from ...interop.wrappers import active_module
 from ..choice import Routing
 from ..routed import Routed
 from ..router_traits import RouterTraits

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..._torch import is_capturing, is_fake, is_transformed
 from ..._traced import package_of
 from ...errors import FlowError
+from ...interop.pytorch import is_capturing, is_fake, is_transformed
 from ..choice import Routing, read_slots, real_rows
 from ..dispatch import count_slots
 from ..routed import Routed

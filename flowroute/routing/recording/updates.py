@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..._paths import modules_by_path
-from ..._peft import active_module, trains_only_adapters
+from ..._modules import modules_by_path
 from ...errors import FlowError
+from ...interop.wrappers import active_module, trains_only_adapters
 from ..ranks import (
     ProcessGroups,
     Ranks,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._torch import HOOKS, children_of, shallow_copy, tensor_tables
+from ...interop.pytorch import HOOKS, children_of, shallow_copy, tensor_tables
 from .log import CallLog
 from .nesting import Nesting
 from .padding import Padding

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._torch import pytree
+from .pytorch import pytree
 
 
 def cond(condition: Any, if_true: Any, if_false: Any, operands: tuple[torch.Tensor, ...]) -> Any:

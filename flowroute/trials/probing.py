@@ -7,21 +7,23 @@ import contextlib
 import copy
 import functools
 import inspect
+import operator
+import weakref
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._callables import as_module
-from .._interrupts import deferring_interrupts
-from .._paths import below
-from .._random import OwnGenerator
-from .._torch import children_of
-from ..flow.members import holder_of, member_at
-from ..flow.tracing.tree_copy import TreeCopy
+from .._modules import below
+from ..interop.pytorch import HOOKS, children_of, view_base
 from ..routing.streams import cloned, tensors_in
+from .interrupts import deferring_interrupts
+from .model_copy import ModelCopy
+from .running import OwnGenerator
+from .watching import State, random_state
 
 SETTINGS = (True, True), (True, False), (False, True), (False, False)  # training, and gradients
 _RANK = 8  # of the made-up linear maps, which therefore cost little at any width
@@ -49,21 +51,37 @@ def widths_of(module: Any) -> tuple[int, int] | None:
     return (module.nx, module.nf) if is_gpt2s else None
 
 
+def made_up_copy(module: nn.Module, make: Callable[..., Tensor]) -> nn.Module:
+    """It has no hooks, and its weights take no memory. `make(*shape)` gives their numbers."""
+
+    def made_up(tensor: Tensor, _: bool) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return copy.deepcopy(tensor)
+        row = make(*tensor.shape[-1:]).abs()
+        made = (row if tensor.is_floating_point() else row.to(tensor.dtype)).expand(tensor.shape)
+        return nn.Parameter(made, False) if isinstance(tensor, nn.Parameter) else made
+
+    own = ModelCopy(made_up).module(module)
+    for state in map(vars, own.modules()):
+        state.update({name: type(state[name])() for name in HOOKS & state.keys()})
+        state.pop("forward", None)
+    return own
+
+
 class Probe:
+    """A copy with made-up weights and cheap linear layers, which notes what each layer computes."""
+
     def __init__(self, module: nn.Module, width: int) -> None:
         self._generator = torch.Generator().manual_seed(0)
-        self._tree = TreeCopy(module, self._made_up, self._refuse)
-        self._is_refused = False
         self._calls: list[LayerCall] = []
-        self.module = self._tree.modules[""]
+        self.module = made_up_copy(module, self._random)
         # From tiny to huge, so that a clamp or a threshold shows
         scales = torch.logspace(-2, 5, 12, dtype=torch.float32, device="cpu").view(3, 4, 1)
         self.input = self._random(3, 4, width) * scales
-        for path, part in self._tree.modules.items():
+        for path, part in self.module.named_modules():
             state = vars(part)
             for name, value in list(state.items()):
-                is_own = name in vars(self._tree.originals[path])  # and not a static method
-                if is_own and isinstance(value, (FunctionType, BuiltinFunctionType)):
+                if isinstance(value, (FunctionType, BuiltinFunctionType)):
                     state[name] = functools.partial(self._record, below(path, name), value)
             if path and not children_of(part):
                 widths = widths_of(part)
@@ -71,6 +89,9 @@ class Probe:
                 state["forward"] = functools.partial(self._record, path, function)
             if isinstance(part, nn.TransformerEncoderLayer):
                 turn_off_fused_path(part, setattr)
+
+    def layer(self, path: str) -> Any:
+        return operator.attrgetter(path)(self.module)
 
     def run(
         self, training: bool, gradients: bool, x: Tensor | None = None, *, autocast: bool = False
@@ -80,7 +101,7 @@ class Probe:
         parameters = inspect.signature(self.module.forward).parameters.values()
         count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self.module.train(training)
-        self._tree.watch()
+        state, before = State(dict(self.module.named_modules())), random_state()
         # Further arguments may be like the first, as a residual is, or optional, as a mask is.
         for others in (x, None)[:count]:
             self._calls, self._draws = [], _Draws()
@@ -90,22 +111,22 @@ class Probe:
         else:
             return None
         outputs = [x for x in (output if type(output) is tuple else [output]) if x is not None]
-        has_effects = self._is_refused or any(self._tree.changes()) or self._tree.assigned_globals()
-        if has_effects or "random" in self._tree.packages or not all(map(torch.is_tensor, outputs)):
+        has_effects = any(state.changes()) or random_state() != before
+        if not gradients:  # or autograd would keep tensors too
+            ours = tensors_in([outputs, self._calls])
+            known = {id(x) for tensor in ours for x in (tensor, view_base(tensor))}
+            has_effects |= any(x() is not None and id(x()) not in known for x in self._draws.made)
+        if has_effects or not all(map(torch.is_tensor, outputs)):
             return None
         return Run(self._calls, outputs, self._draws.draws, self._draws.shapes)
 
     def join(self, paths: list[str]) -> None:
         """Let the first of these layers do the work of all, in turn, and the others nothing."""
-        layers = [as_module(member_at(self.module, path), path) for path in paths]
+        layers = [as_module(self.layer(path), path) for path in paths]
         for path in paths:
-            setattr(
-                *holder_of(self.module, path), nn.Sequential(*layers if path == paths[0] else ())
-            )
-
-    def _refuse(self, reason: str) -> NoReturn:
-        self._is_refused = True  # the module may catch the error
-        raise RuntimeError(reason)
+            holder, _, name = path.rpartition(".")
+            chain = nn.Sequential(*layers if path == paths[0] else ())
+            setattr(self.module.get_submodule(holder), name, chain)
 
     def _record(self, path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args[0].clone() if args and isinstance(args[0], Tensor) else None
@@ -121,13 +142,6 @@ class Probe:
         a, b = self._random(n_in, _RANK) / n_in**0.5, self._random(_RANK, n_out) / _RANK**0.5
         return lambda x: x @ a @ b
 
-    def _made_up(self, tensor: Tensor) -> Tensor:
-        if nn.parameter.is_lazy(tensor):
-            return copy.deepcopy(tensor)
-        row = self._random(*tensor.shape[-1:]).abs()
-        made = (row if tensor.is_floating_point() else row.to(tensor.dtype)).expand(tensor.shape)
-        return nn.Parameter(made, False) if isinstance(tensor, nn.Parameter) else made
-
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
 
@@ -136,10 +150,12 @@ class _Draws(OwnGenerator):
     def __init__(self) -> None:
         super().__init__()
         self.shapes: list[torch.Size] = []
+        self.made: list[weakref.ref[Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before, result = self.draws, super().__torch_dispatch__(func, types, args, kwargs)
         self.shapes += [x.shape for x in tensors_in(result)[:1] if self.draws > before]
+        self.made += map(weakref.ref, tensors_in(result))
         return result
 
 
@@ -169,8 +185,3 @@ def gradient_of(function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
             return torch.zeros_like(x)
         mixture = torch.arange(out.numel()).view(out.shape).cos().to(out.dtype)
         return torch.autograd.grad(out, x, mixture, materialize_grads=True)[0]
-
-
-def are_close(a: Tensor, b: Tensor, tolerance: float = 1e-5) -> bool:
-    """Row by row, up to rounding."""
-    return a.shape == b.shape and bool(((a - b).abs() <= tolerance * b.abs().amax(-1, True)).all())

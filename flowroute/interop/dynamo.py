@@ -19,17 +19,23 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ._torch import is_func_transformed, is_jit_tracing, is_vmapped
-from .errors import FlowError
+from ..errors import FlowError
+from .pytorch import is_func_transformed, is_vmapped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The callback is what Python hands each new frame to. It is None outside of compiled code.
-callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
-_set_callback: Callable[[Any], Any] = eval_frame.set_eval_frame
+try:
+    _frames = torch._C._dynamo.eval_frame
+    # The callback is what Python hands each new frame to. It is None outside of compiled code.
+    callback: Callable[[], Any] = _frames.get_eval_frame_callback
+    _set_callback: Callable[[Any], Any] = _frames.set_eval_frame
+    _set_strategy, _strategy = _frames.set_code_exec_strategy, _frames._FrameExecStrategy
+    _SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+except AttributeError:  # then all switches share one compile cache, as other modules do
+    callback = _set_callback = _set_strategy = _strategy = lambda *_: None  # type: ignore[assignment,misc]
+    _SKIP = _DEFAULT = None  # type: ignore[assignment]
 
 _DYNAMO_READS_DICTS = torch.__version__ >= "2.13"
 
@@ -48,12 +54,11 @@ _PAUSED = _Paused()
 
 def never_a_start(function: F) -> F:
     """Dynamo may inline the function, and compile what it calls, but does not start there."""
-    return _skipped(function, callees=eval_frame._FrameAction.DEFAULT)
+    return _skipped(function, callees=_DEFAULT)
 
 
 def _skipped(function: F, callees: Any) -> F:
-    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    _set_strategy(function.__code__, _strategy(_SKIP, callees))
     return function
 
 
@@ -80,7 +85,7 @@ def untraced(**getters: Callable[[], Any]) -> Any:
         return getters[name]()
 
     module = ModuleType("untraced")
-    vars(module)["__getattr__"] = _skipped(get, callees=eval_frame._FrameAction.SKIP)
+    vars(module)["__getattr__"] = _skipped(get, callees=_SKIP)
     return module
 
 
@@ -122,7 +127,7 @@ def is_eager() -> bool:
     """Whether this call is just run: not compiled, exported, traced or transformed."""
     if is_compiling() or callback() is not None or _PAUSED.callback is not None:
         return False
-    return not (is_jit_tracing() or is_func_transformed())
+    return not (torch.jit.is_tracing() or is_func_transformed())
 
 
 def compiles_parts() -> bool:

@@ -1,18 +1,24 @@
-"""The modules that peft puts in the place of others. peft itself is never imported.
+"""What peft and accelerate put around a module. Neither library is ever imported.
 
-Unlike those that `unwrap` removes, these wrappers change what a module computes. So ask the module
+Unlike those that `unwrap` removes, peft's wrappers change what a module computes. So ask the module
 inside for its options, its signature and its methods, but call the wrapper, and don't take the
 inner weights for the ones in effect.
+
+accelerate replaces a module's `forward` with one that fetches the module's own tensors and moves
+its inputs. Code that uses a module without calling it has to run that hook itself.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ._torch import WRAPPED_AS, children_of, is_instance, modules_in, unwrap
+from .pytorch import WRAPPED_AS, children_of, is_instance, modules_in, unwrap
 
 _INNER = ("base_layer", "original_module", *WRAPPED_AS)
+
+HOOK = "_hf_hook"  # in the `__dict__` of such a module
 
 
 def active_module(target: Any) -> Any:
@@ -66,3 +72,24 @@ def _is_adapter(module: nn.Module) -> bool:
 
 def _holds_copies(module: nn.Module) -> bool:
     return is_instance(module, "peft.utils.other", "ModulesToSaveWrapper")
+
+
+def has_only_its_hook(module: nn.Module) -> bool:
+    """Whether the instance's `forward` is accelerate's, around that of the module's class."""
+    inner = module.__dict__.get("_old_forward")
+    return HOOK in module.__dict__ and getattr(inner, "__func__", None) is type(module).forward
+
+
+def as_forward(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    """Call `function` in place of the `forward` of a module that has the hook."""
+    hook = module.__dict__[HOOK]
+    args, kw = hook.pre_forward(module, *args, **kw)
+    return hook.post_forward(module, function(*args, **kw))
+
+
+def fetched(module: nn.Module, name: str) -> Any:
+    """An attribute of a module that has the hook, with its values even if it is offloaded."""
+    member = getattr(module, name)
+    if isinstance(member, Tensor) and member.is_meta:
+        return as_forward(module, lambda: getattr(module, name))
+    return member

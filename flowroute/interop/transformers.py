@@ -1,23 +1,27 @@
-"""First values for the tensors that `from_pretrained` of `transformers` finds in no checkpoint.
+"""What the core knows of `transformers`, which it imports only after the user has.
 
-It builds a model under `torch.device("meta")`, assigns what it has loaded with a mark, and assigns
-raw memory for the rest. Then, for each module, it reads the module's own mark, calls the model's
-`_init_weights`, and sets that mark. `_init_weights` knows only torch's layers. So our modules fill
-their unmarked tensors when their mark is read, and `_init_weights` still has the last word.
+Most of this file gives first values to the tensors that `from_pretrained` finds in no checkpoint.
+That method builds a model under `torch.device("meta")`, assigns what it has loaded with a mark, and
+assigns raw memory for the rest. Then, for each module, it reads the module's own mark, calls the
+model's `_init_weights`, and sets that mark. `_init_weights` knows only torch's layers. So our
+modules fill their unmarked tensors when their mark is read, and `_init_weights` has the last word.
 
 A module that was built on a real device has its values already, which may be pretrained ones. It
 ignores all this, as does one that has been through `load_state_dict`.
 """
 
-from collections.abc import Iterator
+import functools
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._torch import tensor_tables, version_of
-from .errors import FlowError
+from ..errors import FlowError, kind_of
+from .pytorch import is_instance, tensor_tables, version_of
 
 MARK = "_is_hf_initialized"
 
@@ -123,3 +127,42 @@ def _unmarked_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in table.items():
             if tensor is not None and not tensor.is_meta and not getattr(tensor, MARK, False):
                 yield name, tensor
+
+
+def wrap_save_pretrained() -> None:
+    """Send every model's `save_pretrained` through `saving/pretrained.py`, once for the process.
+
+    It has no hook, and a layer has no link to the model that it is assigned to. So each of our
+    layers calls this when it is made, and a model without such layers passes straight through.
+    """
+    base = _base_of_models() if "transformers" in sys.modules else None
+    if base is None or hasattr(stock := base.save_pretrained, "_saves_flowroute_layers"):
+        return
+
+    @functools.wraps(stock)
+    def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        saving = importlib.import_module("..saving.pretrained", __package__)
+        return saving.save(stock, model, *args, **kwargs)
+
+    vars(save_pretrained)["_saves_flowroute_layers"] = True
+    base.save_pretrained = save_pretrained
+
+
+@functools.cache
+def _base_of_models() -> Any:
+    """None if the installation is broken, which is no concern of a user who has no such model."""
+    try:
+        return importlib.import_module("transformers.modeling_utils").PreTrainedModel
+    except (ImportError, RuntimeError):
+        return None
+
+
+def refuse_cache(whole: Mapping[str, Any]) -> None:
+    """For parts that only some rows reach. A model counts on every token being in its cache."""
+    for name, value in whole.items():
+        if is_instance(value, "transformers.cache_utils", "Cache"):
+            raise FlowError(
+                f"{name!r} is {kind_of(value)}, in which the model expects every token at every "
+                "layer, but these layers would store only the rows that reach them. Pass "
+                "use_cache=False, or set it in the model's config and generation_config."
+            )

@@ -1,21 +1,20 @@
-"""What the library asks of torch's state and wrappers, and every private name that it takes."""
+"""What the package asks of torch's state, modules and wrappers.
+
+This file is loaded with the package. So at import it looks up no private name that only compiling
+or tracing needs, unless it can do without that name.
+"""
 
 import contextlib
-import contextvars
-import functools
-import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
-from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
-from .errors import FlowError
+from ..errors import FlowError
 
 __all__ = ["pytree"]
 
@@ -31,35 +30,26 @@ _WRAPPERS = (
 )
 WRAPPED_AS = tuple(attribute for _, _, attribute in _WRAPPERS)
 
-_METHODS_WITH_NEEDS = (
-    *("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-    *("to", "type", "cuda", "xpu", "pin_memory", "record_stream"),
-)
-
 _LONGEST_ASSERTION = 254  # CUDA refuses a longer message, even if the condition holds
 M = TypeVar("M", bound=nn.Module)
-
-_FAKE_MODE_OPEN = contextvars.ContextVar("fake_mode_open", default=False)  # in this thread
-_FAKE_MODE_LOGGERS = (
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.recording",
-    "torch.fx.experimental.symbolic_shapes",
-)
 
 # Where a module keeps its members
 TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name)
 
-check: Callable[[Any], None] = torch._check  # an assertion that stays in a compiled graph
-assert_in_graph = torch._assert  # (a condition, message), which a proxy may be
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
-is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
-is_func_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
-set_grad_enabled = torch._C._set_grad_enabled  # what `no_grad` and its kin call
-real_tensors = _python_dispatch._disable_current_modes
-without_function_modes = torch._C.DisableTorchFunction
+is_func_transformed: Callable[[], bool] = getattr(
+    torch._C, "_are_functorch_transforms_active", lambda: False
+)
 # torch.compiler.disable, without its slow import
-never_compiled = torch._compile._disable_dynamo
+never_compiled = getattr(
+    getattr(torch, "_compile", None), "_disable_dynamo", torch.compiler.disable
+)
+
+
+def check(condition: Any) -> None:
+    """An assertion that stays in a compiled graph."""
+    torch._check(condition)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -205,6 +195,11 @@ def replace_call(module: nn.Module, function: Callable[..., Any]) -> None:
     vars(module)["_compiled_call_impl"] = function
 
 
+def usual_call(module: nn.Module) -> Callable[..., Any]:
+    """Its `forward` with its hooks, which is what `replace_call` replaces."""
+    return module._call_impl
+
+
 def apply_to_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """As `.to` does."""
     module._apply(function)
@@ -220,17 +215,6 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def global_settings() -> tuple[Any, ...]:
-    """Those that choose an operator's kernel or its precision."""
-    c = torch._C
-    return (
-        (c._get_flash_sdp_enabled(), c._get_mem_efficient_sdp_enabled()),
-        (c._get_math_sdp_enabled(), c._get_cudnn_sdp_enabled(), c._get_sdp_priority_order()),
-        (c._get_cudnn_enabled(), c._get_mkldnn_enabled(), c._get_deterministic_algorithms()),
-        (c._get_fp32_precision_getter("cuda", "matmul"), torch.get_default_dtype()),
-    )
-
-
 class Intercepting(torch.overrides.TorchFunctionMode):
     """In this block and thread, each call of torch goes to `handle(function, args, kwargs)`."""
 
@@ -242,118 +226,10 @@ class Intercepting(torch.overrides.TorchFunctionMode):
         return self._handle(func, args, kwargs or {})
 
 
-class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that only its own thread notices.
-
-    Torch's class also sets flags for the whole process, and later puts back the values that it
-    found. If two threads overlap, the flags stay set, and `torch.compile` goes by them.
-    """
-
-    supports_higher_order_operators = True  # such as `torch.cond`, which a mode sees as a whole
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._blocks: list[contextlib.ExitStack] = []
-
-    def __enter__(self) -> Self:
-        with contextlib.ExitStack() as block:
-            if not self.is_infra_mode():
-                block.enter_context(_without_compiling())
-            _python_dispatch._push_mode(self)
-            block.callback(_python_dispatch._pop_mode, vars(self).get("_mode_key"))
-            self._blocks.append(block.pop_all())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._blocks.pop().close()
-
-
-@contextlib.contextmanager
-def _without_compiling() -> Iterator[None]:
-    """In this block and thread, a compiled function is the plain function.
-
-    Dynamo gives up for good on code that it meets under a dispatch mode, which breaks later calls
-    of `flex_attention`. Its one switch for a single thread is to seem to be inside a fake kernel.
-    """
-    in_kernel: Any = SimpleNamespace(in_kernel_invocation=True, shape_env=None)
-    with torch._guards.tracing(torch._guards.TracingContext(in_kernel)):
-        yield
-
-
-class FakeMode(torch._subclasses.FakeTensorMode, TorchDispatchMode):  # type: ignore[misc]
-    """Makes fake tensors. To use one of them outside of `opened` is an error."""
-
-    # To fake a GPU that is not there, torch would replace the CUDA device guard of the whole
-    # process. In torch 2.11 the new guard dies with its thread, and the next use is a segfault.
-    avoid_device_init = False
-
-    def __init__(self, *, has_unknown_sizes: bool = False) -> None:
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # slow to import
-
-        super().__init__(
-            allow_non_fake_inputs=True,
-            allow_fallback_kernels=False,  # or an operator with no fake kernel would run, on zeros
-            shape_env=ShapeEnv() if has_unknown_sizes else None,
-        )
-        self._is_open = False
-
-    def unknown_size(self) -> Any:
-        """A positive size with no value. Torch takes it to pass each check that it could pass."""
-        assert self.shape_env is not None
-        size = self.shape_env.create_unbacked_symint()
-        check(size >= 1)
-        return size
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[None]:
-        """Enter this mode in place of the caller's, without the traceback logged for each error."""
-
-        def is_not_ours(_: logging.LogRecord) -> bool:
-            return not _FAKE_MODE_OPEN.get()
-
-        loggers = list(map(logging.getLogger, _FAKE_MODE_LOGGERS))
-        token = _FAKE_MODE_OPEN.set(True)
-        try:
-            for logger in loggers:
-                logger.addFilter(is_not_ours)
-            self._is_open = True
-            with real_tensors(), self:
-                yield
-        finally:
-            self._is_open = False
-            for logger in loggers:
-                logger.removeFilter(is_not_ours)
-            _FAKE_MODE_OPEN.reset(token)
-
-    def dispatch(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_open:
-            raise FlowError(
-                "This is a fake tensor, which some code kept when the shapes of a flow were "
-                "checked, perhaps in a closure or a global cache. Clear that cache, and pass "
-                "check=False to build and edit."
-            )
-        return super().dispatch(*args, **kwargs)
-
-    def like(self, tensor: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """A fake with the shape, strides and kind of a tensor. `from_tensor` is slower."""
-        with torch._C._DisableTorchDispatch(), without_function_modes():
-            meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
-            fake = torch._subclasses.FakeTensor(
-                self, meta.requires_grad_(tensor.requires_grad), device
-            )
-        if isinstance(tensor, nn.Parameter):
-            vars(fake)["_is_param"] = True
-        return fake
-
-
-def asks_device_of_fake(operator: Any, args: Any) -> torch.device | None:
-    """The answer, if this is torch asking a fake tensor for its device. It asks very often."""
-    is_asking = operator is torch.ops.prim.device.default and is_fake(args[0])
-    return args[0].fake_device if is_asking else None
-
-
 def is_fake(tensor: object) -> bool:
-    return isinstance(tensor, torch._subclasses.FakeTensor)
+    if type(tensor) is torch.Tensor:
+        return False
+    return isinstance(tensor, getattr(torch._subclasses, "FakeTensor", ()))
 
 
 def is_free_to_read(tensor: torch.Tensor) -> bool:
@@ -374,80 +250,6 @@ def require_on_device(condition: torch.Tensor, message: str) -> None:
         assert_on_device(condition, message)
     elif not condition:
         raise FlowError(message)
-
-
-def is_fake_limitation(error: Exception) -> bool:
-    """Whether an error says that fake tensors can't do something, which real ones may."""
-    ours = type(error).__module__.startswith(("torch._subclasses", "torch.fx"))
-    return ours or isinstance(error, NotImplementedError)
-
-
-def is_fx_wrapped(scope: dict[str, Any], name: str) -> bool:
-    """Whether `torch.fx.wrap` was called for this global."""
-    return (id(scope), name) in torch.fx._symbolic_trace._wrapped_fns_to_patch
-
-
-def saved_tensors_hooks() -> Any:
-    """The innermost pair, such as that of a checkpoint, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-@functools.cache
-def keyword_only_defaults(operation: str) -> dict[str, Any]:
-    """Of the ATen operator of this name, in any of its overloads."""
-    packet: Any = getattr(torch.ops.aten, operation, None)
-    names = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
-    arguments = (x for name in names for x in getattr(packet, name)._schema.arguments)
-    return {x.name: x.default_value for x in arguments if x.kwarg_only}
-
-
-def arguments_of_operator(operator: Any) -> dict[str, str]:
-    """The type of each, by name."""
-    return {argument.name: str(argument.type) for argument in operator._schema.arguments}
-
-
-def only_computes(function: Any) -> bool:
-    """Whether it is a function of torch's that needs no more than its arguments to succeed.
-
-    Others need a graph, a device or a process group. A custom operator may need anything.
-    """
-    home = getattr(function, "__module__", None) or "torch._C"  # a tensor's C++ methods have none
-    is_core = home in ("torch", "torch.functional", "torch._tensor")
-    is_core |= home.startswith(("torch._C", "torch.nn."))
-    return is_core and getattr(function, "__name__", None) not in _METHODS_WITH_NEEDS
-
-
-def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The dense tensors among its arguments that an operator may overwrite."""
-    found = [args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)]
-    leaves = pytree.tree_leaves(found) if found else []
-    return [x for x in leaves if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-
-
-@functools.cache
-def _written(operator: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
-    return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
-
-
-@functools.cache
-def flop_formulas() -> dict[Any, Callable[..., int]]:
-    """By operator: those of torch's `FlopCounterMode`, and some that it lacks."""
-    from torch.utils.flop_counter import flop_registry as known
-
-    aten = torch.ops.aten
-    flash_attention = known[aten._scaled_dot_product_flash_attention]
-    return known | {
-        aten._scaled_dot_product_flash_attention_for_cpu: flash_attention,
-        aten.addmm_: known[aten.addmm],
-        aten.baddbmm_: known[aten.baddbmm],
-        aten.mv: lambda a, *_, **__: 2 * a.numel(),
-        aten.dot: lambda a, *_, **__: 2 * a.numel(),
-        aten._trilinear: lambda x, weight, *_, **__: 2 * x.shape[0] * weight.numel(),
-        aten.mkldnn_rnn_layer: lambda x, from_input, from_state, *_, **__: (
-            2 * x.shape[:-1].numel() * (from_input.numel() + from_state.numel())
-        ),
-    }
 
 
 def is_transformed() -> bool:
@@ -481,7 +283,7 @@ def is_batched(grad: torch.Tensor) -> bool:
 
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing. In torch 2.11, the public test says so under compile."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_compiling() and torch.compiler._is_exporting_flag
 
 
 def is_exporting_to_onnx() -> bool:
@@ -504,7 +306,7 @@ def counts_flops() -> bool:
     """Whether a `FlopCounterMode` is open. It takes an operator that it doesn't know for free."""
     if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
         return False
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return any(is_instance(mode, "torch.utils.flop_counter", "_FlopCounterMode") for mode in modes)
 
 

@@ -1,4 +1,4 @@
-"""Whether a conversion or a rewrite has left a model's outputs as they were."""
+"""Whether two results are the same up to rounding, and whether a model's outputs have changed."""
 
 import contextlib
 import itertools
@@ -9,18 +9,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._torch import Intercepting
 from ..errors import FlowError, first_line, kind_of
+from ..interop.pytorch import Intercepting
 from ..routing import columns
 from ..routing.objects import attributes_of
 from ..routing.streams import flatten, leaves_like, map_tensors, path_to
-from .shapes.passes import Example
-from .shapes.real import run_copy, why_not_real
+from .running import Example, run_copy, why_not_real
 
 # Rewrites reorder sums, so equal does not mean identical.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _DEEPEST_OBJECT = 4
 _MODES = {None: "", True: " in training mode", False: " in evaluation mode"}
+
+
+def errors_of(new: Tensor, old: Tensor, size: Tensor | float | None = None) -> Tensor:
+    """How far each element has moved, as a share of its own size plus `size`.
+
+    By default `size` is the mean size in the element's row.
+    """
+    size = old.abs().mean(-1, keepdim=True) if size is None else size
+    errors = ((new - old).abs() / (old.abs() + size)).nan_to_num(torch.inf, torch.inf)
+    return errors.masked_fill((new == old) | (new.isnan() & old.isnan()), 0)
+
+
+def are_close(new: Tensor, old: Tensor, tolerance: float = 2e-5, size: float | None = None) -> bool:
+    return new.shape == old.shape and bool((errors_of(new, old, size) <= tolerance).all())
 
 
 def as_example(example: Any) -> Example:
@@ -113,7 +126,7 @@ def _difference(old: Tensor, new: Tensor, tolerance: float | None) -> str | None
     if not (old.is_floating_point() or old.is_complex()):
         return None if torch.equal(old, new) else "has other values"
     share, size = _TOLERANCES.get(old.real.dtype, 0) if tolerance is None else tolerance, _size(old)
-    if torch.allclose(new, old, rtol=share, atol=share * size, equal_nan=True):
+    if are_close(new, old, share, size):
         return None
     return f"moved by {float((new - old).abs().max()):.3g}, among values of up to {size:.3g}"
 

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._paths import below
-from ..._torch import HOOKS, children_of, unwrap
-from ...routing.objects import attributes_of
-from ...routing.streams import flatten, unflatten
+from .._modules import below
+from ..interop.pytorch import HOOKS, children_of, unwrap
+from ..routing.objects import attributes_of
+from ..routing.streams import flatten, unflatten
 
 # How many plain objects deep to copy: in a module's attributes, and in an example
 _DEPTH, _EXAMPLE_DEPTH = 2, 8
@@ -56,6 +56,7 @@ class ModelCopy:
         self.places: list[Place] = []
         self._copy_tensor, self._substitute = copy_tensor, substitute
         self._copies: dict[int, tuple[Any, Any]] = {}  # the original, to keep its id, and the copy
+        self._originals: dict[int, tuple[Any, Any]] = {}  # the same, by the id of the copy
 
     def module(self, module: nn.Module, path: str | None = "") -> nn.Module:
         original = self._substitute(unwrap(module))
@@ -169,8 +170,12 @@ class ModelCopy:
             fill(self.value(item, depth) for item in value)
         return new
 
+    def original_of(self, value: Any) -> Any:
+        """The value itself, if it is no copy."""
+        return self._originals.get(id(value), (value,))[0]
+
     def _remember(self, original: Any, new: Any) -> Any:
-        self._copies[id(original)] = original, new
+        self._copies[id(original)] = self._originals[id(new)] = original, new
         return new
 
 

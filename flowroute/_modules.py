@@ -1,0 +1,135 @@
+"""Helpers for any module: paths, first weights, and parameters that have been replaced."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from .errors import FlowError, kind_of
+from .interop.pytorch import (
+    children_of,
+    has_hooks,
+    is_dtensor,
+    modules_in,
+    parameters_in,
+    tensor_tables,
+    unwrap,
+)
+from .interop.wrappers import active_copy
+
+T = TypeVar("T")
+
+
+def below(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def modules_by_path(
+    model: nn.Module, *, with_repeats: bool = False
+) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, but for the wrappers of DDP, `torch.compile` and checkpointing.
+
+    Of the copies that peft's `modules_to_save` makes, the active one has the original's path.
+    """
+    if not isinstance(model, nn.Module):
+        raise FlowError(f"The model is {kind_of(model)}. Pass the module that holds the switches.")
+    seen: set[int] = set()
+    stack = [("", model)]
+    while stack:
+        path, module = stack.pop()
+        module = unwrap(module)
+        if "original_module" in children_of(module):
+            module = unwrap(active_copy(module))
+        if module is None or (id(module) in seen and not with_repeats):
+            continue
+        seen.add(id(module))
+        yield path, module
+        stack += [(below(path, name), x) for name, x in reversed(children_of(module).items())]
+
+
+@torch.no_grad()
+def like_linear_(weight: Any, fan_in: int) -> None:
+    """Draw `weight` from the distribution that `nn.Linear` uses.
+
+    Ranks usually share their seed, and on the CPU torch then gives every shard the same numbers:
+    experts would start as copies. So each shard has a generator of its own.
+    """
+    bound, generator = 1 / math.sqrt(fan_in), None
+    if is_dtensor(weight) and not weight.is_meta:
+        mesh, shard = weight.device_mesh, 0
+        for dim, placement in enumerate(weight.placements):
+            if not placement.is_replicate():
+                shard = shard * mesh.size(dim) + mesh.get_local_rank(dim)
+        weight, seed = weight.to_local(), int(torch.randint(1 << 62, (), device="cpu"))
+        generator = torch.Generator(weight.device).manual_seed(seed + shard)
+    nn.init.uniform_(weight, -bound, bound, generator=generator)
+
+
+class _Retired(nn.Parameter):
+    """An optimizer that still held it would find no gradients, and go on without a word.
+
+    Every optimizer reads `grad`, so that is where a retired parameter objects.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # a deep copy is an ordinary parameter
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise FlowError(
+            f"This parameter of shape {tuple(self.shape)} was replaced when the model was "
+            "rewritten, pruned, edited or sharded, so an optimizer from before would not train the "
+            "new layers. Make a new optimizer, or a new Trainer. To train another model that "
+            "shares this parameter, use a deep copy of that model."
+        )
+
+    grad = property(_refuse, _refuse)
+
+
+@contextlib.contextmanager
+def retiring(model: nn.Module) -> Iterator[None]:
+    """If the block gives `model` new parameters to train, retire those that it takes out."""
+    # Weak references, so that each old stack is freed as soon as it has been replaced.
+    places: list[tuple[Any, str, Any]] = [
+        (weakref.ref(module), name, weakref.ref(x))
+        for module in modules_in(model)
+        for name, x in tensor_tables(module)[0].items()
+        if x is not None
+    ]
+    yield
+    current = {id(x): x for x in parameters_in(modules_in(model))}
+    if not any(
+        current[key].requires_grad for key in current.keys() - {id(x()) for *_, x in places}
+    ):
+        return
+    twins: dict[int, nn.Parameter] = {}
+    for holder, name, parameter in places:
+        module, x = holder(), parameter()
+        if x is None or id(x) in current or type(x) not in (nn.Parameter, _Retired):
+            continue
+        # Another model may use the old layer, as a teacher does. It keeps the same values.
+        twin = twins.setdefault(id(x), nn.Parameter(x.data, x.requires_grad))
+        if module is not None and tensor_tables(module)[0].get(name) is x:
+            setattr(module, name, twin)
+        x.__class__ = _Retired
+
+
+@contextlib.contextmanager
+def opened(item: T, among: list[T]) -> Iterator[None]:
+    """For the lists of open `with` blocks. Threads may share one, so no `__eq__` in Python."""
+    among.append(item)
+    try:
+        yield
+    finally:
+        among.remove(item)
+
+
+def is_plain(module: nn.Module, *classes: type) -> bool:
+    """Whether it does just what one of these classes says, with ordinary weights."""
+    weights = list(module.parameters())
+    is_ordinary = all(type(x) is nn.Parameter for x in weights)
+    is_hooked = any(has_hooks(part) or "forward" in vars(part) for part in module.modules())
+    return (not classes or type(module) in classes) and is_ordinary and not is_hooked
