@@ -123,6 +123,8 @@ def only_reads(forward: F) -> F:
 def may_work_in_place(target: Any) -> bool:
     if type(target) is FunctionType:
         return True
+    if hasattr(getattr(type(target), "forward", None), "only_reads"):
+        return False
     return not hasattr(getattr(type(active_module(target)), "forward", None), "only_reads")
 
 

@@ -56,7 +56,7 @@ def printable(text: str) -> str:
     )
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """The start of another error's message, to quote within a sentence of ours."""
     return printable(str(error).strip().partition("\n")[0].rstrip("."))
 

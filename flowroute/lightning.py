@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from .errors import require_size
 from .inspection.monitoring import DeadBranches, Window
-from .routing.ranks import is_distributed
+from .interop.pytorch import is_distributed
 from .routing.recording.record import Record, record
 from .routing.recording.updates import Loads
 

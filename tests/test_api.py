@@ -15,10 +15,9 @@ REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ["", ".routers", ".patterns", ".distributed", ".lightning", ".hf"]
 # What the subpackages ask of each other's classes. The reference shows none of it.
 INTERNAL = {
-    Routed: vars(Routed).keys() - {"forward"},
+    Routed: {"row_dims", "per_row", "whole", "idle"},
     RouterTraits: vars(RouterTraits).keys(),
     StackedBranches: vars(StackedBranches).keys(),
-    flowroute.Switch: {"run_branches"},
 }
 
 
@@ -77,15 +76,6 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 def test_every_public_name_has_a_docstring_and_is_in_the_reference():
     assert [path for path, _ in exported() if path not in documented()] == []
     assert [path for path, value in [*exported(), *returned()] if not value.__doc__] == []
-
-
-def test_no_public_class_documents_an_internal_member():
-    """The reference lists a class's own members that have a docstring."""
-    classes = [value for _, value in exported() if inspect.isclass(value)]
-    own = [vars(cls)[name] for cls in classes for name in internal_names(cls) & vars(cls).keys()]
-    methods = [x for x in own if inspect.isfunction(x) and not x.__name__.startswith("_")]
-    assert methods
-    assert [method.__qualname__ for method in methods if method.__doc__] == []
 
 
 def test_the_error_is_a_value_error():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from flowroute import GroupedMLP, MoE, Switch
-from flowroute.experts import grouped_mm
+from flowroute.experts import stacked
 from flowroute.routers import ArgmaxRouter, TopKRouter
 
 from .experts.reference import assert_near, expected_results
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), re
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
     """A backend, where it promises to read nothing."""
-    if request.param == "torch" and not (REHEARSAL or grouped_mm.has_kernel(DEVICE, DTYPE)):
+    if request.param == "torch" and not (REHEARSAL or stacked.has_kernel(DEVICE, DTYPE)):
         pytest.skip("torch has no grouped matmul kernel for this GPU")
     return request.param
 

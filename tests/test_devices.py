@@ -14,7 +14,7 @@ from flowroute.interop.pytorch import assert_on_device
 from flowroute.routers import InputRouter
 from flowroute.routers.cutoffs import _NO_RULE
 from flowroute.routing import ranks
-from flowroute.routing.answers import as_tensor
+from flowroute.routing.choice import as_tensor
 from flowroute.trials.comparing import _size
 
 from .helpers import Operators
@@ -23,7 +23,7 @@ from .helpers import Operators
 def test_aux_loss_copies_nothing_from_the_host():
     place = {"device": "meta", "dtype": torch.bfloat16}
     moe = MoE(8, 16, 4, z_coef=0.1, **place)
-    with mock.patch("flowroute.experts.grouped_mm.has_kernel"), record(moe) as rec:
+    with mock.patch("flowroute.experts.stacked.has_kernel"), record(moe) as rec:
         moe(torch.randn(9, 8, **place))
 
     class FromHost(Operators):

@@ -58,3 +58,38 @@ def test_importing_loads_nothing_of_torch_or_any_package_that_torch_does_not():
         "print(*new - sys.stdlib_module_names)"
     )
     assert run(sys.executable, "-c", script).split() == ["flowroute"]
+
+
+WITHOUT_PRIVATE_NAMES = """
+import torch
+from torch._C._dynamo import eval_frame
+from torch.utils import _python_dispatch
+
+names = {
+    torch: "_check _assert",
+    torch._C: "_set_grad_enabled DisableTorchFunction",
+    torch._compile: "_disable_dynamo",
+    torch._subclasses: "FakeTensorMode FakeTensor",
+    torch.compiler: "_is_exporting_flag",
+    _python_dispatch: "TorchDispatchMode _disable_current_modes",
+    eval_frame: "get_eval_frame_callback set_eval_frame set_code_exec_strategy _FrameAction",
+}
+for owner, listed in names.items():
+    for name in listed.split():
+        delattr(owner, name)
+del torch._C._is_tracing, torch._C._are_functorch_transforms_active  # torch itself calls these
+
+import flowroute
+
+torch._C._is_tracing = torch._C._are_functorch_transforms_active = lambda: False
+layers = [torch.nn.Linear(4, 4) for _ in range(3)]
+switch = flowroute.Switch(flowroute.routers.TopKRouter(4, 3, k=2), layers)
+with flowroute.record(switch) as rec:
+    out = flowroute.MoE(4, 4, 2)(switch(torch.randn(8, 4)))
+(out.sum() + rec.aux_loss).backward()
+print(int(rec[""].counts.sum()))
+"""
+
+
+def test_importing_and_an_eager_switch_need_no_private_name_of_the_compiler():
+    assert run(sys.executable, "-c", WITHOUT_PRIVATE_NAMES).split() == ["16"]

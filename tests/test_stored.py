@@ -259,7 +259,11 @@ def test_a_stored_flow_can_be_edited(stored):
 
 def test_every_class_of_module_is_in_a_stored_flow():
     names = [x.name for x in pkgutil.walk_packages(flowroute.__path__, "flowroute.")]
-    files = [importlib.import_module(name) for name in names if ".kernels." not in name]
+    files = [
+        importlib.import_module(name)
+        for name in names
+        if not name.endswith((".launch", ".programs"))
+    ]
     classes = {x for file in files for x in vars(file).values() if isinstance(x, type)}
     ours = {x for x in classes if issubclass(x, nn.Module) and "flowroute" in x.__module__}
     flows = [torch.load(path, weights_only=False)["flow"] for path in FOLDER.glob("*.pt")]

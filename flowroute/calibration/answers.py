@@ -1,8 +1,7 @@
 """Running a model on batches, to collect what each exit of its cascade makes of each row."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
 from ..patterns.contributions import evaluating
 from ..routers.halting import scores_of
 from ..routing import columns, streams
-from ..routing.answers import as_tensor
-from ..routing.cascade import Cascade
+from ..routing.cascade import Cascade, keeping_all_exits
+from ..routing.choice import as_tensor
 from ..routing.early_exit import has_one_per_row
 from ..trials.comparing import as_example
 from ..trials.interrupts import deferring_interrupts
@@ -76,7 +75,7 @@ def collect(
     """Answers and fingerprints for one row of each sample, since its rows are not independent."""
     generator, found = torch.Generator().manual_seed(seed), []
     fingerprints: list[bytes] = []
-    with evaluating(model), torch.no_grad(), _all_exits(cascade) as calls:
+    with evaluating(model), torch.no_grad(), keeping_all_exits(cascade) as calls:
         for number, batch in enumerate(batches):
             args, kwargs = as_example(batch)
             try:
@@ -107,23 +106,6 @@ def collect(
     if not found:
         raise FlowError("`batches` is empty, or a generator that is used up. Pass some batches.")
     return Answers(*map(torch.cat, zip(*found, strict=True))), fingerprints
-
-
-@contextlib.contextmanager
-def _all_exits(cascade: Cascade) -> Iterator[list[tuple[Any, list[Any]]]]:
-    """Yields each call's stream and outputs. The cascade's caller gets the last exit's output."""
-    calls: list[tuple[Any, list[Any]]] = []
-
-    def run_parts(stream: Any, keywords: Any, all_exits: bool = False) -> Any:
-        outputs = type(cascade).run_parts(cascade, stream, keywords, True)
-        calls.append((stream, streams.cloned(outputs)))  # the caller may work in place
-        return outputs if all_exits else outputs[-1]
-
-    vars(cascade)["run_parts"] = run_parts
-    try:
-        yield calls
-    finally:
-        del vars(cascade)["run_parts"]
 
 
 def _one_row_each(shape: streams.Shape, mask: Any, generator: torch.Generator) -> Tensor:

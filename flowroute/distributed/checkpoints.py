@@ -19,8 +19,8 @@ from .._modules import below, modules_by_path
 from ..errors import FlowError, kind_of
 from ..experts.stacked import StackedExperts
 from ..routing import branches
-from ..routing.derived import is_derived_key
-from ..routing.thresholds import HasThreshold
+from ..routing.calibrated import HasThreshold
+from ..routing.routed import is_derived_key
 from . import folders, optimizers
 from .guards import require_one_model, require_shape
 

@@ -13,12 +13,13 @@ from ..errors import FlowError, count_of
 from ..experts.stacked import StackedExperts, is_sharded
 from ..interop.pytorch import (
     fsdp_shards,
+    is_distributed,
     is_fsdp_managed,
     is_fsdp_unit,
     running_ddp,
     set_ignored_by_ddp,
 )
-from ..routing.ranks import collectives_on, device_of, is_distributed
+from ..routing.ranks import collectives_on, device_of
 
 _SAMPLED = 16  # values of each parameter
 _RECIPE = "fully_shard(model, mesh=mesh, ignored_params=expert_parameters(model))"

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .._callables import require_callable
 from ..errors import FlowError, require_one_of, shape_or_kind, suggest
-from ..routing.idle_gradients import runs_when_idle
+from ..routing.idle import runs_when_idle
 
 aten = torch.ops.aten
 Unary = Callable[[Tensor], Tensor]

@@ -10,11 +10,11 @@ from ..errors import FlowError, require_size, shape_or_kind
 from ..interop.pytorch import is_instance, unwrap
 from ..interop.transformers import refuse_cache
 from ..interop.wrappers import active_module
-from ..routers.capacity import require_ratio
+from ..routers.balancing import require_ratio
 from ..routers.depth import DepthRouter
 from ..routing import streams
 from ..routing.choice import Routing, read_slots, whole_batch_choice
-from ..routing.idle_gradients import attach_zero_grads, owed_to_router, skips_idle_branches
+from ..routing.idle import attach_zero_grads, owed_to_router, skips_idle_branches
 from ..routing.recording import log
 from ..routing.routed import Keywords, listed_names
 from ..routing.switch import Switch
@@ -112,7 +112,7 @@ class MixtureOfDepths(Switch):
     def causal(self, causal: bool) -> None:
         _router_with(self, "causal").causal = causal
 
-    def run_branches(self, x: Any, routing: Any, keywords: Keywords) -> Any:
+    def _run_branches(self, x: Any, routing: Any, keywords: Keywords, is_plain: bool) -> Any:
         if not isinstance(x, Tensor) or x.ndim != 3 or self.dim not in (None, x.shape[2]):
             raise FlowError(
                 f"MixtureOfDepths got {shape_or_kind(x)}. Pass [B, T, {self.dim or 'D'}]."
@@ -125,7 +125,7 @@ class MixtureOfDepths(Switch):
         choice = (
             None
             if isinstance(routing, Routing)
-            else whole_batch_choice(routing, self.branch_keys())
+            else whole_batch_choice(routing, self._branch_keys())
         )
         by_token = routing if choice is None else torch.full(rows, choice, device=x.device)
         slots, router = read_slots(by_token, rows, 2), active_module(self.router)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,16 +27,22 @@ from ..routing.routed import Keywords, call_part
 from ..routing.switch import Switch
 from .activations import Backend, Unary
 from .grouped import GroupedMLP
-from .run import NARROW
-from .stacked import require_float
+from .stacked import NARROW, require_float
 
 _FORWARDED = (*OPTIONS, "activation", "backend")
 _FIXED = ("dim", "hidden", "n_experts", "zero_experts", "gated", "bias")
 # A subclass may have attributes of its own under such everyday names as `scale` or `drop`.
 _ALWAYS_THE_ROUTERS = ("k", *COEFFICIENTS, "bias_rate", "capacity_factor")
 
+if TYPE_CHECKING:
+    import typing_extensions
 
-class MoE(Switch):
+    Router = typing_extensions.TypeVar("Router", bound=Callable[..., Any], default=TopKRouter)
+else:
+    Router = TypeVar("Router")
+
+
+class MoE(Switch, Generic[Router]):
     """A mixture-of-experts layer: a `Switch(TopKRouter, GroupedMLP, row_dims=-1)`.
 
     It maps `[..., dim]` to the same. A call may pass `valid`, a mask that is false for padding.
@@ -56,6 +62,9 @@ class MoE(Switch):
     torch.Size([4, 10, 16])
     """
 
+    router: Router
+    branches: GroupedMLP
+
     def __init__(
         self,
         dim: int,
@@ -63,7 +72,7 @@ class MoE(Switch):
         n_experts: int,
         k: int | None = None,
         *,
-        router: Callable[..., Any] | None = None,
+        router: Router | None = None,
         shared: int | nn.Module = 0,
         zero_experts: int = 0,
         activation: str | Unary = "silu",
@@ -80,22 +89,23 @@ class MoE(Switch):
         require_float(dtype)  # before the router meets it
         n_choices = require_size(n_experts, "n_experts")
         n_choices += require_size(zero_experts, "zero_experts", at_least=0)
+        chosen: Any = router
         if router is None:
-            router = TopKRouter(dim, n_choices, 2 if k is None else k, **router_options, **place)
+            chosen = TopKRouter(dim, n_choices, 2 if k is None else k, **router_options, **place)
         else:
             require_no_options(router_options, TopKRouter)
             require_k(router, k)
         experts = GroupedMLP(
             dim, hidden, n_experts, zero_experts=zero_experts, backend=backend, **kind
         )
-        super().__init__(router, experts, row_dims=-1)
+        super().__init__(chosen, experts, row_dims=-1)
         self.shared: nn.Module | None = None
         if isinstance(shared, nn.Module):
             self.shared = shared
         elif shared != 0:  # several experts that all get every row are one wider MLP
             width = hidden * require_size(shared, "shared")
             (self.shared,) = GroupedMLP(dim, width, 1, **kind).to_modules()
-        self.check_nesting()
+        self._check_nesting()
 
     def __setattr__(self, name: str, value: Any) -> None:
         part = self._part_with(name)
@@ -128,8 +138,8 @@ class MoE(Switch):
         part = active_module(children_of(self).get("router" if option in OPTIONS else "branches"))
         return part if has_option(part, option) else None
 
-    def run_branches(self, stream: Any, routing: Any, given: Keywords) -> Any:
-        out: Tensor = super().run_branches(stream, routing, given)
+    def _run_branches(self, stream: Any, routing: Any, given: Keywords, is_plain: bool) -> Any:
+        out: Tensor = super()._run_branches(stream, routing, given, is_plain)
         if self.shared is None:
             return out
         real, kwargs, n_rows = None, {}, math.prod(stream.shape[:-1])

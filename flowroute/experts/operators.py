@@ -17,8 +17,9 @@ from ..errors import FlowError
 from ..interop.pytorch import define_operator, is_exporting, needs_plain_backward, without_autocast
 from ..routing import dispatch
 from ..routing.choice import Slots
-from . import activations, cpu
+from . import activations
 from .activations import Activation
+from .cpu import methods
 from .plain import Weights, plain_gradients
 from .sorting import Order, counts_of, require_same_choice, signature_of, sort_slots, with_counts
 
@@ -99,7 +100,7 @@ def _experts_no_grad(*inputs: Any) -> Tensor:
         return _on_triton(call)[0]
     activation = activations.build(call.activation, call.gated)
     with without_autocast("cpu"), torch.no_grad():
-        return cpu.run(call.x, call.slots(), call.weights(), activation)
+        return methods.run(call.x, call.slots(), call.weights(), activation)
 
 
 def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
@@ -108,7 +109,7 @@ def _on_cpu(call: _Inputs) -> tuple[Tensor, Tensor, Order]:
     ends = slots.new_tensor([*itertools.accumulate(counts.per_branch)], dtype=torch.int32)
     order = Order(slots, dispatch.inverse_permutation(slots), ends)
     weights = call.weights()
-    method = cpu.method_for(counts, call.k, weights, order.slots)
+    method = methods.method_for(counts, call.k, weights, order.slots)
     activation = activations.build(call.activation, call.gated)
     with without_autocast("cpu"):
         out, pre = method.forward(call.x, call.weight, weights, activation, True)
@@ -130,7 +131,7 @@ def _kernels(x: Tensor, weights: Weights) -> Any:
             "backend='triton' needs the package triton, which is not installed. Run `pip install "
             "triton`, or use backend='torch'."
         )
-    from .kernels import launch
+    from .cuda import launch
 
     fault = launch.unsuitable(x, weights)
     if fault is not None:
@@ -148,7 +149,7 @@ def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> li
             tensors = (grad, x, weight, weights, *order, pre)
             grads = _kernels(x, weights).backward(*tensors, k, activation, gated, needs)
         else:
-            method = cpu.method_for(counts_of(order), k, weights, order.slots)
+            method = methods.method_for(counts_of(order), k, weights, order.slots)
             built = activations.build(activation, gated)
             grads = method.backward(grad, pre, x, weight, weights, built, needs)
             if needs[0]:

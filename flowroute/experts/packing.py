@@ -16,7 +16,7 @@ from ..interop.dynamo import refuse_vmap
 from ..interop.pytorch import assert_on_device, check, class_of, is_fake, require_on_device
 from ..routing import dispatch, keywords, streams
 from ..routing.choice import Slots, refuse_first_bad_index
-from ..routing.idle_gradients import attach_zero_grads, parameters_of, runs_when_idle
+from ..routing.idle import attach_zero_grads, parameters_of, runs_when_idle
 from ..routing.routed import locate_in_part, run_part
 from .mlps import GatedMLP
 

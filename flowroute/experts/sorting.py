@@ -1,14 +1,29 @@
-"""Sorting slots by expert without a read from the device, and checking a checkpoint's routing."""
+"""Sorting slots by expert without a read from the device, and checking a checkpoint's routing.
 
+Expert choice and `ThresholdRouter` give each row a slot for every expert, and drop most. A path
+that reads nothing needs room for all of them, which is the memory of a dense layer. There
+`run_kept` pays one read for buffers of the kept slots alone.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import FlowError
-from ..interop.pytorch import assert_on_device, define_operator, is_free_to_read
+from ..interop.pytorch import (
+    assert_on_device,
+    define_operator,
+    is_capturing,
+    is_exporting,
+    is_fake,
+    is_free_to_read,
+)
 from ..routing import dispatch
 from ..routing.choice import Counts, Slots, refuse_first_bad_index
+from .activations import Activation
+from .plain import Weights
 
 _OTHER_CHOICE = (
     "A checkpoint's recomputation chose other experts than the forward pass did. Keep the backward "
@@ -102,3 +117,42 @@ define_operator(
     lambda step, slots, ends: signature_of(slots, ends),
     lambda step, slots, ends: slots.new_empty(slots.shape[0] + ends.shape[0]),
 )
+
+
+def applies(x: Tensor, slots: Slots, weights: Weights) -> bool:
+    """A graph, whether compiled or captured, can't read, and keeps room for every slot."""
+    if slots.keep is None or slots.counts is not None:
+        return False
+    if torch.compiler.is_compiling() or is_exporting() or is_fake(x) or x.is_meta:
+        return False
+    return 1 < slots.k == weights.down.shape[0] and not is_capturing(x)
+
+
+def plan_kept(x: Tensor, slots: Slots, weights: Weights) -> tuple[dispatch.Plan, Tensor]:
+    """A plan without counts, and the experts' ends. This reads from the device.
+
+    If no slot is kept, the plan has one dropped slot, so that no product is without rows.
+    """
+    order, positions, ends = sort_slots(slots, weights.down.shape[0], x.device)
+    kept = order[: max(int(ends[-1]), 1)]
+    positions = positions.clamp(max=kept.shape[0])
+    return dispatch.Plan([], kept, kept // slots.k, positions, slots.k, may_drop=True), ends
+
+
+def run_kept(
+    path: Callable[[Tensor, Slots, Weights, Activation], Tensor],
+    x: Tensor,
+    slots: Slots,
+    weights: Weights,
+    activation: Activation,
+) -> Tensor:
+    """Run `path` with one row for each kept slot."""
+    plan, ends = plan_kept(x, slots, weights)
+    index = dispatch.kept_weights(slots.index, plan)
+    weight, keep = (
+        None if field is None else dispatch.kept_weights(field, plan)
+        for field in (slots.weight, slots.keep)
+    )
+    kept = Slots(index, weight, keep, 1, (index.shape[0],))
+    y = path(dispatch.gather(x, plan), kept, weights, activation)
+    return dispatch.combine([checked_in_backward(y, plan.slots, ends)], plan, None)

@@ -1,5 +1,13 @@
-"""What `GroupedMLP` and `GroupedLinear` share: stacked weights, and the call that runs them."""
+"""What `GroupedMLP` and `GroupedLinear` share: stacked weights, and the choice of a path for them.
 
+Every path is `run(x, slots, weights, activation)`, from [rows, dim] to [rows, out_dim]. `x` and
+the weights have one type, except on the plain path, which leaves autocast on. No path sees a zero
+expert: its slots are dropped there, and added to the result here.
+"""
+
+import functools
+import math
+import sys
 from collections.abc import Callable
 from typing import Self
 
@@ -7,18 +15,40 @@ import torch
 from torch import Tensor, nn
 
 from .._modules import like_linear_
-from ..errors import FlowError, require_size
+from ..errors import FlowError, require_size, shape_or_kind
 from ..interop.dynamo import compiled_by_structure, refuse_jit_trace
-from ..interop.pytorch import is_dtensor, is_fsdp_managed, shallow_copy
-from ..interop.transformers import ResetsMissing
+from ..interop.pytorch import (
+    autocast_dtype,
+    counts_flops,
+    is_any_autocast_on,
+    is_dtensor,
+    is_exporting,
+    is_exporting_to_onnx,
+    is_fake,
+    is_fsdp_managed,
+    is_surely,
+    is_vmapped,
+    needs_plain_operators,
+    shallow_copy,
+    without_autocast,
+)
+from ..interop.transformers import FillsMissing
+from ..routing import dispatch
 from ..routing.branches import StackedBranches
-from . import zero
+from ..routing.choice import Routing, Slots, read_slots, refuse_first_bad_index
+from . import operators, plain, sorting
 from .activations import Activation, Backend
+from .cpu import methods
+from .cuda import grouped_mm
+from .cuda.grouped_mm import ALIGN
 from .plain import Weights
-from .run import check_input, check_shape, run_experts, slots_of
+
+Path = Callable[[Tensor, Slots, Weights, Activation], Tensor]
+NARROW = (torch.bfloat16, torch.float16)  # experts of these types take float32 too
+_MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
 
 
-class StackedExperts(StackedBranches, ResetsMissing):
+class StackedExperts(StackedBranches, FillsMissing):
     """A subclass implements `_names`, `_weights` and `_activation`."""
 
     # `expert_parallel` puts a function here that runs the experts on the ranks that hold them.
@@ -71,7 +101,7 @@ class StackedExperts(StackedBranches, ResetsMissing):
             return self._run(x, index, weight, keep, weights)
         check_shape(x, weights.first().shape[2])
         slots = slots_of(x, index, weight, keep, len(self))
-        return zero.run(self._run, x, slots, weights, self.zero_experts)
+        return _run_with_zero_experts(self._run, x, slots, weights, self.zero_experts)
 
     def _run(
         self, x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None, weights: Weights
@@ -155,3 +185,169 @@ def is_sharded(module: nn.Module) -> bool:
 def require_float(dtype: object) -> None:
     if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or dtype.is_complex):
         raise FlowError(f"dtype is {dtype}, in which experts can't learn. Pass a float type.")
+
+
+def _run_with_zero_experts(
+    run_others: Callable[..., Tensor], x: Tensor, slots: Slots, weights: Weights, n_zero: int
+) -> Tensor:
+    """[*rows, dim] -> the same. `run_others` takes the arguments of `forward`, and `weights`."""
+    n_experts, n_rows = weights.down.shape[0], math.prod(slots.row_shape)
+    n_choices, flat = n_experts + n_zero, x.reshape(n_rows, x.shape[-1])
+    bins = dispatch.bins_of(slots.index, slots.keep, n_choices).reshape(n_rows, slots.k)
+    is_zero = (bins >= n_experts) & (bins < n_choices)
+    weight = None if slots.weight is None else slots.weight.reshape(bins.shape)
+    try:
+        out = run_others(flat, bins, weight, (bins <= n_choices) & ~is_zero, weights)
+    except FlowError:
+        # The paths find a bad index, on all ranks at once, but would miscount the choices.
+        has_no_values = torch.compiler.is_compiling() or is_fake(bins) or bins.is_meta
+        if has_no_values or is_vmapped(bins) or not ((bins < 0) | (bins == n_choices)).any():
+            raise
+        out = None
+    if out is None:
+        refuse_first_bad_index(slots, n_choices)
+
+    # Masks and not products with zero, since a dropped slot's weight or row may be NaN.
+    is_zero = is_zero.to(x.device)
+    shares = is_zero if weight is None else weight.to(x.device).masked_fill(~is_zero, 0)
+    passed = flat.masked_fill(~is_zero.any(1, keepdim=True), 0)
+    out = (out + passed * shares.sum(1, keepdim=True)).to(out.dtype)
+    return out if x.ndim == 2 else out.reshape(x.shape)
+
+
+def run_experts(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
+    """[*rows, dim] -> [*rows, out_dim]: for each row, the weighted sum of its experts."""
+    autocast = autocast_dtype(x.device.type) if is_any_autocast_on() else None
+    if x.dtype != weights.down.dtype and autocast is None:
+        return run_experts(x.to(weights.down.dtype), slots, weights, activation).to(x.dtype)
+    flat = x if x.ndim == 2 else x.reshape(math.prod(slots.row_shape), x.shape[-1])
+    dtype = _under(autocast, x.dtype)
+    path = _pick_path(flat, slots, weights, activation, dtype)
+    if path is plain.run or autocast is None:
+        out = path(flat, slots, weights, activation)
+    else:
+        flat, weights = flat.to(dtype), weights.map(lambda stack: stack.to(dtype))
+        with without_autocast(x.device.type):
+            out = path(flat, slots, weights, activation)
+    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], out.shape[1])
+
+
+def _pick_path(
+    x: Tensor, slots: Slots, weights: Weights, activation: Activation, dtype: torch.dtype
+) -> Path:
+    if activation.recompute is None or activation.post_norm is not None or needs_plain_operators():
+        return plain.run
+    if activation.backend == "triton":
+        if counts_flops() or is_exporting_to_onnx():
+            return plain.run
+        if not (is_exporting() or is_fake(x) or _are_ordinary(x, weights)):
+            raise FlowError(
+                "backend='triton' takes ordinary tensors, but the input or a weight is of a "
+                "subclass. Use backend='torch'."
+            )
+        if sorting.applies(x, slots, weights):
+            return functools.partial(sorting.run_kept, operators.run)
+        return operators.run
+    # An exported program has only ATen's operators, so that it loads without flowroute.
+    if is_exporting() or not _are_ordinary(x, weights):
+        return plain.run
+    if suits_grouped_mm(x, weights, dtype) and not counts_flops():
+        return grouped_mm.run if slots.counts is None or any(slots.counts.per_branch) else plain.run
+    if not (x.is_cpu and slots.index.is_cpu):
+        return plain.run
+    if not torch.compiler.is_compiling():
+        return methods.run
+    return plain.run if activation.name is None else operators.run  # the CPU path, as an operator
+
+
+def _are_ordinary(x: Tensor, weights: Weights) -> bool:
+    """A subclass, such as a quantised weight, may have no more than the plain operators."""
+    for tensor in (x, *weights):
+        if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+            return False
+    return True
+
+
+def slots_of(
+    x: Tensor, index: Tensor, weight: Tensor | None, keep: Tensor | None, n_experts: int
+) -> Slots:
+    """The slots in the arguments of `GroupedMLP.forward`.
+
+    A switch has read its routing already, and passes [T, k] tensors. Hooks, checkpoints and FSDP
+    must see those as tensors, and may replace them, so their shapes are compared and no more.
+    """
+    if (
+        isinstance(index, Tensor)
+        and index.dtype == torch.int64
+        and x.ndim == index.ndim == 2
+        and index.shape[0] == x.shape[0]
+        and index.shape[1] > 0
+        and (weight is None or (_is_like(weight, index) and weight.is_floating_point()))
+        and (keep is None or (_is_like(keep, index) and keep.dtype == torch.bool))
+    ):
+        weight = None if weight is None else weight.reshape(-1)
+        keep = None if keep is None else keep.reshape(-1)
+        return Slots(index.reshape(-1), weight, keep, index.shape[1], (x.shape[0],))
+    return read_slots(Routing(index, weight, keep), tuple(x.shape[:-1]), n_experts)
+
+
+def _is_like(field: object, index: Tensor) -> bool:
+    return isinstance(field, Tensor) and field.shape == index.shape and field.device == index.device
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """The type that the experts return."""
+    return _under(autocast_dtype(x.device.type), x.dtype)
+
+
+def _under(autocast: torch.dtype | None, dtype: torch.dtype) -> torch.dtype:
+    return dtype if autocast is None or dtype == torch.float64 else autocast
+
+
+def check_shape(x: object, dim: int) -> None:
+    if not isinstance(x, Tensor) or x.ndim == 0 or x.shape[-1] != dim:
+        found = shape_or_kind(x)
+        raise FlowError(f"The experts got {found}. Pass a tensor of shape [*rows, {dim}].")
+
+
+def check_input(x: Tensor, first: Tensor) -> None:
+    """Refuse an input that does not suit the projection that gets it."""
+    check_shape(x, first.shape[2])
+    cast = x.dtype != first.dtype and torch.float64 not in (x.dtype, first.dtype)
+    cast = cast and x.is_floating_point() and autocast_dtype(x.device.type) is not None
+    cast = cast or (x.dtype == torch.float32 and first.dtype in NARROW)
+    if x.device != first.device or (x.dtype != first.dtype and not cast):
+        raise FlowError(
+            f"The experts are {first.dtype} on {first.device}, but their input is {x.dtype} on "
+            f"{x.device}. Convert one of them with .to()."
+        )
+
+
+def suits_grouped_mm(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
+    """Whether the operator takes these in the working `dtype`, and reads nothing to the host."""
+    if not has_kernel(x.device, dtype):
+        return False
+    (n_experts, out_dim, hidden), first = weights.down.shape, weights.first()
+    return (
+        n_experts <= _MOST_EXPERTS
+        and first.shape[2] % ALIGN == hidden % ALIGN == out_dim % ALIGN == 0
+        and is_surely(x.shape[0] > 0)
+        and _is_aligned(first)
+        and _is_aligned(weights.down)
+    )
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Anywhere else torch reads the ends and loops over the groups, as our plain path does.
+
+    On Windows it is built without the kernel, yet calls it on these GPUs, and raises an error.
+    """
+    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
+        return False
+    return torch.cuda.get_device_properties(device).major in (9, 10) and sys.platform != "win32"
+
+
+def _is_aligned(stack: Tensor) -> bool:
+    if not (stack.is_contiguous() or stack.mT.is_contiguous()):
+        return False
+    return torch.compiler.is_compiling() or is_fake(stack) or stack.data_ptr() % 16 == 0

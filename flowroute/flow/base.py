@@ -5,11 +5,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 from ..errors import FlowError
 from ..graph.wiring import Wiring
+from ..interop.pytorch import children_of, unwrap
 from ..interop.transformers import RestoresMissing
 from .codegen import Program
-from .members import member_at
+from .members import member_at, module_at
 
 
 class EditLock:
@@ -56,3 +59,16 @@ def runs_only_its_graph(module: object) -> bool:
         return False
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
     return FlowBase in owner.__bases__
+
+
+def parts_of(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A flow's nodes as they run, or else the children, with lists and dicts of them spread out."""
+    children = children_of(module)
+    if isinstance(module, FlowBase):
+        yield from ((n.name, unwrap(module_at(children, n.path))) for n in module._graph.order)
+        return
+    for name, child in children.items():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from ((f"{name}.{inner}", part) for inner, part in parts_of(child))
+        elif child is not None:
+            yield name, unwrap(child)

@@ -12,9 +12,9 @@ from ..graph.wiring import Port
 from ..routing.branches import Branches
 from ..routing.gate import Gate
 from ..routing.loop import Loop
-from ..routing.routed import Routed
+from ..routing.routed import Routed, control_flow_of
 from ..routing.switch import Switch
-from . import inputs, names
+from . import constants, names
 from .constants import owned
 from .draft import Draft
 from .flow import Flow
@@ -64,7 +64,7 @@ class FlowBuilder:
 
         Every call of the flow checks `shape` and `dtype`. None in `shape` allows any size.
         """
-        declared = inputs.declare(names.input_name(name), shape, dtype, default)
+        declared = constants.declare(names.input_name(name), shape, dtype, default)
         with self._draft.atomic():
             self._draft.add_input(declared)
             if declared.default_buffer is not None:
@@ -73,7 +73,7 @@ class FlowBuilder:
 
     def parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> Self:
         """Add a parameter to the flow. A tensor is copied, and an `nn.Parameter` is shared."""
-        return self._value(name, inputs.as_parameter(name, tensor, trainable))
+        return self._value(name, constants.as_parameter(name, tensor, trainable))
 
     def constant(self, name: str, value: Any) -> Self:
         """Add a fixed value that the flow owns. Each tensor in it is copied into a buffer."""
@@ -133,7 +133,7 @@ class FlowBuilder:
             if not accepts(draft.members[node.name], keyword, if_unknown=True):
                 remedy = f"Rename it, as in .using(its_keyword={address!r})"
                 member = draft.members[node.name]
-                if isinstance(member, Routed) and member.control_flow != "gate":
+                if isinstance(member, Routed) and control_flow_of(member) != "gate":
                     remedy += ", and list a branch's keyword in `per_row` or `whole`"
                 raise FlowError(f"Node {node.name!r} accepts no keyword {keyword!r}. {remedy}.")
             given[keyword] = port

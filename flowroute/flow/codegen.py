@@ -17,8 +17,7 @@ from typing import Any, NoReturn
 from ..errors import FlowError, kind_of
 from ..graph.wiring import Node, Port, Wiring
 from ..routing.streams import cloned
-from .constants import value_of
-from .inputs import check_input, is_constrained, require
+from .constants import check_input, is_constrained, require, value_of
 
 _serial = itertools.count(1)
 _compiled: weakref.WeakValueDictionary[str, CodeType] = weakref.WeakValueDictionary()

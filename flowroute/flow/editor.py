@@ -1,20 +1,24 @@
-"""The changes that `with flow.edit() as g` offers."""
+"""The changes that `with flow.edit() as g` offers, and making all or none of them the flow's."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._callables import Layer, as_module
+from .._modules import retiring
 from ..errors import FlowError, locate, suggest
 from ..graph.rewiring import OUTPUTS, STREAM, TAGS, Rewiring
 from ..graph.wiring import Node, Port, Slot
-from ..routing.edit_branches import with_branch, without_branch
-from . import inputs, names, nesting, signatures
+from ..interop.pytorch import children_of
+from ..routing.branches import with_branch, without_branch
+from . import constants, in_place, names, nesting, signatures
 from .base import FlowBase
+from .codegen import generate
 from .constants import owned
 from .members import MISSING, Staging, member_at, prefixes_of
 
@@ -189,7 +193,7 @@ class Editor:
         default: Any = ...,
     ) -> None:
         """Add an input after the others, as `FlowBuilder.input` does."""
-        declared = inputs.declare(names.input_name(name), shape, dtype, default)
+        declared = constants.declare(names.input_name(name), shape, dtype, default)
         self._graph.require_free(declared.name)
         if declared.default_buffer is not None:
             self._require_attribute_free(declared.default_buffer)
@@ -209,7 +213,7 @@ class Editor:
     @_while_open
     def add_parameter(self, name: str, tensor: Tensor, *, trainable: bool = True) -> None:
         """As `FlowBuilder.parameter`."""
-        self._add_value(name, inputs.as_parameter(name, tensor, trainable))
+        self._add_value(name, constants.as_parameter(name, tensor, trainable))
 
     @_while_open
     def add_constant(self, name: str, value: Any) -> None:
@@ -353,3 +357,73 @@ def replace_nodes(
     else:
         graph.dissolve(node.name, module)
         editor._drop_unused([old.path for old in gone])
+
+
+@contextlib.contextmanager
+def editing(flow: FlowBase, check: bool) -> Iterator[Editor]:
+    with edit_lock(flow):
+        wiring, editor = flow._graph, Editor(flow)
+        try:
+            yield editor
+        finally:
+            editor._is_open = False
+        if flow._graph is not wiring or editor._staging.is_stale():
+            raise FlowError(
+                "The flow was converted or assigned to during the edit, which would undo that. "
+                "Do it before or after the `with`."
+            )
+        with retiring(flow) if editor._resizes else contextlib.nullcontext():
+            commit(editor, check)
+
+
+def edit_lock(flow: FlowBase) -> contextlib.AbstractContextManager[None]:
+    """Other threads' edits of this flow wait until the block ends."""
+    return flow._edit_lock.held()
+
+
+def commit(editor: Editor, check: bool) -> None:
+    """Check the editor's changes on its shallow copy of the flow, then make them the flow's."""
+    flow, graph = editor._flow, editor._graph
+    staged: Any = editor._staging.root
+    wiring = graph.finish(*names.labels(editor.name, editor.metadata))
+    for path in (*wiring.values.values(), *(n.alias_of for n in wiring.order if n.alias_of)):
+        if member_at(staged, path) is MISSING:
+            raise FlowError(
+                f"The graph uses {path!r}, which the new module lacks. Keep that attribute, or "
+                "remove what uses it."
+            )
+    with contextlib.ExitStack() as undo:
+        extent = nesting.check(staged, inside=flow)
+        for node in (wiring.nodes[name] for name in graph.touched if name in wiring.nodes):
+            signatures.check(node, member_at(staged, node.path), graph.vacated[node.name])
+        for module in () if flow.training else editor._new_modules:
+            for part in module.modules():
+                undo.callback(setattr, part, "training", part.training)
+            module.eval()
+        copying = in_place.nodes_that_need_copies(wiring, children_of(staged), spare_inputs=True)
+        state = {"_graph": wiring, "_copying": copying, "_program": generate(wiring, copying)}
+        vars(staged).update(state)
+        if check:
+            check_shapes(staged, extent)
+        undo.callback(restore, vars(flow), dict(vars(flow)))
+        editor._staging.commit(**state)
+        # Meanwhile, another thread may have put this flow into one of the new modules.
+        for module in filter(children_of, editor._new_modules):
+            nesting.check(module, inside=flow)
+        undo.pop_all()
+
+
+def restore(table: dict[str, Any], before: dict[str, Any]) -> None:
+    """Give a table its earlier entries. Other threads never see it empty."""
+    table.update(before)
+    for name in table.keys() - before.keys():
+        del table[name]
+
+
+def check_shapes(flow: FlowBase, extent: nesting.Extent) -> None:
+    """Refuse a flow whose declared shapes show that it can't run."""
+    declared = any(x.shape is not None for x in flow._graph.inputs.values())
+    if declared and flow._graph.nodes and extent.places <= nesting.MAX_PLACES:
+        from .shapes.inference import ShapeInference  # only flows with declared shapes need it
+
+        ShapeInference(flow, (), {}).require_fit()

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from ..errors import FlowError, kind_of, locate, printable
 from ..graph import storage
 from ..graph.queries import arguments_of
 from ..graph.wiring import Input, Wiring
-from ..interop.dynamo import callback, copy_for, never_a_start
+from ..interop.dynamo import F, callback, copy_for, never_a_start, with_code
 from ..interop.pytorch import children_of
 from ..interop.transformers import wrap_save_pretrained
 from . import in_place, names, nesting
@@ -23,14 +24,47 @@ from .capture import OPEN_CAPTURES, is_captured, run_captured, run_captured_unco
 from .codegen import generate
 from .constants import Container, reassigned
 from .draft import Draft
-from .editor import Editor
-from .forward_method import with_the_flows_signature
+from .editor import Editor, check_shapes, editing
 from .members import Staging, refuse_frozen
-from .transaction import check_shapes, editing
 from .view import Graph, graph_of
 
 if TYPE_CHECKING:
     from .builder import FlowBuilder
+
+
+def with_the_flows_signature(forward: F) -> F:
+    return cast(F, _Signed(forward))
+
+
+class _Signed:
+    """Binds as a function does. Unlike a property, it lets an instance have its own `forward`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    # Dynamo follows `super().forward` only into what passes for a function.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.function, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @never_a_start
+    def __get__(self, flow: Any, owner: type | None = None) -> Any:
+        if flow is None:
+            return self.function
+        program = flow.__dict__.get("_program")
+        if program is None:
+            return MethodType(self.function, flow)
+        if program.signed is None:
+            signed: Any = with_code(self.function, self.function.__code__)
+            signed.__wrapped__ = program.function
+            program.signed = signed
+        return MethodType(program.signed, flow)
 
 
 class Flow(FlowBase):

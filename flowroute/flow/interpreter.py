@@ -12,8 +12,7 @@ from ..interop.pytorch import children_of
 from ..routing.streams import cloned
 from .base import FlowBase
 from .codegen import refuse_call, unpack
-from .constants import value_of
-from .inputs import check_input, is_constrained, require
+from .constants import check_input, is_constrained, require, value_of
 from .members import holder_of, module_at
 
 

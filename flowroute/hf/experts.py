@@ -10,7 +10,7 @@ from ..errors import FlowError, require_one_of
 from ..experts import activations
 from ..experts.activations import BACKENDS, Activation, Backend
 from ..experts.plain import Weights
-from ..experts.run import check_input, run_experts, slots_of
+from ..experts.stacked import check_input, run_experts, slots_of
 from ..interop.dynamo import refuse_jit_trace
 from ..interop.pytorch import autocast_dtype
 

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 from ..errors import FlowError, count_of, first_line, kind_of
 from ..flow.members import prefixes_of
 from ..patterns.upcycling import upcycle
-from ..routing.derived import is_derived_key
-from ..routing.thresholds import HasThreshold
+from ..routing.calibrated import HasThreshold
+from ..routing.routed import is_derived_key
 from ..saving.comparing import Facts, differences, facts_in, flows_in
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.folders import finish

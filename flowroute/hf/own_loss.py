@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import FlowError
-from ..routers.unapplied import WatchedScorer, defaults_of, set_default
+from ..routers.scoring import LearnedRouter
+from ..routers.unapplied import defaults_of, set_default
 from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record
 from .router_logits import _BalancedByModel
@@ -51,7 +52,7 @@ def trainers_coefficient(trainer: Any) -> Iterator[None]:
     is_off = getattr(trainer.args, "router_aux_loss_coef", None) == 0
     with contextlib.ExitStack() as undo:
         for router in trainer.model.modules() if is_off else ():
-            if isinstance(router, WatchedScorer) and "balance_coef" in defaults_of(router):
+            if isinstance(router, LearnedRouter) and "balance_coef" in defaults_of(router):
                 undo.callback(set_default, router, "balance_coef", vars(router)["balance_coef"])
                 set_default(router, "balance_coef", 0.0)
         yield

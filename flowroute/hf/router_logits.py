@@ -37,7 +37,7 @@ class ConvertedMoE(MoE):
     # How many experts the model's own balance loss expects. None if the model has no such loss.
     experts_in_model_loss: int | None = None
 
-    def run_branches(self, stream: Any, routing: Any, given: Keywords) -> Any:
+    def _run_branches(self, stream: Any, routing: Any, given: Keywords, is_plain: bool) -> Any:
         # Dynamo can't read a context variable. In a compiled model, theirs is a plain attribute.
         is_traceable = _active_collector.compiling or not torch.compiler.is_compiling()
         collected = _collected() if is_traceable else _NOW.collected
@@ -60,4 +60,4 @@ class ConvertedMoE(MoE):
                 own = fields(routing)  # torch 2.11 can't compile `vars` of it
                 routing = _BalancedByModel(**{x.name: getattr(routing, x.name) for x in own})
             collected.append(logits)
-        return super().run_branches(stream, routing, given)
+        return super()._run_branches(stream, routing, given, is_plain)

@@ -11,7 +11,7 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from ..errors import FlowError, require_size
 from ..inspection.monitoring import DeadBranches, Window
-from ..routing.ranks import is_distributed
+from ..interop.pytorch import is_distributed
 from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record, record
 from ..routing.recording.stats import add

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from .._modules import below
+from ..flow.base import parts_of
 from ..flow.flow import Flow
-from ..flow.parts import parts_of
 from ..interop.pytorch import unwrap
 from ..routing.routed import Routed
 

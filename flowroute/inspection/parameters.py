@@ -6,7 +6,7 @@ from torch import nn
 
 from ..experts.stacked import StackedExperts
 from ..interop.pytorch import children_of, is_lazy, unwrap
-from ..routing.routed import Routed
+from ..routing.routed import Routed, called_parts_of, control_flow_of, deciding_part_of
 from .outline import Part
 
 Sizes = dict[int, int]  # the elements of each parameter, by its id, so that a shared one is one
@@ -22,7 +22,7 @@ def count_parameters(root: Part, slots: Mapping[str, int]) -> dict[str, tuple[Si
         below = {key for inner in part.parts for key in counted[inner.path][0]}
         used = part.parts
         if names := _alternatives(module):
-            k = slots.get(part.path) or getattr(module.deciding_part(), "k", 1)  # type: ignore[operator]
+            k = slots.get(part.path) or getattr(deciding_part_of(module), "k", 1)  # type: ignore[arg-type]
             branches = [inner for inner in used if inner.name in names]
             if isinstance(stacked := branches[0].module, StackedExperts):
                 whole, n = counted[branches[0].path][0], stacked.n_experts
@@ -43,9 +43,9 @@ def count_parameters(root: Part, slots: Mapping[str, int]) -> dict[str, tuple[Si
 
 def _alternatives(module: nn.Module) -> set[str]:
     """The paths of the parts that a row chooses among. Stacked experts are one such part."""
-    if not isinstance(module, Routed) or module.control_flow != "switch":
+    if not isinstance(module, Routed) or control_flow_of(module) != "switch":
         return set()
-    return set(module.called_parts()) or {"branches"}
+    return set(called_parts_of(module)) or {"branches"}
 
 
 def _outside_of_branches(model: nn.Module) -> set[int]:

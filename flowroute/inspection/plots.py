@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import FlowError, kind_of, require_size, suggest
 from ..routing.recording.entries import SwitchRecord, stats_of
 from ..routing.recording.record import Record
+from ..routing.routed import control_flow_of
 from .tables import shortened
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ def _labels(entry: Any) -> tuple[str, Sequence[Any]]:
         return "branch", ()
     stats = stats_of(entry)
     if stats.is_stepwise:
-        return ("steps taken" if stats.module.control_flow == "loop" else "exit"), ()
+        return ("steps taken" if control_flow_of(stats.module) == "loop" else "exit"), ()
     return "branch", stats.keys
 
 

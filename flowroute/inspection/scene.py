@@ -16,7 +16,13 @@ from ..flow.shapes.specs import describe
 from ..graph.wiring import Port
 from ..routing.loop import step_limit
 from ..routing.recording.entries import stats_of
-from ..routing.routed import Routed
+from ..routing.routed import (
+    Routed,
+    called_parts_of,
+    control_flow_of,
+    deciding_name_of,
+    deciding_part_of,
+)
 from .outline import Part
 from .tables import duration, shortened
 
@@ -104,7 +110,7 @@ class Scene:
             return self._flow(part, cluster, level)
         if isinstance(module, Routed):
             layouts = {"loop": self._loop, "cascade": self._cascade}
-            return layouts.get(module.control_flow, self._switch)(part, cluster, level)
+            return layouts.get(control_flow_of(module), self._switch)(part, cluster, level)
         return self._container(part, cluster, level)
 
     def _flow(self, part: Part, cluster: Cluster, level: int) -> _Ends:
@@ -156,11 +162,11 @@ class Scene:
     def _switch(self, part: Part, cluster: Cluster, level: int) -> _Ends:
         module: Any = part.module
         parts = {inner.name: inner for inner in part.parts}
-        deciding, branches = module.deciding_name(), module.called_parts()
+        deciding, branches = deciding_name_of(module), called_parts_of(module)
         if deciding in parts:
             router = self._place(parts.pop(deciding), cluster, level, "choice")
         else:
-            box = self._box(cluster, "choice", deciding, name_of(module.deciding_part()))
+            box = self._box(cluster, "choice", deciding, name_of(deciding_part_of(module)))
             router = _Ends(box.id, box.id)
         placed = {name: self._place(inner, cluster, level) for name, inner in parts.items()}
         joint = self._box(cluster, "joint").id
@@ -187,7 +193,7 @@ class Scene:
         if entry is not None and loop.times is None and entry.steps.numel():
             steps, n_rows = stats_of(entry).total("steps").tolist()
             again.append(f"{steps / max(n_rows, 1):.3g} steps per row")
-        test = parts.get(loop.deciding_name())
+        test = parts.get(deciding_name_of(loop))
         if test is None:
             self.arrows.append(Arrow(body.exit, body.entry, again, goes_back=True))
             return _Ends(body.entry, body.exit)

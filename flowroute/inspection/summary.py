@@ -12,8 +12,7 @@ from ..flow.flow import Flow, wiring_of
 from ..flow.names import kind_name
 from ..flow.shapes.fakes import FakePass
 from ..flow.shapes.inference import SECOND_SIZE, ShapeInference, merged
-from ..flow.shapes.passes import Cost, Reading
-from ..flow.shapes.real import measure
+from ..flow.shapes.passes import Cost, Reading, measure
 from ..flow.shapes.specs import UnknowableError
 from ..interop.pytorch import is_lazy
 from ..routing.recording.record import Record

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..errors import FlowError
-from .pytorch import is_func_transformed, is_vmapped
+from .pytorch import is_func_transformed, is_jit_tracing, is_vmapped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ try:
     _set_strategy, _strategy = _frames.set_code_exec_strategy, _frames._FrameExecStrategy
     _SKIP, _DEFAULT = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
 except AttributeError:  # then all switches share one compile cache, as other modules do
-    callback = _set_callback = _set_strategy = _strategy = lambda *_: None  # type: ignore[assignment,misc]
+    callback = _set_callback = _set_strategy = _strategy = lambda *_: None  # type: ignore[assignment]
     _SKIP = _DEFAULT = None  # type: ignore[assignment]
 
 _DYNAMO_READS_DICTS = torch.__version__ >= "2.13"
@@ -127,7 +127,7 @@ def is_eager() -> bool:
     """Whether this call is just run: not compiled, exported, traced or transformed."""
     if is_compiling() or callback() is not None or _PAUSED.callback is not None:
         return False
-    return not (torch.jit.is_tracing() or is_func_transformed())
+    return not (is_jit_tracing() or is_func_transformed())
 
 
 def compiles_parts() -> bool:

@@ -15,13 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import FlowError
 from .pytorch import (
-    check,
     is_fake,
-)
-
-_METHODS_WITH_NEEDS = (
-    *("backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
-    *("to", "type", "cuda", "xpu", "pin_memory", "record_stream"),
 )
 
 _FAKE_MODE_OPEN = contextvars.ContextVar("fake_mode_open", default=False)  # in this thread
@@ -90,22 +84,12 @@ class FakeMode(torch._subclasses.FakeTensorMode, TorchDispatchMode):  # type: ig
     # process. In torch 2.11 the new guard dies with its thread, and the next use is a segfault.
     avoid_device_init = False
 
-    def __init__(self, *, has_unknown_sizes: bool = False) -> None:
-        from torch.fx.experimental.symbolic_shapes import ShapeEnv  # slow to import
-
+    def __init__(self) -> None:
         super().__init__(
             allow_non_fake_inputs=True,
             allow_fallback_kernels=False,  # or an operator with no fake kernel would run, on zeros
-            shape_env=ShapeEnv() if has_unknown_sizes else None,
         )
         self._is_open = False
-
-    def unknown_size(self) -> Any:
-        """A positive size with no value. Torch takes it to pass each check that it could pass."""
-        assert self.shape_env is not None
-        size = self.shape_env.create_unbacked_symint()
-        check(size >= 1)
-        return size
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -184,17 +168,6 @@ def keyword_only_defaults(operation: str) -> dict[str, Any]:
 def arguments_of_operator(operator: Any) -> dict[str, str]:
     """The type of each, by name."""
     return {argument.name: str(argument.type) for argument in operator._schema.arguments}
-
-
-def only_computes(function: Any) -> bool:
-    """Whether it is a function of torch's that needs no more than its arguments to succeed.
-
-    Others need a graph, a device or a process group. A custom operator may need anything.
-    """
-    home = getattr(function, "__module__", None) or "torch._C"  # a tensor's C++ methods have none
-    is_core = home in ("torch", "torch.functional", "torch._tensor")
-    is_core |= home.startswith(("torch._C", "torch.nn."))
-    return is_core and getattr(function, "__name__", None) not in _METHODS_WITH_NEEDS
 
 
 def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

@@ -7,9 +7,10 @@ or tracing needs, unless it can do without that name.
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils import _pytree as pytree
@@ -32,6 +33,12 @@ WRAPPED_AS = tuple(attribute for _, _, attribute in _WRAPPERS)
 
 _LONGEST_ASSERTION = 254  # CUDA refuses a longer message, even if the condition holds
 M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: F, /) -> F: ...
+
 
 # Where a module keeps its members
 TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
@@ -41,10 +48,13 @@ is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_func_transformed: Callable[[], bool] = getattr(
     torch._C, "_are_functorch_transforms_active", lambda: False
 )
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 # torch.compiler.disable, without its slow import
-never_compiled = getattr(
-    getattr(torch, "_compile", None), "_disable_dynamo", torch.compiler.disable
+never_compiled: _Decorator = getattr(
+    getattr(torch, "_compile", None), "_disable_dynamo", lambda function: function
 )
+
+_IS_AVAILABLE = dist.is_available()
 
 
 def check(condition: Any) -> None:
@@ -454,3 +464,7 @@ def without_autocast(device: str) -> contextlib.AbstractContextManager[object]:
     if autocast_dtype(device) is None:
         return contextlib.nullcontext()
     return torch.autocast(device, enabled=False)
+
+
+def is_distributed() -> bool:
+    return _IS_AVAILABLE and dist.is_initialized()

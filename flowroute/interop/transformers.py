@@ -29,14 +29,16 @@ MARK = "_is_hf_initialized"
 class _Unmarked:
     """A module's mark until `transformers` sets it: the instance's attribute then hides this."""
 
-    def __get__(self, module: "_BuiltOnMeta | None", owner: type | None = None) -> bool:
+    def __get__(self, module: "FillsMissing | None", owner: type | None = None) -> bool:
         if module is not None and module._awaits_weights:
             with torch.no_grad():
                 module._fill_missing(dict(_unmarked_tensors(module)))
         return False
 
 
-class _BuiltOnMeta(nn.Module):
+class FillsMissing(nn.Module):
+    """By default, a missing tensor gets what the layer's `reset_parameters` gives it."""
+
     _is_hf_initialized = _Unmarked()
     _awaits_weights = False
 
@@ -44,24 +46,6 @@ class _BuiltOnMeta(nn.Module):
         super().__init__()
         if _builds_on_meta():
             vars(self)["_awaits_weights"] = True
-
-    def _fill_missing(self, missing: dict[str, Tensor]) -> None:
-        raise NotImplementedError
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        vars(self).pop("_awaits_weights", None)
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def __dir__(self) -> list[str]:
-        """A debugger reads every attribute that is listed, and must not draw weights by that."""
-        return [name for name in super().__dir__() if name != MARK]
-
-
-class ResetsMissing(_BuiltOnMeta):
-    """A layer whose missing tensors get what `reset_parameters` gives them."""
-
-    def reset_parameters(self) -> None:
-        raise NotImplementedError
 
     def _fill_missing(self, missing: dict[str, Tensor]) -> None:
         if not missing:
@@ -73,10 +57,18 @@ class ResetsMissing(_BuiltOnMeta):
                         if tensor is not None and (module is not self or name not in missing):
                             undo.callback(table.__setitem__, name, tensor)
                             table[name] = torch.empty_like(tensor, device="meta")
-            self.reset_parameters()
+            self.reset_parameters()  # type: ignore[operator]
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        vars(self).pop("_awaits_weights", None)
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def __dir__(self) -> list[str]:
+        """A debugger reads every attribute that is listed, and must not draw weights by that."""
+        return [name for name in super().__dir__() if name != MARK]
 
 
-class RestoresMissing(_BuiltOnMeta):
+class RestoresMissing(FillsMissing):
     """A holder of tensors whose values the user gave. A missing one gets that value back.
 
     A value that was made on the meta device is lost. Unless `_init_weights` sets it, that is an

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from ..errors import FlowError, kind_of, locate
 from ..interop.pytorch import unwrap
 from ..routing import streams
+from ..routing.branches import is_listed
 from ..routing.choice import Routing, Slots, read_slots
-from ..routing.edit_branches import is_listed
-from ..routing.routed import Keywords
+from ..routing.routed import Keywords, branch_keys_of, called_parts_of
 from ..routing.switch import Switch
 from ..trials.comparing import as_example
 from ..trials.interrupts import deferring_interrupts, deliver_interrupt
@@ -62,14 +62,20 @@ def contributions(
 class _Meter:
     def __init__(self, path: str, layer: Switch, mask_name: str) -> None:
         self._path, self._layer, self._mask_name = path, layer, mask_name
-        self.totals = torch.zeros(len(layer.branch_keys()), dtype=torch.float64, device="cpu")
+        self.totals = torch.zeros(len(branch_keys_of(layer)), dtype=torch.float64, device="cpu")
 
     def watching(self, batch: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         measure = functools.partial(self._measure, batch.get(self._mask_name))
-        return _wrapped(self._layer, "run_branches", measure)
+        return _wrapped(self._layer, "_run_branches", measure)
 
     def _measure(
-        self, mask: Any, run: Callable[..., Any], stream: Any, routing: Any, keywords: Keywords
+        self,
+        mask: Any,
+        run: Callable[..., Any],
+        stream: Any,
+        routing: Any,
+        keywords: Keywords,
+        is_plain: bool,
     ) -> Any:
         deliver_interrupt()
         if not isinstance(routing, Routing):
@@ -79,13 +85,13 @@ class _Meter:
         real = self._real_rows(mask, rows, knows_padding=keywords.deciding.get("valid") is not None)
         watch = self._listed if is_listed(self._layer) else self._stacked
         with watch(slots, real.to(slots.index.device).repeat_interleave(slots.k)):
-            return run(stream, routing, keywords)
+            return run(stream, routing, keywords, is_plain)
 
     @contextlib.contextmanager
     def _listed(self, slots: Slots, real: Tensor) -> Iterator[None]:
         squares: list[Tensor] = []  # the branches run in their order, each on its rows in theirs
         with contextlib.ExitStack() as hooks:
-            for branch in set(self._layer.called_parts().values()):
+            for branch in set(called_parts_of(self._layer).values()):
                 hook = branch.register_forward_hook(lambda *call: squares.append(_squares(call[2])))
                 hooks.enter_context(hook)
             yield

@@ -13,9 +13,10 @@ from ..errors import FlowError, kind_of, locate, require_size
 from ..interop.pytorch import children_of, is_dtensor, is_fsdp_managed, parameters_in
 from ..interop.wrappers import inactive_copies
 from ..routers import TopKRouter
-from ..routers.learned import LearnedRouter
+from ..routers.scoring import LearnedRouter
+from ..routing.branches import is_listed, resizable_stack
 from ..routing.choice import Key
-from ..routing.edit_branches import is_listed, resizable_stack
+from ..routing.routed import branch_keys_of, called_parts_of
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange
 from ..routing.switch import Switch
 from ..saving.pretrained import is_stock_mixture
@@ -70,7 +71,7 @@ def prune_experts(
                 with _blaming(path):
                     change = _weakest(layer, scores[path], keep)
                     plan[path] = change, layer.router.for_branches(change)
-                parts = list(layer.called_parts().values())
+                parts = list(called_parts_of(layer).values())
                 gone |= {id(x) for n in change.removed if parts for x in parts[n].modules()}
         # Nothing is refused from here on. One stack at a time, or the model would be held twice.
         for path, (change, router) in plan.items():
@@ -97,7 +98,7 @@ def _mixtures_to_prune(
             "No mixture was found: a MoE, or a Switch with a learned router. Check `where`, or "
             "make mixtures with upcycle(model, ...) or flowroute.hf.convert(model)."
         )
-    sizes = {path: len(layer.branch_keys()) for path, layer in mixtures.items()}
+    sizes = {path: len(branch_keys_of(layer)) for path, layer in mixtures.items()}
     if keep > (most := max(sizes.values())):
         raise FlowError(f"keep is {keep}, but no mixture has more than {most} experts. Lower it.")
     return {path: layer for path, layer in mixtures.items() if sizes[path] > keep}
@@ -128,7 +129,7 @@ def _require_prunable(model: nn.Module, mixtures: dict[str, Switch], keep: int) 
                 )
             _require_own_weights(layer, uses)
             _require_room(layer.router, keep)
-            trial = _weakest(layer, torch.ones(len(layer.branch_keys()), device="cpu"), keep)
+            trial = _weakest(layer, torch.ones(len(branch_keys_of(layer)), device="cpu"), keep)
             layer.router.for_branches(trial)
 
 
@@ -189,7 +190,7 @@ def _weakest(layer: Switch, scores: Tensor, keep: int) -> BranchChange:
     order = scores.view(n_groups, -1).argsort(dim=1, descending=True, stable=True)
     starts = torch.arange(0, len(scores), order.shape[1], device="cpu")
     removed = (order + starts[:, None])[:, keep // n_groups :].flatten().tolist()
-    return BranchChange(layer.branch_keys(), tuple(sorted(removed)))
+    return BranchChange(list(branch_keys_of(layer)), tuple(sorted(removed)))
 
 
 def _keep_experts(layer: Switch, change: BranchChange) -> None:

@@ -14,10 +14,10 @@ from .._callables import as_module
 from .._modules import retiring
 from ..errors import FlowError, kind_of, locate, require_number
 from ..flow import names, nesting
+from ..flow.editor import check_shapes, edit_lock, restore
 from ..flow.flow import Flow, plan_copies_again, wiring_of
 from ..flow.in_place import may_overwrite_input
 from ..flow.members import Scope, freeze_attributes
-from ..flow.transaction import check_shapes, edit_lock, restore
 from ..interop.pytorch import HOOKS, apply_to_tensors, children_of
 from ..trials.comparing import Outputs
 from .kinds import Pattern

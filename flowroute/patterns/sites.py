@@ -27,7 +27,7 @@ from ..graph.rewiring import OUTPUTS, TAGS
 from ..graph.wiring import Input, Node, Port, Slot, Wiring
 from ..interop.modes import keyword_only_defaults
 from ..interop.pytorch import children_of, unwrap
-from ..routing.routed import Routed
+from ..routing.routed import Routed, called_parts_of
 from ..routing.streams import flatten
 from ..routing.switch import Switch
 from ..trials.comparing import as_example
@@ -177,7 +177,7 @@ class ModelGraphs:
         self.reached: list[Any] = []  # the matches that were passed over for their owner's sake
         parts: dict[int, set[str]] = {}  # the names of routed modules' parts, by their holder
         for module in self.owners.modules:
-            for path in module.called_parts() if isinstance(module, Routed) else ():
+            for path in called_parts_of(module) if isinstance(module, Routed) else ():
                 holder, name = holder_of(module, path)
                 parts.setdefault(id(holder), set()).add(name)
             if view := self._view(module, parts.get(id(module), set()), trace):

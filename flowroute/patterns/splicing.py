@@ -10,10 +10,9 @@ from .._modules import below
 from ..errors import FlowError, count_of, locate
 from ..flow import names, signatures
 from ..flow.builder import FlowBuilder
-from ..flow.editor import Editor, feeds_of, is_name_taken, replace_nodes
+from ..flow.editor import Editor, commit, feeds_of, is_name_taken, replace_nodes
 from ..flow.flow import Flow, wiring_of
 from ..flow.in_place import returns_new_tensor
-from ..flow.transaction import commit
 from ..graph.wiring import Node, Port
 from ..interop.pytorch import unwrap
 from .matches import Match

@@ -17,7 +17,7 @@ from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..flow.members import holder_of, member_at
 from ..flow.tracing.convert import does_more_than_forward
-from ..routers.learned import LearnedRouter
+from ..routers.scoring import LearnedRouter
 from ..routing.routed import Routed
 from ..routing.switch import Switch
 from ..trials.probing import turn_off_fused_path, widths_of

@@ -6,6 +6,7 @@ share that is wanted, so a row's fate depends on that row alone.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -20,10 +21,11 @@ from ..interop.pytorch import (
     is_func_transformed,
     shallow_copy,
 )
-from ..interop.transformers import MARK, ResetsMissing
+from ..interop.transformers import MARK, FillsMissing
 from ..interop.wrappers import HOOK, as_forward
 from ..routing.router_traits import BranchChange
-from .scoring import Float32Buffers, LinearScorer, resized
+from .scoring import LinearScorer, keep_in_float32, resized
+from .unapplied import has_adapter
 
 # The shares that have a quantile are evenly spaced in log-odds, so that the rare ones are exact
 # too. Both numbers are part of the stored format.
@@ -39,12 +41,11 @@ _NO_RULE = (
 )
 
 
-class Cutoffs(Float32Buffers, ResetsMissing):
+class Cutoffs(FillsMissing):
     """`quantiles` [n_scores, shares] falls along the shares. `n_batches` have gone into it."""
 
     quantiles: Tensor
     n_batches: Tensor
-    _in_float32 = ("quantiles",)
     may_be_unsaved = True
 
     def __init__(self, n_scores: int, usual_score: float, device: Any) -> None:
@@ -56,13 +57,18 @@ class Cutoffs(Float32Buffers, ResetsMissing):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self._reset_buffers()
-
-    def _reset_buffers(self) -> None:
         """What a new router's scores are on inputs of unit variance: normal, of variance 1 / 3."""
         self.quantiles.copy_(self._usual_score - torch.special.ndtri(_shares("cpu")) / math.sqrt(3))
         self.n_batches.zero_()
         self._is_in_doubt = False  # whether `n_batches` is worth a read from the device
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.quantiles
+        super()._apply(fn, recurse)
+        keep_in_float32(self, "quantiles", before)
+        if before.is_meta and not self.quantiles.is_meta:
+            Cutoffs.reset_parameters(self)  # a user's own initialiser knows only of the parameters
+        return self
 
     def learn(self, scores: Tensor, valid: Tensor | None) -> None:
         """Move the quantiles toward those of `scores` [*rows, n_scores]."""
@@ -72,7 +78,7 @@ class Cutoffs(Float32Buffers, ResetsMissing):
         if not torch.compiler.is_compiling() and in_backward():  # a checkpoint repeats the call
             return
         if self.quantiles.dtype != torch.float32:
-            self._widen_buffers()
+            keep_in_float32(self, "quantiles")
         scores = scores.detach().float().reshape(-1, self.quantiles.shape[0])
         real = scores.isfinite().all(-1)  # a step that overflowed must leave no trace
         real = real if valid is None else real & valid.reshape(-1)
@@ -111,6 +117,7 @@ class Cutoffs(Float32Buffers, ResetsMissing):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        keep_in_float32(self, "quantiles")  # assign=True takes the stored type
         self.note_loaded()
 
     def note_loaded(self) -> None:
@@ -165,7 +172,7 @@ class ComparesRows(LinearScorer):
         return chosen if valid is None else chosen & valid[..., None]
 
     def _require_saved_cutoffs(self) -> None:
-        if self.causal and "weight" not in self._parameters and self._has_adapter():
+        if self.causal and "weight" not in self._parameters and has_adapter(self, self.weight):
             raise FlowError(
                 f"This {type(self).__name__} has an adapter, and learns cutoffs for causal "
                 "evaluation. peft would save the adapter without them. List the router in "

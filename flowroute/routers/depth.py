@@ -9,7 +9,7 @@ from .._callables import only_reads
 from ..errors import FlowError
 from ..routing.choice import Routing
 from ..routing.dispatch import stable_order
-from .capacity import capacity, require_ratio
+from .balancing import capacity, require_ratio
 from .cutoffs import ComparesRows
 from .scoring import without_padding
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from .._callables import require_callable
 from ..errors import FlowError, require_number, shape_or_kind
+from ..routing.calibrated import HasThreshold, is_per_exit, thresholds_of
 from ..routing.choice import Routing, real_rows
 from ..routing.early_exit import SoftHalting
 from ..routing.router_traits import Losses
-from ..routing.thresholds import HasThreshold, is_per_exit, thresholds_of
-from .scoring import without_padding
-from .unapplied import WatchedScorer
+from .scoring import LinearScorer, without_padding
+from .unapplied import set_coefficient
 
 
 class ThresholdHalting(HasThreshold):
@@ -81,7 +81,7 @@ def scores_of(stream: Any, scorer: Callable[..., Tensor] | None) -> Tensor:
     return logits.softmax(-1).amax(-1)
 
 
-class LearnedHalting(WatchedScorer, SoftHalting):
+class LearnedHalting(LinearScorer, SoftHalting):
     """Adaptive computation time: a linear layer gives each step a probability of being the last.
 
     A row halts once its probabilities sum to `1 - epsilon`. Its last step gets the remainder, so
@@ -101,6 +101,8 @@ class LearnedHalting(WatchedScorer, SoftHalting):
 
     ponder_coef: float
 
+    learns_from_output = True
+
     def __init__(
         self,
         dim: int,
@@ -111,7 +113,7 @@ class LearnedHalting(WatchedScorer, SoftHalting):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, 1, device=device, dtype=dtype)
-        self._set_coefficient("ponder_coef", ponder_coef)
+        set_coefficient(self, "ponder_coef", ponder_coef)
         self.epsilon = epsilon
         self.bias = nn.Parameter(torch.zeros(1, device=device, dtype=dtype))
 

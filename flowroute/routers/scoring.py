@@ -1,25 +1,29 @@
-"""What the learned routers share: a linear score, padding, and the weights of a choice."""
+"""What the learned routers share: a linear score, padding, the weights of a choice, and a loss."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import parametrize
 
+from .._callables import only_reads
 from .._modules import like_linear_
 from ..errors import FlowError, kind_of, require_size
 from ..interop.pytorch import (
+    is_any_autocast_on,
     is_dtensor,
     is_func_transformed,
     require_on_device,
     shallow_copy,
     without_autocast,
 )
-from ..interop.transformers import ResetsMissing
+from ..interop.transformers import FillsMissing
 from ..routing.choice import Routing
-from ..routing.router_traits import PASS_A_ROUTER, BranchChange, RouterTraits
+from ..routing.router_traits import PASS_A_ROUTER, BranchChange, Losses, RouterTraits
+from . import unapplied
+from .balancing import balance_loss
 from .options import HasOptions
 
 _NOT_A_MASK = (
@@ -28,45 +32,27 @@ _NOT_A_MASK = (
 )
 
 
-class Float32Buffers(nn.Module):
-    """Some buffers move with `.to` but stay float32, as bfloat16 would round their steps away."""
+def keep_in_float32(module: nn.Module, name: str, before: Tensor | None = None) -> None:
+    """For a buffer whose steps bfloat16 would round away. `before` is what it was until a `.to`.
 
-    _in_float32: tuple[str, ...]
-
-    def _reset_buffers(self) -> None:
-        for buffer in self._float_buffers().values():
-            buffer.zero_()
-
-    def _float_buffers(self) -> dict[str, Tensor]:
-        return {name: x for name in self._in_float32 if (x := getattr(self, name)) is not None}
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = self._float_buffers()
-        super()._apply(fn, recurse)
-        for name, after in self._float_buffers().items():
-            if after.dtype != torch.float32:
-                kept = after if before[name].is_meta else before[name]
-                setattr(self, name, kept.to(after.device, torch.float32))
-        if any(x.is_meta and not getattr(self, name).is_meta for name, x in before.items()):
-            self._reset_buffers()  # a user's own initialiser knows only of the parameters
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._widen_buffers()  # assign=True takes the stored type
-
-    def _widen_buffers(self) -> None:
-        """Call it before a step: accelerate's loaders cast buffers without telling the module."""
-        for name, buffer in self._float_buffers().items():
-            if buffer.dtype != torch.float32:
-                with torch.inference_mode(False):  # or no later step could change it
-                    setattr(self, name, buffer.float())
+    Call it before a step too: accelerate's loaders cast buffers without telling the module.
+    """
+    now = getattr(module, name)
+    if now is not None and now.dtype != torch.float32:
+        with torch.inference_mode(False):  # or no later step could change it
+            kept = now if before is None or before.is_meta else before
+            setattr(module, name, kept.to(now.device, torch.float32))
 
 
-class LinearScorer(HasOptions, ResetsMissing, RouterTraits):
-    """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie."""
+class LinearScorer(HasOptions, FillsMissing, RouterTraits):
+    """Logits from one weight [n_branches, dim], in float32 or wider: in bfloat16, they tie.
+
+    A hook on the weight stops a run that never applies an option: see `unapplied.py`.
+    """
 
     _per_branch: tuple[str, ...] = ("weight",)  # the tensors that `for_branches` resizes
+    _unasked: tuple[str, ...] = ()  # options whose value is the library's, and not the user's
+    _was_recorded = False
 
     def __init__(
         self,
@@ -77,6 +63,7 @@ class LinearScorer(HasOptions, ResetsMissing, RouterTraits):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        self._progress = unapplied.Progress()
         self.dim, self.n_branches = require_size(dim, "dim"), require_size(n_branches, "n_branches")
         self.weight = nn.Parameter(torch.empty(n_branches, dim, device=device, dtype=dtype))
         LinearScorer.reset_parameters(self)
@@ -84,28 +71,24 @@ class LinearScorer(HasOptions, ResetsMissing, RouterTraits):
     def reset_parameters(self) -> None:
         """Draw the weight from the distribution that `nn.Linear` uses."""
         like_linear_(self.weight, self.dim)
+        self._progress.restart()
 
     def forward(self, stream: Tensor) -> Tensor:
         return self._logits(stream)
 
     def _logits(self, stream: Tensor) -> Tensor:
-        weight: Tensor = self.weight
+        weight: Any = self._parameters.get("weight")
+        weight = unapplied.watched_weight(self) if weight is None else weight
         if not stream.dtype == weight.dtype == torch.float32:
-            dtype = self._wide(stream)
+            dtype = self._wide(stream, weight)
             stream, weight = stream.to(dtype), weight.to(dtype)
+        if not is_any_autocast_on():
+            return functional.linear(stream, weight)
         with without_autocast(stream.device.type):
             return functional.linear(stream, weight)
 
-    def _has_adapter(self) -> bool:
-        """peft adds its adapter to the frozen weight for one call, and keeps the factors itself."""
-        if not parametrize.is_parametrized(self, "weight") or is_func_transformed():
-            return False
-        return self.weight.requires_grad and not any(x.requires_grad for x in self.parameters())
-
-    def _wide(self, stream: Tensor) -> torch.dtype:
-        return (
-            torch.float64 if torch.float64 in (stream.dtype, self.weight.dtype) else torch.float32
-        )
+    def _wide(self, *tensors: Tensor) -> torch.dtype:
+        return torch.float64 if torch.float64 in [x.dtype for x in tensors] else torch.float32
 
     def for_branches(self, change: BranchChange) -> Self:
         if self.n_branches != len(change.keys) or not is_plain(self, self._per_branch):
@@ -119,12 +102,56 @@ class LinearScorer(HasOptions, ResetsMissing, RouterTraits):
         if not change.removed:
             like_linear_(weight[-1], self.dim)
         router.weight = nn.Parameter(weight, self.weight.requires_grad)
+        router._progress = unapplied.Progress(self._progress.applied)
+        unapplied.watch(router)
         router._require_fit("k", getattr(router, "k", 1))
         return router
 
     def _require_fit(self, name: str, value: Any) -> None:
         if name in ("k", "max_k") and value > self.n_branches:
             raise FlowError(f"k is {value}, but there are {self.n_branches} branches. Lower k.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in unapplied.OPTIONS:
+            self._unasked = tuple(option for option in self._unasked if option != name)
+        if name in unapplied.OPTIONS or name == "weight":  # FSDP assigns the one it has gathered
+            unapplied.watch(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        unapplied.watch(self)  # `to_empty` makes another parameter
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._progress.restart()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_progress": sorted(self._progress.applied)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        progress = unapplied.Progress(state.get("_progress", ()))
+        super().__setstate__(
+            {"_unasked": unapplied.usual_in(state)} | state | {"_progress": progress}
+        )
+        unapplied.watch(self)
+
+    def follows_load_under_adapter(self) -> bool:
+        return "bias_rate" not in self._unasked  # else the base model stays as it was loaded
+
+    def note_applied(self, *options: str) -> None:
+        self._progress.applied = self._progress.applied | frozenset(options)
+
+    def note_recorded(self) -> None:
+        vars(self)["_was_recorded"] = True
+
+    def note_idle(self) -> None:
+        self._progress.restart()
+
+    def watch_losses(self, losses: Losses) -> Losses:
+        return unapplied.watch_losses(self, losses)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, n_branches={self.n_branches}"
@@ -143,7 +170,8 @@ def without_padding(stream: Tensor, valid: Tensor | None, dim: int) -> tuple[Ten
             f"{stream.dtype} of shape {tuple(stream.shape)}. Route features, and set `dim` to "
             "their width."
         )
-    valid = checked_mask(valid, tuple(stream.shape[:-1]), stream.device)
+    if valid is not None:
+        valid = checked_mask(valid, tuple(stream.shape[:-1]), stream.device)
     return stream if valid is None else stream.masked_fill(~valid[..., None], 0), valid
 
 
@@ -186,3 +214,41 @@ def chosen_scores(routing: Routing) -> Tensor:
     """Each slot's score."""
     assert routing.scores is not None
     return routing.scores.gather(-1, routing.index)
+
+
+class LearnedRouter(LinearScorer):
+    """A subclass picks the slots in `_choose`, and may override `weigh` and `losses`."""
+
+    balance_coef: float
+    learns_from_output = True
+
+    def __init__(self, dim: int, n_branches: int, balance_coef: float | None, **place: Any) -> None:
+        super().__init__(dim, n_branches, **place)
+        unapplied.set_coefficient(self, "balance_coef", balance_coef)
+
+    @only_reads
+    def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
+        """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
+        stream, valid = without_padding(stream, valid, self.dim)
+        routing = self._choose(self._logits(stream), valid)
+        if torch.compiler.is_compiling():
+            return dataclasses.replace(routing, weight=self.weigh(routing), _routers=(self,))
+        vars(routing).update(weight=self.weigh(routing), _routers=(self,))  # nobody else has it yet
+        return routing
+
+    def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
+        raise NotImplementedError
+
+    def weigh(self, routing: Routing) -> Tensor:
+        """The weights of `routing.index` under `routing.scores`. `replay` asks for them too."""
+        return chosen_scores(routing)
+
+    def losses(self, routing: Routing) -> Losses:
+        """`{name: (value, coefficient)}` for one call. A record asks for them when it is read."""
+        if routing.scores is None:  # someone else made this choice, and passed it to Switch.run
+            return {}
+        return self.watch_losses(self._losses(routing))
+
+    def _losses(self, routing: Routing) -> Losses:
+        assert routing.scores is not None
+        return {"balance": (balance_loss(routing, routing.scores), self.balance_coef)}

@@ -1,6 +1,7 @@
 """The usual router of a mixture of experts."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
@@ -10,15 +11,13 @@ from torch.nn import functional
 from ..errors import FlowError, require_size
 from ..routing.choice import Routing, real_rows
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, Losses
-from .capacity import capacity, require_ratio, within_capacity
-from .learned import LearnedRouter
-from .losses import balance_loss, z_loss
-from .scoring import Float32Buffers, chosen_scores, per_slot, resized
+from .balancing import balance_loss, capacity, require_ratio, within_capacity, z_loss
+from .scoring import LearnedRouter, chosen_scores, keep_in_float32, per_slot, resized
 
 _TINY = 1e-30
 
 
-class TopKRouter(LearnedRouter, Float32Buffers):
+class TopKRouter(LearnedRouter):
     """Scores the branches with a linear layer, and sends each row to the best k.
 
     Each chosen branch's output is multiplied by its score, which is how the router learns. The
@@ -60,7 +59,6 @@ class TopKRouter(LearnedRouter, Float32Buffers):
 
     balance_bias: Tensor | None
     _per_branch = ("weight", "balance_bias")
-    _in_float32 = ("balance_bias",)
 
     def __init__(
         self,
@@ -152,9 +150,21 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         if self.balance_bias is not None:
             self.balance_bias.zero_()
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.balance_bias
+        super()._apply(fn, recurse)
+        keep_in_float32(self, "balance_bias", before)
+        if before is not None and before.is_meta and self.balance_bias is not None:
+            self.balance_bias.zero_()  # a user's own initialiser knows only of the parameters
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        keep_in_float32(self, "balance_bias")  # assign=True takes the stored type
+
     def _logits(self, stream: Tensor) -> Tensor:
         if self.training and self.jitter:
-            stream = stream.to(self._wide(stream))
+            stream = stream.to(self._wide(stream, self.weight))
             stream = stream * torch.empty_like(stream).uniform_(1 - self.jitter, 1 + self.jitter)
         return super()._logits(stream)
 
@@ -163,10 +173,11 @@ class TopKRouter(LearnedRouter, Float32Buffers):
         if self.training and self.noise:
             noisy = logits + self.noise * torch.randn_like(logits)
         scores = noisy.softmax(-1) if self.score == "softmax" else noisy.sigmoid()
-        if self.balance_bias is None and self.k_groups == self.n_groups:
+        bias = self._buffers.get("balance_bias")  # an attribute begins with a failed lookup
+        if bias is None and self.k_groups == self.n_groups:
             ranking = noisy.detach()  # the same order, without the ties of saturated scores
         else:
-            ranking = scores.detach() + (0 if self.balance_bias is None else self.balance_bias)
+            ranking = scores.detach() + (0 if bias is None else bias)
             ranking = self._in_best_groups(ranking)
         index = ranking.topk(self.k, dim=-1).indices  # [*rows, k]
         keep = real = per_slot(valid, index)
@@ -250,8 +261,7 @@ class TopKRouter(LearnedRouter, Float32Buffers):
                     "The router's balance_bias is on the meta device, where it can't move. If the "
                     "model is offloaded, pass offload_buffers=False."
                 )
-            if self.balance_bias.dtype != torch.float32:
-                self._widen_buffers()
+            keep_in_float32(self, "balance_bias")
             direction = (load.sum() - load * self.n_branches).sign()
             self.balance_bias.add_(direction.to(self.balance_bias), alpha=self.bias_rate)
 

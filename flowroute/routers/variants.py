@@ -8,11 +8,9 @@ from torch import Tensor
 
 from ..routing.choice import Routing
 from ..routing.router_traits import BranchChange, Losses
-from .capacity import capacity, require_ratio, within_capacity
+from .balancing import capacity, entropy_loss, require_ratio, within_capacity
 from .cutoffs import ComparesRows
-from .learned import LearnedRouter
-from .losses import entropy_loss
-from .scoring import chosen_scores, per_slot
+from .scoring import LearnedRouter, chosen_scores, per_slot
 
 
 class GumbelRouter(LearnedRouter):

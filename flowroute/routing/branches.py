@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._callables import as_module
-from ..errors import FlowError, kind_of
-from ..interop.pytorch import children_of, tensor_tables
-from ..interop.wrappers import active_module
+from .._callables import as_module, require_callable
+from ..errors import FlowError, kind_of, suggest
+from ..interop.pytorch import children_of, shallow_copy, tensor_tables
+from ..interop.wrappers import active_copy, active_module
 from .choice import Key
-from .derived import HasDerivedKey
-from .router_traits import traits_of
+from .routed import HasDerivedKey
+from .router_traits import BranchChange, cannot_follow, traits_of
 
 _ORDER = "branch_order"
 
@@ -75,13 +75,13 @@ def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict | Stac
     return container
 
 
-def keys_and_parts(container: nn.Module) -> tuple[Sequence[Key], list[nn.Module]]:
+def keys_and_parts(container: Any) -> tuple[Sequence[Key], list[nn.Module]]:
     """The branches' names, or else their numbers, and their modules. Stacked ones have none."""
-    if isinstance(container, (nn.ModuleList, nn.ModuleDict)):
-        table = children_of(container)
-        keys = range(len(table)) if isinstance(container, nn.ModuleList) else list(table)
-        return keys, list(table.values())
-    container = active_module(container)
+    if isinstance(container, nn.ModuleList):
+        return range(len(container._modules)), [*container._modules.values()]
+    if isinstance(container, nn.ModuleDict):
+        return [*container._modules], [*container._modules.values()]
+    container = container if isinstance(container, StackedBranches) else active_module(container)
     return getattr(container, "_branch_names", None) or range(len(container)), []
 
 
@@ -104,7 +104,7 @@ class _Names:
 
     # Unlike a property, this gives way to an attribute of the same name that a subclass sets.
     def __get__(self, module: "HasBranches | None", owner: type) -> list[Key]:
-        return self if module is None else module.branch_keys()  # type: ignore[return-value]
+        return self if module is None else module._branch_keys()  # type: ignore[return-value]
 
 
 class HasBranches(HasDerivedKey):
@@ -117,12 +117,12 @@ class HasBranches(HasDerivedKey):
     # If it was loaded in another order. Only a call shows whether scores choose its branches.
     _fault_if_scored: str | None = None
 
-    def called_parts(self) -> dict[str, nn.Module]:
+    def _called_parts(self) -> dict[str, nn.Module]:
         if not isinstance(self.branches, (nn.ModuleList, nn.ModuleDict)):
             return {}
         return {f"branches.{key}": x for key, x in children_of(self.branches).items()}
 
-    def branch_keys(self) -> list[Key]:
+    def _branch_keys(self) -> list[Key]:
         return keys_of(self._child("branches"))
 
     def _parts(self) -> list[nn.Module]:
@@ -157,7 +157,7 @@ class HasBranches(HasDerivedKey):
 
 
 def names_of(module: HasBranches) -> list[str]:
-    return [key for key in module.branch_keys() if isinstance(key, str)]
+    return [key for key in module._branch_keys() if isinstance(key, str)]
 
 
 def require_order(
@@ -198,3 +198,86 @@ def _order_fault(module: HasBranches, path: str, saved: list[str]) -> str | None
         f"has {own}, so rows would go to the wrong ones. Build it in the saved order, and load "
         "again."
     )
+
+
+def with_branch(switch: Any, branch: nn.Module, name: str | None, router: Any) -> nn.Module:
+    """A copy of the switch with one more branch. It shares the other branches and the hooks."""
+    _require_branches(switch)
+    if not is_listed(switch):
+        raise FlowError(
+            "Its experts are stacked, and a stack can't hold a module. Replace it with a Switch "
+            "over experts.to_modules(), add the branch, and stack them again with group_branches."
+        )
+    children = children_of(switch.branches)
+    if isinstance(switch.branches, nn.ModuleList):
+        if name is not None:
+            raise FlowError("Its branches are a list, and have no names. Leave out `name`.")
+        return _changed(switch, [*children.values(), branch], (), router)
+    if name is None or (isinstance(name, str) and name in children):
+        raise FlowError(f"Its branches are named {list(children)}. Pass a new `name`.")
+    return _changed(switch, {**children, name: branch}, (), router)
+
+
+def without_branch(switch: Any, branch: Key, router: Any) -> nn.Module:
+    _require_branches(switch)
+    names = [str(key) for key in switch._branch_keys()]
+    if isinstance(branch, str) and branch in names:
+        number = names.index(branch)
+    elif type(branch) is int and 0 <= branch < len(names):
+        number = branch
+    else:
+        remedy = suggest(branch, names) if isinstance(branch, str) else "Count from 0."
+        raise FlowError(f"There is no branch {branch!r} among its {len(names)}. {remedy}")
+    if not is_listed(switch):
+        experts = resizable_stack(switch)
+        if "forward" in vars(experts):  # a copy would go on calling the original
+            raise FlowError(
+                "The `forward` of its experts has been replaced, as accelerate's hooks do. Remove "
+                "those first."
+            )
+        others = [other for other in range(len(names)) if other != number]
+        return _changed(switch, experts.only(others), (number,), router)
+    kept = {name: x for name, x in children_of(switch.branches).items() if name != names[number]}
+    # A list with a gap would renumber its keys, so it becomes a dict with the numbers as names.
+    is_list = isinstance(switch.branches, nn.ModuleList) and number == len(kept)
+    return _changed(switch, list(kept.values()) if is_list else kept, (number,), router)
+
+
+def is_listed(switch: HasBranches) -> bool:
+    """Whether each branch is a module of its own."""
+    return isinstance(switch.branches, (nn.ModuleList, nn.ModuleDict))
+
+
+def resizable_stack(switch: HasBranches) -> StackedBranches:
+    if not isinstance(switch.branches, StackedBranches):
+        raise FlowError(
+            f"Its experts are wrapped in {kind_of(switch.branches)}. Merge or remove that first."
+        )
+    switch.branches.require_resizable()
+    return switch.branches
+
+
+def _require_branches(switch: nn.Module) -> None:
+    if not isinstance(switch, HasBranches):
+        raise FlowError(f"It is {kind_of(switch)}, which has no branches. Name a switch or a gate.")
+
+
+def _changed(switch: Any, branches: Any, removed: tuple[int, ...], router: Any) -> nn.Module:
+    container = branch_container(branches)
+    container.training = switch.branches.training
+    change = BranchChange(switch._branch_keys(), removed)
+    if router is not None:
+        require_callable(router, "The router")
+    elif hasattr(switch.router, "for_branches") and active_copy(switch.router) is switch.router:
+        router = switch.router.for_branches(change)
+    elif isinstance(switch.router, nn.Module):
+        raise cannot_follow(switch.router)
+    else:
+        change.keep_numbers()
+        router = switch.router
+    copy = shallow_copy(switch)
+    del copy.router
+    copy.router, copy.branches = router, container
+    children = children_of(copy)  # the router first, as in a new switch, for the parameters' order
+    children |= {name: children.pop(name) for name in list(children) if name != "router"}
+    return copy  # type: ignore[no-any-return]

@@ -1,7 +1,8 @@
 """`Cascade`: stages in turn, which each row leaves as soon as its output is good enough."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,13 +14,19 @@ from ..interop.dynamo import compiled_by_structure, refuse_jit_trace, whole_or_e
 from ..interop.transformers import refuse_cache
 from ..interop.wrappers import active_module
 from . import streams
-from .calibrated import N_SAMPLED, Calibrated, sample_of, warn_of_closed_exits
-from .derived import HasDerivedKey
+from .calibrated import (
+    N_SAMPLED,
+    Calibrated,
+    HasThreshold,
+    require_thresholds_for,
+    sample_of,
+    thresholds_of,
+    warn_of_closed_exits,
+)
 from .early_exit import Exits, SoftHalting, Stepwise, asks_condition
 from .recording import replay
-from .routed import Idle, Keywords
+from .routed import HasDerivedKey, Idle, Keywords
 from .streams import cloned
-from .thresholds import HasThreshold, require_thresholds_for, thresholds_of
 
 
 class Cascade(Stepwise, HasDerivedKey):
@@ -47,7 +54,7 @@ class Cascade(Stepwise, HasDerivedKey):
     [tensor([0.5000]), tensor([0.2500]), tensor([0.1250])]
     """
 
-    control_flow = "cascade"
+    _control_flow = "cascade"
     _derived_key = "exit_calibration"
     _calibrated: Calibrated | None = None
     _upstream: tuple[nn.Module, ...] = ()  # modules before the cascade, which were calibrated too
@@ -65,7 +72,7 @@ class Cascade(Stepwise, HasDerivedKey):
         idle: Idle = "auto",
     ) -> None:
         super().__init__()
-        self.set_row_options(row_dims, per_row, whole, idle)
+        self._set_row_options(row_dims, per_row, whole, idle)
         self.stages, self.heads = _listed(stages, "Stage"), _listed(heads, "Head")
         if len(self.stages) != len(self.heads) or not self.stages:
             raise FlowError(
@@ -79,16 +86,16 @@ class Cascade(Stepwise, HasDerivedKey):
         self.until = as_module(until, "`until`")
         require_thresholds_for(self.until, len(exit_stages(self)))
         self.all_exits = all_exits
-        self.check_nesting()
+        self._check_nesting()
 
     @compiled_by_structure
     def forward(self, stream: Any, *, all_exits: bool | None = None, **kwargs: Any) -> Any:
         """Return each row's output from the head at which it left."""
-        keywords = self.sort_keywords(kwargs, check_parts=True)
-        return self.run_parts(stream, keywords, self.all_exits if all_exits is None else all_exits)
+        keywords = self._sort_keywords(kwargs, check_parts=True)
+        return self._run_parts(stream, keywords, self.all_exits if all_exits is None else all_exits)
 
     @whole_or_eager
-    def run_parts(self, stream: Any, keywords: Keywords, all_exits: bool = False) -> Any:
+    def _run_parts(self, stream: Any, keywords: Keywords, all_exits: bool = False) -> Any:
         exits, x, per_row = self._begin(stream, keywords.per_row)
         n_exits = len(exit_stages(self))
         is_current = is_calibration_current(self)  # in training too, to note new thresholds
@@ -103,7 +110,7 @@ class Cascade(Stepwise, HasDerivedKey):
         refuse_cache(keywords.whole)
         if is_current is False:
             warn_of_closed_exits()
-        require_thresholds_for(self.deciding_part(), n_exits)
+        require_thresholds_for(self._deciding_part(), n_exits)
         recorded = replay.replayed(self, stream, None)
         runs_on, idle_outputs = self._runs_when_idle(), []
         # Else a later stage that works in place would change them only if no row had left.
@@ -201,14 +208,14 @@ class Cascade(Stepwise, HasDerivedKey):
             state.setdefault(f"{prefix}until.threshold", saved[2:-N_SAMPLED].clone())
         super()._load_from_state_dict(state, prefix, *args)
 
-    def called_parts(self) -> dict[str, nn.Module]:
+    def _called_parts(self) -> dict[str, nn.Module]:
         stages = {f"stages.{n}": stage for n, stage in enumerate(self.stages)}
         return stages | {f"heads.{n}": self.heads[n] for n in exit_stages(self)}
 
-    def deciding_name(self) -> str:
+    def _deciding_name(self) -> str:
         return "until"
 
-    def branch_keys(self) -> range:
+    def _branch_keys(self) -> range:
         return range(len(exit_stages(self)))
 
     def _accepts(self, keyword: str) -> bool:
@@ -254,3 +261,20 @@ def _listed(layers: Iterable[Any], role: str) -> nn.ModuleList:
         for i, layer in enumerate(layers)
     ]
     return nn.ModuleList(modules)
+
+
+@contextlib.contextmanager
+def keeping_all_exits(cascade: Cascade) -> Iterator[list[tuple[Any, list[Any]]]]:
+    """Yields each call's stream and outputs. The cascade's caller gets the last exit's output."""
+    calls: list[tuple[Any, list[Any]]] = []
+
+    def _run_parts(stream: Any, keywords: Any, all_exits: bool = False) -> Any:
+        outputs = type(cascade)._run_parts(cascade, stream, keywords, True)
+        calls.append((stream, streams.cloned(outputs)))  # the caller may work in place
+        return outputs if all_exits else outputs[-1]
+
+    vars(cascade)["_run_parts"] = _run_parts
+    try:
+        yield calls
+    finally:
+        del vars(cascade)["_run_parts"]

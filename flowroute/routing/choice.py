@@ -3,17 +3,20 @@
 import dataclasses
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..errors import FlowError, count_of, kind_of, suggest
+from ..errors import FlowError, count_of, first_line, kind_of, suggest
 from ..interop.dynamo import refuse_vmap
-from ..interop.pytorch import pytree
-from .streams import Shape, describe_rows
+from ..interop.pytorch import is_instance, pytree
+from .columns import is_array
+from .streams import Shape, describe_rows, tensors_in
 
 Key = int | str  # a branch's number in a list, or its name in a dict
 
@@ -115,6 +118,7 @@ class Counts:
     bins: Tensor  # [slots]: the branch, or for a dropped slot a number past every branch
     per_branch: list[int]  # kept slots
     dropped: int | None  # None when no slot can have been dropped
+    order: Tensor | None = None  # the slots by branch, if counting has sorted them
 
 
 @dataclass(slots=True)
@@ -132,6 +136,8 @@ class Slots:
 
 def whole_batch_choice(routing: Any, keys: Sequence[Key]) -> int | None:
     """The number of the branch that gets the whole batch, or None if rows go their own ways."""
+    if type(routing) is int and 0 <= routing < len(keys):
+        return routing
     if isinstance(routing, Routing):
         return None
     if isinstance(routing, Tensor):
@@ -171,9 +177,22 @@ def refuse_name(name: str, keys: Sequence[Key], place: str) -> NoReturn:
 
 def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots:
     """Check the types and shapes in a per-row routing. Its values stay on the device."""
+    index: Any = routing
+    if (
+        isinstance(routing, Tensor)
+        and len(rows) == 1
+        and index.shape == rows
+        and not index.is_complex()
+    ):
+        return Slots(index, None, None, 1, rows)
+    *fields, k = checked_fields(routing, rows, n_branches)
+    index, weight, keep = [x if x is None or x.ndim == 1 else x.reshape(-1) for x in fields]
+    return Slots(index, weight, keep, k, rows, getattr(routing, "scores", None))
+
+
+def checked_fields(routing: Tensor | Routing, rows: Shape, n_branches: int) -> tuple[Any, ...]:
+    """The index, the weight and the mask, each with k entries for every row, and then k."""
     if isinstance(routing, Tensor):
-        if routing.shape == rows and len(rows) == 1 and routing.dtype == torch.int64:
-            return Slots(routing, None, None, 1, rows)
         index, weight, keep, scores = routing, None, None, None
     else:
         index, weight, keep, scores = routing.index, routing.weight, routing.keep, routing.scores
@@ -198,18 +217,14 @@ def read_slots(routing: Tensor | Routing, rows: Shape, n_branches: int) -> Slots
         weight, keep = [None if x is None else x.reshape(1).expand(n_rows) for x in (weight, keep)]
         if scores is not None:
             _check_scores(scores, tuple(scores.shape[:-1]), n_branches)
-        return Slots(index.reshape(1).expand(n_rows), weight, keep, 1, rows, scores)
+        return index.reshape(1).expand(n_rows), weight, keep, 1
     elif n_rows == 0 and index.numel() == 0:
         k, led_by = 1, rows
     else:
         _refuse_shape(index, rows)
     if scores is not None:
         _check_scores(scores, led_by, n_branches)
-    return Slots(_flat(index), _flat(weight), _flat(keep), k, rows, scores)
-
-
-def _flat(values: Any) -> Any:
-    return values if values is None or values.ndim == 1 else values.reshape(-1)
+    return index, weight, keep, k
 
 
 def _check_fields(routing: Routing) -> None:
@@ -224,10 +239,10 @@ def _check_fields(routing: Routing) -> None:
             raise FlowError(f"Routing.{name} is {kind_of(field)}. Pass a tensor.")
         if name in ("scores", "logits"):
             continue
-        shape, wanted = tuple(field.shape), tuple(index.shape)
+        shape, wanted = field.shape, index.shape
         if shape != wanted and shape != (*wanted, 1) and (*shape, 1) != wanted:
             raise FlowError(
-                f"Routing.{name} has shape {shape}, but Routing.index has shape {wanted}. "
+                f"Routing.{name} has shape {(*shape,)}, but Routing.index has shape {(*wanted,)}. "
                 f"Give one {name} for each index."
             )
         if name == "weight" and field.is_complex():
@@ -297,3 +312,88 @@ def _refuse_value(value: complex, place: str, n_branches: int) -> NoReturn:
     if isinstance(value, float) and not (fault == "is fractional" and round(value, 4).is_integer()):
         shown = f"{value:g}"  # 0.3, and not the 0.30000001192092896 that float32 makes of it
     raise FlowError(f"The router's index {shown} for {place} {fault}. {remedy}")
+
+
+def as_routing(answer: Any, keys: Sequence[Key], stream: Any) -> Any:
+    """Names become numbers. Any other kind of answer stays, for the switch to read or refuse."""
+    if torch.compiler.is_compiling() and is_array(answer):  # Dynamo holds it as a tensor
+        return torch.as_tensor(answer)
+    if is_instance(answer, "numpy", "generic") or (is_array(answer) and not answer.ndim):
+        value = answer.item()
+        return (
+            torch.tensor(value, dtype=torch.float64, device="cpu")
+            if type(value) is float
+            else value
+        )
+    if is_array(answer) and answer.dtype.kind in "UTO":  # strings or objects
+        answer = answer.tolist()
+    if isinstance(answer, (list, tuple)):
+        if isinstance(answer, tuple) and answer and isinstance(answer[0], Tensor):
+            return answer  # an index and a weight, perhaps
+        numbers = {key: number for number, key in enumerate(keys) if isinstance(key, str)}
+        answer = _numbered(answer, numbers, keys, "")
+    return as_tensor(answer, stream)
+
+
+def _numbered(entries: Any, numbers: dict[str, int], keys: Sequence[Key], path: str) -> list[Any]:
+    found: list[Any] = []
+    for at, entry in enumerate(entries):
+        if isinstance(entry, str):
+            if entry not in numbers:
+                refuse_name(entry, keys, f" at {path}[{at}]")
+            found.append(numbers[entry])
+        elif isinstance(entry, (list, tuple)):
+            found.append(_numbered(entry, numbers, keys, f"{path}[{at}]"))
+        else:
+            found.append(entry)
+    return found
+
+
+def as_tensor(answer: Any, stream: Any, floats: torch.dtype | None = None) -> Any:
+    """For a list or an array of numbers, on the stream's device. Anything else stays as it is.
+
+    Without a type for `floats`, they are indices. Whole ones become integers, as not every device
+    has float64. Others stay on the CPU, for the switch to refuse.
+    """
+    if not isinstance(answer, (list, tuple)) and not is_array(answer):
+        return answer
+    tensor = _from_array(answer) if is_array(answer) else _from_list(answer)
+    if tensor.is_floating_point():
+        if floats is None and not tensor.long().double().equal(tensor):
+            return tensor
+        tensor = tensor.to(floats or torch.int64)
+    return tensor.to(next((x.device for x in tensors_in(stream)), tensor.device))
+
+
+def _from_list(answer: Any) -> Tensor:
+    kinds: set[type] = set()
+    numbers = _plain(answer, kinds)
+    dtype = torch.float64 if float in kinds else torch.int64 if int in kinds else torch.bool
+    try:
+        return torch.tensor(numbers, dtype=dtype, device="cpu")
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FlowError(
+            f"The list that was returned makes no tensor ({first_line(error)}). Return one entry "
+            "for each row."
+        ) from None
+
+
+def _from_array(array: Any) -> Tensor:
+    """A copy, since torch takes neither every dtype nor every layout of NumPy's."""
+    dtype = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}.get(array.dtype.kind)
+    if dtype is None:
+        raise FlowError(f"The NumPy array that was returned holds {array.dtype}. Return numbers.")
+    return torch.from_numpy(sys.modules["numpy"].array(array, dtype=dtype, order="C"))
+
+
+def _plain(entry: Any, kinds: set[type]) -> Any:
+    """With Python's own numbers, whose types are added to `kinds`."""
+    if isinstance(entry, (list, tuple)):
+        return [_plain(x, kinds) for x in entry]
+    entry = entry.item() if is_instance(entry, "numpy", "generic") else entry
+    if not isinstance(entry, Real):
+        remedy = "Return one tensor, or a list of plain values."
+        raise FlowError(f"The list that was returned holds {kind_of(entry)}. {remedy}")
+    kind = bool if isinstance(entry, bool) else int if isinstance(entry, int) else float
+    kinds.add(kind)
+    return kind(entry)

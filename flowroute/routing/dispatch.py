@@ -7,6 +7,7 @@ Each row has k slots, and each slot names a branch or is dropped. In the shapes 
     kept    the slots that are not dropped, sorted by branch
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +29,21 @@ from .choice import Counts, Slots, refuse_first_bad_index
 # From about this many elements, a backward pass that gathers repays the cost of an
 # autograd.Function. Below it, autograd's own zero-and-scatter is quicker.
 _LARGE = 1 << 17
+_SMALL = 1 << 13  # without gradients and for k > 1, where the Function spares a tensor
+# Up to here it is quicker to read the sorted indices than to count them with more operators.
+_FEW_SLOTS, _FEW_BRANCHES = 512, 16
+_WHOLE = (torch.int64, torch.int32, torch.bool)
+_RANKS = torch.arange(_FEW_SLOTS, device="cpu")
 
 
 def count(slots: Slots, n_branches: int) -> Counts:
     """Count the slots by branch, and refuse a kept slot that names no branch."""
     if slots.counts is not None:
         return slots.counts
+    index, few = slots.index, _FEW_SLOTS if n_branches <= _FEW_BRANCHES else _FEW_BRANCHES
+    is_simple = type(index) is Tensor and slots.keep is None and index.is_cpu
+    if is_simple and not is_transformed() and index.dtype in _WHOLE and 0 < index.numel() <= few:
+        return _count_by_sorting(index, slots, n_branches)
     bad, dropped = n_branches, n_branches + 1
     bins = bins_of(slots.index, slots.keep, n_branches)
     compiling = torch.compiler.is_compiling()
@@ -44,6 +54,18 @@ def count(slots: Slots, n_branches: int) -> Counts:
         refuse_first_bad_index(slots, n_branches)
     may_drop = slots.keep is not None and (compiling or sizes[dropped] > 0)
     return Counts(bins, sizes[:bad], sizes[dropped] if may_drop else None)
+
+
+def _count_by_sorting(bins: Tensor, slots: Slots, n_branches: int) -> Counts:
+    bins = bins if bins.dtype is torch.int64 else bins.long()
+    ordered, order = bins.sort(stable=True)
+    numbers, sizes, start = ordered.tolist(), [0] * n_branches, 0
+    if numbers[0] < 0 or numbers[-1] >= n_branches:
+        refuse_first_bad_index(slots, n_branches)
+    while start < len(numbers):
+        stop = bisect_right(numbers, numbers[start], start)
+        sizes[numbers[start]], start = stop - start, stop
+    return Counts(bins, sizes, None, order)
 
 
 def bins_of(index: Tensor, keep: Tensor | None, n_branches: int) -> Tensor:
@@ -122,21 +144,34 @@ class Plan:
     positions: Tensor  # [slots]: the sorted position of each slot; `kept` for a dropped one
     k: int
     may_drop: bool
+    is_eager: bool = False  # known not to be compiled or transformed
 
 
 def plan(counts: Counts, k: int) -> Plan:
-    slots = sorted_slots(counts)
-    positions = inverse_permutation(slots)
+    if (slots := counts.order) is None:
+        positions = inverse_permutation(slots := sorted_slots(counts))
+    else:
+        positions = slots.scatter(0, slots, _RANKS)  # the same in one operator
     if counts.dropped is not None:
         kept = sum(counts.per_branch)
         slots = slots.split_with_sizes([kept, counts.dropped])[0]
         positions = positions.clamp(max=kept)
-    rows = slots if k == 1 else slots // k
-    return Plan(counts.per_branch, slots, rows, positions, k, may_drop=counts.dropped is not None)
+    rows = slots if k == 1 else slots.div(k, rounding_mode="trunc")
+    return Plan(
+        counts.per_branch,
+        slots,
+        rows,
+        positions,
+        k,
+        counts.dropped is not None,
+        counts.order is not None,
+    )
 
 
 def sorted_slots(counts: Counts) -> Tensor:
     """The slots by branch. The sort is stable, so a branch gets its rows in their order."""
+    if counts.order is not None:
+        return counts.order
     bins = counts.bins
     # torch sorts this many by radix, with one pass per byte. A graph would guard on the size.
     if not torch.compiler.is_compiling() and bins.shape[0] >= 1 << 15:
@@ -169,8 +204,8 @@ def inverse_permutation(order: Tensor) -> Tensor:
 
 def dispatch(values: Tensor, plan: Plan) -> Sequence[Tensor]:
     """[rows, ...] -> one [count, ...] per branch, which the branch is free to change in place."""
-    gathered = gather(values, plan)
-    if is_transformed():
+    gathered = gather(values, plan) if values.requires_grad else _select(values, plan.rows)
+    if not plan.is_eager and is_transformed():
         return [part.clone() for part in gathered.split_with_sizes(plan.counts)]
     # Autograd forbids in-place changes to the views of a plain split. These parts are not tracked
     # as views, which is safe as long as nobody changes `gathered` itself, and nobody else has it.
@@ -179,21 +214,32 @@ def dispatch(values: Tensor, plan: Plan) -> Sequence[Tensor]:
 
 def combine(parts: list[Tensor], plan: Plan, weight: Tensor | None) -> Tensor:
     """The branches' [count, ...] outputs, in order -> [rows, ...], weighted by `weight` [slots]."""
-    joined = _cat(parts)
+    return put_back(cat(parts), plan, weight)
+
+
+def put_back(joined: Tensor, plan: Plan, weight: Tensor | None) -> Tensor:
+    """[kept, ...] -> [rows, ...]"""
     if weight is None:
-        return _sum_slots(joined, plan)
-    weighted = scale(joined, kept_weights(weight, plan))
-    return narrow_to(_sum_slots(weighted, plan), joined.dtype)
+        is_permutation = plan.k == 1 and not plan.may_drop and not joined.requires_grad
+        return _select(joined, plan.positions) if is_permutation else _sum_slots(joined, plan)
+    if plan.may_drop or not _plain_autograd_suffices(joined, plan):
+        weighted = _sum_slots(scale(joined, kept_weights(weight, plan)), plan)
+    else:  # the weights are in the order of the slots already
+        weighted = _sum_by_row(scale(_select(joined, plan.positions), weight), plan.k)
+    return weighted if weighted.dtype == joined.dtype else narrow_to(weighted, joined.dtype)
 
 
 def kept_weights(weight: Tensor, plan: Plan) -> Tensor:
     """[slots] -> [kept]. A dropped slot's weight is never read, so even NaN adds nothing."""
-    return weight.index_select(0, _on_device_of(plan.slots, weight))
+    return _select(weight, plan.slots)
 
 
 def scale(values: Tensor, weight: Tensor) -> Tensor:
     """[n, ...] * [n], in the wider of the two types."""
-    return values * _on_device_of(weight, values)[(..., *[None] * (values.ndim - 1))]
+    weight = weight if weight.is_cpu and values.is_cpu else weight.to(values.device)
+    return values * (
+        weight.unsqueeze(1) if values.ndim == 2 else weight[(..., *[None] * (values.ndim - 1))]
+    )
 
 
 def narrow_to(weighted: Tensor, dtype: torch.dtype) -> Tensor:
@@ -201,7 +247,7 @@ def narrow_to(weighted: Tensor, dtype: torch.dtype) -> Tensor:
     return weighted.to(dtype) if dtype.is_floating_point or dtype.is_complex else weighted
 
 
-def _cat(parts: list[Tensor]) -> Tensor:
+def cat(parts: list[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     if not is_any_autocast_on():
@@ -211,8 +257,9 @@ def _cat(parts: list[Tensor]) -> Tensor:
         return torch.cat(parts)
 
 
-def _on_device_of(small: Tensor, values: Tensor) -> Tensor:
-    return small if small.is_cpu and values.is_cpu else small.to(values.device)
+def _select(values: Tensor, index: Tensor) -> Tensor:
+    is_beside = index.is_cpu and values.is_cpu
+    return values.index_select(0, index if is_beside else index.to(values.device))
 
 
 # `gather` and `_sum_slots` are linear, and each is the other's backward. Saying so spares autograd
@@ -222,7 +269,7 @@ def _on_device_of(small: Tensor, values: Tensor) -> Tensor:
 def gather(values: Tensor, plan: Plan) -> Tensor:
     """[rows, ...] -> [kept, ...]"""
     if _plain_autograd_suffices(values, plan):
-        return values.index_select(0, _on_device_of(plan.rows, values))
+        return _select(values, plan.rows)
     return _Gather.apply(values, plan)  # type: ignore[no-any-return]
 
 
@@ -239,29 +286,34 @@ def _sum_slots(values: Tensor, plan: Plan) -> Tensor:
 
 
 def _plain_autograd_suffices(values: Tensor, plan: Plan) -> bool:
-    if plan.k == 1 and not values.requires_grad:
-        return True
+    if not values.requires_grad:
+        return plan.k == 1 or is_transformed() or values.numel() < _SMALL
     return is_transformed() or (plan.k == 1 and values.numel() < _LARGE)
 
 
 def _select_and_sum(values: Tensor, plan: Plan) -> Tensor:
-    slots = _with_zero_row(values, plan).index_select(0, _on_device_of(plan.positions, values))
-    if plan.k == 1:
+    slots = _select(_with_zero_row(values, plan) if plan.may_drop else values, plan.positions)
+    return slots if plan.k == 1 else _sum_by_row(slots, plan.k)
+
+
+def _sum_by_row(slots: Tensor, k: int) -> Tensor:
+    """[rows * k, ...] -> [rows, ...]"""
+    if k == 1:
         return slots
-    by_row = slots.reshape(slots.shape[0] // plan.k, plan.k, *slots.shape[1:])
-    return by_row.sum(1, dtype=values.dtype)
+    n_slots, *features = slots.shape
+    return slots.reshape(n_slots // k, k, *features).sum(1, dtype=slots.dtype)
 
 
 def _with_zero_row(values: Tensor, plan: Plan) -> Tensor:
     """Add the row that the positions of dropped slots point at."""
-    return _cat([values, values.new_zeros((1, *values.shape[1:]))]) if plan.may_drop else values
+    return cat([values, values.new_zeros((1, *values.shape[1:]))]) if plan.may_drop else values
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, plan: Plan) -> Tensor:
         ctx.plan = plan
-        return values.index_select(0, _on_device_of(plan.rows, values))
+        return _select(values, plan.rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -279,7 +331,7 @@ class _SumSlots(torch.autograd.Function):
         if plan.k == 1 or not values.is_floating_point() or not values.numel():
             return _select_and_sum(values, plan)
         # The same in one pass, with no [rows, k, ...] tensor in between.
-        bags = _on_device_of(plan.positions, values).view(-1, plan.k)
+        bags = plan.positions.to(values.device).view(-1, plan.k)
         return functional.embedding_bag(bags, _with_zero_row(values, plan), mode="sum")
 
     @staticmethod

@@ -14,17 +14,15 @@ from torch import Tensor
 
 from ..errors import FlowError, count_of, kind_of, locate
 from ..interop.dynamo import refuse_vmap
-from ..interop.pytorch import is_instance
+from ..interop.pytorch import is_distributed, is_instance
 from ..interop.wrappers import active_module
-from . import dispatch, streams, untrained
-from .answers import as_tensor
-from .choice import Routing
-from .idle_gradients import attach_zero_grads, runs_when_idle, skips_idle_branches
-from .ranks import is_distributed
+from . import dispatch, streams
+from .calibrated import thresholds_of
+from .choice import Routing, as_tensor
+from .idle import attach_zero_grads, runs_when_idle, skips_idle_branches, watch_router
 from .recording import log, replay
 from .routed import Keywords, Routed, call_part, refuse_token_mixer
 from .split_merge import difference, join, row_fault, split
-from .thresholds import thresholds_of
 
 
 class SoftHalting:
@@ -40,7 +38,7 @@ class Stepwise(Routed):
         """The call's exits, and the stream and the per-row keywords with one row dimension."""
         shape = streams.rows_of_batch(stream, self.row_dims, per_row)
         stream, per_row = streams.merge_row_dims((stream, per_row), shape)
-        return Exits(shape, "step" if self.control_flow == "loop" else "exit"), stream, per_row
+        return Exits(shape, "step" if self._control_flow == "loop" else "exit"), stream, per_row
 
     def _call_step(
         self, part: Any, role: str, stream: Any, kwargs: dict[str, Any], exits: "Exits"
@@ -56,13 +54,13 @@ class Stepwise(Routed):
         return super()._replicate_for_data_parallel()
 
     def _halts_softly(self) -> bool:
-        return isinstance(active_module(self.deciding_part()), SoftHalting)
+        return isinstance(active_module(self._deciding_part()), SoftHalting)
 
     def _call_condition(
         self, stream: Any, per_row: dict[str, Any], keywords: Keywords, n_rows: int
     ) -> Any:
         """The condition gets copies, since it may work in place."""
-        name, kwargs = self.deciding_name(), keywords.deciding
+        name, kwargs = self._deciding_name(), keywords.deciding
         if kwargs:
             kwargs = streams.cloned_among(_updated(kwargs, per_row), self.whole, self.per_row)
         return call_part(self._child(name), f"`{name}`", streams.cloned(stream), kwargs, n_rows)
@@ -77,37 +75,37 @@ class Stepwise(Routed):
     ) -> bool | Tensor:
         value = self._call_condition(stream, per_row, keywords, n_rows)
         try:
-            value = at_exit(value, self.deciding_part(), exit_number)
+            value = at_exit(value, self._deciding_part(), exit_number)
             return read_decision(value, n_rows)
         except FlowError as error:
             if n_rows == 1:
-                _refuse_unseen_rows(value, self.deciding_name())
-            locate(error, f"`{self.deciding_name()}`")
+                _refuse_unseen_rows(value, self._deciding_name())
+            locate(error, f"`{self._deciding_name()}`")
             raise
 
     def _runs_when_idle(self) -> bool:
         """Whether other ranks wait for the parts, which must then run on when the rows are gone."""
         if skips_idle_branches(self.idle):
             return False
-        modules = [*self._parts(), self.deciding_part()]
+        modules = [*self._parts(), self._deciding_part()]
         return any(x is not None and runs_when_idle(x, self.idle) for x in modules)
 
     def _ask_idly(self, stream: Any, per_row: dict[str, Any], keywords: Keywords) -> list[Any]:
         """The condition's output for zero rows, if other ranks wait for it."""
-        if not runs_when_idle(condition := self.deciding_part(), "auto"):
+        if not runs_when_idle(condition := self._deciding_part(), "auto"):
             return []
         kwargs = _updated(keywords.deciding, per_row)
-        return [call_idly(condition, f"`{self.deciding_name()}`", stream, kwargs)]
+        return [call_idly(condition, f"`{self._deciding_name()}`", stream, kwargs)]
 
     def _with_zero_grads(self, output: Any, idle_outputs: list[Any], keywords: Keywords) -> Any:
         """Which parts get a gradient depends on the rows, so `idle` gives all of them zeros."""
         if is_distributed():
-            untrained.watch(self)
+            watch_router(self)
         if skips_idle_branches(self.idle) or not torch.is_grad_enabled():
             return output
         modules = self._parts()
         if is_distributed() or self._halts_softly():
-            modules = [*modules, self.deciding_part()]
+            modules = [*modules, self._deciding_part()]
         parameters = [list(x.parameters()) for x in modules if not runs_when_idle(x, "auto")]
         kwargs = keywords.per_row | keywords.whole | keywords.unlisted
         return attach_zero_grads(output, [*idle_outputs, kwargs, *parameters])

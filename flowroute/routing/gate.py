@@ -9,9 +9,8 @@ from torch import Tensor
 from .._callables import may_work_in_place, require_callable
 from ..errors import FlowError, shape_or_kind
 from . import columns, streams
-from .answers import as_tensor
 from .branches import Branches, HasBranches, StackedBranches, branch_container
-from .choice import Routing
+from .choice import Routing, as_tensor
 from .dispatch import narrow_to
 from .routed import Keywords, call_part
 from .streams import cloned, cloned_among
@@ -23,7 +22,7 @@ class Gate(HasBranches):
     The router and each branch get the keywords that they accept.
     """
 
-    control_flow = "gate"
+    _control_flow = "gate"
 
     def __init__(self, router: Callable[..., Any], branches: Branches) -> None:
         super().__init__()
@@ -32,10 +31,10 @@ class Gate(HasBranches):
             raise FlowError("A gate runs its branches one by one. Pass experts.to_modules().")
         self.router = router
         self.branches = branch_container(branches)
-        self.check_nesting()
+        self._check_nesting()
 
-    def run_parts(self, stream: Any, keywords: Keywords) -> Any:
-        router, keys = self.deciding_part(), self.branch_keys()
+    def _run_parts(self, stream: Any, keywords: Keywords) -> Any:
+        router, keys = self._deciding_part(), self._branch_keys()
         (n_rows,), asked = streams.apparent_rows(stream), (stream, keywords.deciding)
         # Each part gets a copy, since one that works in place would change what the others see.
         if may_work_in_place(router):

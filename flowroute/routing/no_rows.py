@@ -39,7 +39,7 @@ _NAN_IN_BUFFER = (
 )
 
 
-def call(run: Run, part: Any, stream: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
+def call_without_rows(run: Run, part: Any, stream: Any, kwargs: dict[str, Any], n_rows: int) -> Any:
     """For `n_rows` that is 0, or in a compiled graph may be."""
     if is_exporting():
         if is_surely(n_rows == 0) or _statistics_of(part):  # which a spare row would move

@@ -10,7 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import FlowError, kind_of
-from ..interop.pytorch import children_of, fsdp_shards, is_device_mesh, is_dtensor, is_fsdp_unit
+from ..interop.pytorch import (
+    children_of,
+    fsdp_shards,
+    is_device_mesh,
+    is_distributed,
+    is_dtensor,
+    is_fsdp_unit,
+)
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -18,12 +25,6 @@ if TYPE_CHECKING:
 Ranks: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 ProcessGroups = list["dist.ProcessGroup"]  # a sum over each in turn is a sum over all their ranks
 K = TypeVar("K")
-
-_IS_AVAILABLE = dist.is_available()
-
-
-def is_distributed() -> bool:
-    return _IS_AVAILABLE and dist.is_initialized()
 
 
 def process_group(group: Any) -> "dist.ProcessGroup | None":

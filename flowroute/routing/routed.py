@@ -1,15 +1,14 @@
 """`Routed`, the base of the modules that decide at run time which of their parts to call.
 
 Records, shapes, summaries and pictures know such a module only through this class. A new one
-implements `called_parts`, `branch_keys` and `run_parts`, and calls its parts with `call_part`.
-The members here are for the rest of the package, and are not public.
+implements `_called_parts`, `_branch_keys` and `_run_parts`, and calls its parts with `call_part`.
 """
 
 import functools
-import re
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, get_args
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, methodcaller
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +18,7 @@ from .._traced import package_of
 from ..errors import FlowError, kind_of, locate, require_one_of
 from ..interop.dynamo import call_compiled, compiled_by_structure, compiles_parts
 from ..interop.pytorch import children_of, is_surely
-from ..interop.transformers import wrap_save_pretrained
+from ..interop.transformers import MARK, wrap_save_pretrained
 from ..interop.wrappers import active_module
 from . import keywords, no_rows
 from .choice import Key
@@ -39,12 +38,6 @@ _NOUNS = {
     "loop": ("the condition", "the body"),
     "cascade": ("the condition", "a stage or a head"),
 }
-
-# The members that look public and are not. A user's subclass may have meant something else by them.
-_INTERNAL = (
-    *("control_flow", "called_parts", "deciding_name", "deciding_part", "branch_keys"),
-    *("run_parts", "run_branches", "sort_keywords", "set_row_options", "check_nesting"),
-)
 
 _TOKEN_MIXERS = (
     *(nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoderLayer),
@@ -73,27 +66,12 @@ class Routed(nn.Module):
 
     # "switch": each row goes through some of the called parts. "gate": it goes through all of
     # them, gets every keyword, and is not recorded. The others are as in `Loop` and `Cascade`.
-    control_flow: ControlFlow = "switch"
+    _control_flow: ControlFlow = "switch"
     row_dims: int = 1
     per_row: tuple[str, ...] = ()
     whole: tuple[str, ...] = ()
     idle: Idle = "auto"
     _nesting = 2  # levels of modules down to the innermost routed one. Each routed one counts two.
-    _reserved: frozenset[str] = frozenset()  # the names that a user's subclass must leave alone
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A direct subclass is a new kind of routed module, and overrides members on purpose."""
-        super().__init_subclass__(**kwargs)
-        ours = [base for base in cls.__mro__ if base.__module__.startswith("flowroute.")]
-        if ours == [Routed]:
-            return
-        names = {name for base in ours for name in vars(base) if not hasattr(nn.Module, name)}
-        reserved = frozenset(x for x in names if x in _INTERNAL or re.match("_[a-z]", x))
-        for base in cls.__mro__:
-            if base not in ours and (taken := reserved.intersection(vars(base))):
-                raise _name_is_taken(base, min(taken))
-        if cls in ours:
-            cls._reserved = reserved
 
     def __init__(self) -> None:
         super().__init__()
@@ -106,8 +84,6 @@ class Routed(nn.Module):
     __deepcopy__ = deep_copy
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._reserved:
-            raise _name_is_taken(type(self), name)
         if name in ("per_row", "whole"):
             value = listed_names(value, name)
         elif name == "idle":
@@ -126,37 +102,37 @@ class Routed(nn.Module):
                     )
         super().__setattr__(name, value)
 
-    def called_parts(self) -> dict[str, nn.Module]:
+    def _called_parts(self) -> dict[str, nn.Module]:
         """The parts that compute, by path: not the router or the condition.
 
         This module does nothing with a part but call it, so an equal module may take its place.
         """
         raise NotImplementedError
 
-    def deciding_name(self) -> str:
+    def _deciding_name(self) -> str:
         """The attribute that holds the router or the condition."""
         return "router"
 
-    def deciding_part(self) -> Any:
+    def _deciding_part(self) -> Any:
         """The router or the condition: a module, a function, or None."""
-        return self._child(self.deciding_name())
+        return self._child(self._deciding_name())
 
-    def branch_keys(self) -> Sequence[Key]:
+    def _branch_keys(self) -> Sequence[Key]:
         """What a row can choose, and a record counts: numbers of steps, exits, or branches.
 
         Branches are in the order in which the module holds them.
         """
         raise NotImplementedError
 
-    def run_parts(self, stream: Any, keywords: Keywords) -> Any:
+    def _run_parts(self, stream: Any, keywords: Keywords) -> Any:
         """The work of one call, once its keywords have been checked."""
         raise NotImplementedError
 
     @compiled_by_structure
     def forward(self, stream: Any, **kwargs: Any) -> Any:
-        return self.run_parts(stream, self.sort_keywords(kwargs, check_parts=True))
+        return self._run_parts(stream, self._sort_keywords(kwargs, check_parts=True))
 
-    def sort_keywords(
+    def _sort_keywords(
         self, kwargs: dict[str, Any], *, check: bool = True, check_parts: bool = False
     ) -> Keywords:
         """Say who gets each keyword. With `check`, refuse a keyword that nobody gets.
@@ -164,7 +140,7 @@ class Routed(nn.Module):
         With `check_parts`, also refuse a keyword that a called part names and would not get.
         """
         given = Keywords({}, {}, {}, {})
-        decider = self._child(self.deciding_name()) if kwargs else None
+        decider = self._child(self._deciding_name()) if kwargs else None
         for name, value in kwargs.items():
             try:
                 if keywords.takes(decider, name):
@@ -175,7 +151,7 @@ class Routed(nn.Module):
                 raise NestingError from None
             if name in self.per_row:
                 given.per_row[name] = value
-            elif name in self.whole or self.control_flow == "gate":
+            elif name in self.whole or self._control_flow == "gate":
                 given.whole[name] = value
             else:
                 given.unlisted[name] = value
@@ -183,7 +159,7 @@ class Routed(nn.Module):
             self._refuse_withheld(given.unlisted, self._parts())
         return given
 
-    def set_row_options(
+    def _set_row_options(
         self, row_dims: int, per_row: Iterable[str], whole: Iterable[str], idle: Idle
     ) -> None:
         """Check and keep the options that switches, loops and cascades share."""
@@ -191,7 +167,7 @@ class Routed(nn.Module):
         if both := [name for name in self.per_row if name in self.whole]:
             raise FlowError(f"{both[0]!r} is in both `per_row` and `whole`. List it in only one.")
 
-    def check_nesting(self) -> None:
+    def _check_nesting(self) -> None:
         """Call it last in `__init__`. It looks no further than the next routed modules down."""
         seen, stack = {id(self)}, [(child, 1) for child in children_of(self).values()]
         while stack:
@@ -205,18 +181,18 @@ class Routed(nn.Module):
             raise NestingError
 
     def _accepts(self, keyword: str) -> bool:
-        return keywords.takes(self.deciding_part(), keyword) or self._is_used_by_others(keyword)
+        return keywords.takes(self._deciding_part(), keyword) or self._is_used_by_others(keyword)
 
     def _is_used_by_others(self, keyword: str) -> bool:
         """Whether anything but the deciding part gets the keyword."""
-        if keyword in self.per_row or keyword in self.whole or self.control_flow == "gate":
+        if keyword in self.per_row or keyword in self.whole or self._control_flow == "gate":
             for part in self._parts():
                 if keywords.takes(part, keyword):
                     return True
         return False
 
     def _refuse_unused(self, keyword: str) -> NoReturn:
-        decider, part = _NOUNS[self.control_flow]
+        decider, part = _NOUNS[self._control_flow]
         remedy = "Check its spelling, or add it to the signature of one of them."
         if any(keywords.takes(x, keyword) for x in self._parts()):
             remedy = f"To pass it to {part}, list it in `per_row` or `whole`."
@@ -231,7 +207,7 @@ class Routed(nn.Module):
             if value is None or checked.get(name) == ids:
                 continue
             if any(keywords.names(part, name) for part in parts):
-                decider, part = _NOUNS[self.control_flow]
+                decider, part = _NOUNS[self._control_flow]
                 raise FlowError(
                     f"The keyword {name!r} goes to {decider} alone, but {part} names it too. List "
                     "it in `per_row` or `whole`, or rename one of the two."
@@ -239,7 +215,7 @@ class Routed(nn.Module):
             checked[name] = ids
 
     def _parts(self) -> list[nn.Module]:
-        return list(self.called_parts().values())
+        return list(self._called_parts().values())
 
     def _child(self, name: str) -> Any:
         """`self.<name>`, without the failed lookup that nn.Module's attributes each begin with."""
@@ -251,11 +227,12 @@ class Routed(nn.Module):
         return ", ".join(f"{k}={x!r}" for k, x in options.items() if x != getattr(Routed, k))
 
 
-def _name_is_taken(cls: type, name: str) -> FlowError:
-    return FlowError(
-        f"{cls.__name__} has its own {name!r}, but switches, loops and cascades use that name "
-        "internally. Rename yours."
-    )
+# What the other subpackages may ask of a routed module
+control_flow_of: Callable[[Routed], ControlFlow] = attrgetter("_control_flow")
+called_parts_of: Callable[[Routed], dict[str, nn.Module]] = methodcaller("_called_parts")
+deciding_name_of: Callable[[Routed], str] = methodcaller("_deciding_name")
+deciding_part_of: Callable[[Routed], Any] = methodcaller("_deciding_part")
+branch_keys_of: Callable[[Routed], Sequence[Key]] = methodcaller("_branch_keys")
 
 
 def listed_names(names: Iterable[str], option: str) -> tuple[str, ...]:
@@ -308,7 +285,7 @@ def run_part(
 ) -> Any:
     """`dynamic` has the tensors whose rows depend on the routing. With None, nothing compiles."""
     if not is_surely(n_rows > 0):
-        return no_rows.call(
+        return no_rows.call_without_rows(
             lambda x, given: keywords.call(part, x, given), part, stream, kwargs, n_rows
         )
     if dynamic is not None and compiles_parts():
@@ -335,3 +312,48 @@ class NestingError(FlowError):
             "recursion limit lets a call pass. Use one switch with many branches, or a Loop, and "
             "check that none of them contains itself."
         )
+
+
+class HasDerivedKey(Routed):
+    """It has a key in the `state_dict` that is computed on saving, and acted on when it is loaded.
+
+    Most loaders fill only the buffers that a model has, so the key is registered as one. But that
+    buffer is None, and a subclass's property of the name `_derived_key` gives its value, or None.
+    So it can't go stale after an edit or `to_empty`, and DDP has nothing to broadcast.
+    """
+
+    _derived_key: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._buffers[self._derived_key] = None
+
+    def _load_derived(self, saved: Tensor, path: str) -> None:
+        raise NotImplementedError
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._buffers[self._derived_key] = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != self._derived_key:
+            super().__setattr__(name, value)
+        elif hasattr(value, MARK):  # `from_pretrained` loads by assignment, and marks what it found
+            self._load_derived(value, type(self).__name__)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (value := getattr(self, self._derived_key)) is not None:
+            destination[prefix + self._derived_key] = value
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._buffers[self._derived_key] = None  # accelerate's loaders fill it
+        saved = state.pop(prefix + self._derived_key, None)  # formats 1 to 3 lack it
+        if saved is not None and not saved.is_meta:
+            self._load_derived(saved, prefix[:-1])
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def is_derived_key(holder: Any, key: str) -> bool:
+    """`holder` is the module that `key` is of."""
+    return isinstance(holder, HasDerivedKey) and key.rpartition(".")[2] == holder._derived_key

@@ -42,49 +42,49 @@ def split_rows(
 ) -> Groups:
     """Check `routing` against the stream, and split the stream as it says."""
     choice = whole_batch_choice(routing, keys)
-    rows_of = streams.row_shape if choice is None else streams.rows_of_batch
-    shape = rows_of(stream, row_dims, per_row)
-    source = streams.merge_row_dims((stream, per_row), shape)
     n_branches = len(keys)
+    shape: Shape = stream.shape if type(stream) is Tensor and not per_row else ()
+    if shape and row_dims in (1, 1 - len(shape)):
+        shape = (shape[0],)
+    else:
+        rows_of = streams.row_shape if choice is None else streams.rows_of_batch
+        shape = rows_of(stream, row_dims, per_row)
+        stream, per_row = streams.merge_row_dims((stream, per_row), shape)
+    source = stream, per_row
+
     if choice is not None:
-        return _as_one_group(source, routing, shape, choice, n_branches)
+        sizes = [0] * n_branches
+        sizes[choice] = math.prod(shape)
+        # One index for one row may as well be a per-row router's, on the last batch of an epoch.
+        by_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and sizes[choice] == 1
+        inputs = {choice: _copy_of(source) if by_row else source}
+        return Groups(inputs, sizes, source, shape, None, None, choice, len(shape) != 1, by_row)
 
     slots = read_slots(routing, shape, n_branches)
     counts = dispatch.count(slots, n_branches)
-    busy = dispatch.busy_branches(counts.per_branch)
+    are_all_busy = counts.order is not None and 0 not in counts.per_branch
+    busy = range(n_branches) if are_all_busy else dispatch.busy_branches(counts.per_branch)
     if len(busy) == 1 and slots.k == 1 and counts.dropped is None:
-        # A copy, or a branch that works in place would change the caller's stream, but only when
-        # all rows agree.
-        inputs = {busy[0]: streams.contiguous_copy(source)}
-        return Groups(inputs, counts.per_branch, source, shape, weight=slots.weight)
+        return Groups(
+            {busy[0]: _copy_of(source)}, counts.per_branch, source, shape, None, slots.weight
+        )
 
     plan = dispatch.plan(counts, slots.k)
-    stream, per_row = source
-    parts = split(stream, plan)
+    parts = dispatch.dispatch(stream, plan) if type(stream) is Tensor else split(stream, plan)
     per_row_parts = split(per_row, plan) if per_row else [per_row] * n_branches
     inputs = {number: (parts[number], per_row_parts[number]) for number in busy}
     groups = Groups(inputs, counts.per_branch, source, shape, plan, slots.weight)
     if len(busy) < n_branches:
-        idle = next(number for number in range(n_branches) if number not in inputs)
+        idle = counts.per_branch.index(0)
+        idle = idle if idle not in inputs else idle + 1  # with no rows at all, the first runs
         groups.no_rows = parts[idle], per_row_parts[idle]
     return groups
 
 
-def _as_one_group(source: Inputs, routing: Any, shape: Shape, choice: int, n: int) -> Groups:
-    n_rows = math.prod(shape)
-    counts = [n_rows if number == choice else 0 for number in range(n)]
-    # One index for one row may as well be a per-row router's, on the last batch of an epoch.
-    maybe_per_row = isinstance(routing, Tensor) and routing.ndim >= len(shape) and n_rows == 1
-    inputs = {choice: streams.contiguous_copy(source) if maybe_per_row else source}
-    return Groups(
-        inputs,
-        counts,
-        source,
-        shape,
-        choice=choice,
-        keeps_rows=len(shape) != 1,
-        may_be_per_row=maybe_per_row,
-    )
+def _copy_of(source: Inputs) -> Inputs:
+    """Or a branch that works in place would change the caller's stream, when all rows agree."""
+    stream, per_row = source
+    return streams.contiguous_copy(stream), per_row and streams.contiguous_copy(per_row)
 
 
 def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
@@ -116,7 +116,8 @@ def merge_rows(outputs: dict[Key, Any], groups: Groups) -> Any:
             output = streams.free_to_change(output)
     else:
         output = join(outputs, groups.plan, groups.weight)
-    return streams.restore_row_dims(output, groups.row_shape)
+    shape = groups.row_shape
+    return output if len(shape) == 1 else streams.restore_row_dims(output, shape)
 
 
 class _Branch(NamedTuple):
@@ -194,8 +195,13 @@ def _weighted(output: Any, weight: Tensor | None) -> Any:
 def join(outputs: Mapping[Key, Any], plan: dispatch.Plan, weight: Tensor | None) -> Any:
     """The outputs of the branches that ran, in order, as one stream in the rows' order."""
     parts = list(outputs.values())
-    if _are_like_tensors(parts):
-        return dispatch.combine(parts, plan, weight)
+    if type(parts[0]) is Tensor and (plan.is_eager or not torch.compiler.is_compiling()):
+        try:
+            together = dispatch.cat(parts)
+        except (RuntimeError, TypeError):
+            pass  # what follows says how they differ
+        else:
+            return dispatch.put_back(together, plan, weight)
     (first_key, first), *others = outputs.items()
     leaves, structure = streams.flatten(first)
     by_leaf = [[leaf] for leaf in leaves]
@@ -229,22 +235,16 @@ def difference(a: Any, b: Any) -> str | None:
     return None if fits else f"{_sketch(a)} and {_sketch(b)}"
 
 
-def _are_like_tensors(parts: list[Any]) -> bool:
-    """Whether all are tensors that differ in nothing but their rows and their type."""
-    first = parts[0]
-    if not isinstance(first, Tensor):
-        return False
-    features, device = first.shape[1:], first.device
-    for part in parts[1:]:
-        if not isinstance(part, Tensor) or part.shape[1:] != features or part.device != device:
-            return False
-    return True
+def _are_like_tensors(a: Any, b: Any) -> bool:
+    """Whether both are tensors that differ in nothing but their rows and their type."""
+    are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return are_tensors and a.shape[1:] == b.shape[1:] and a.device == b.device
 
 
 def _fit(leaf: Any, other: Any) -> bool:
     if leaf is None:
         return other is None
-    return _are_like_tensors([leaf, other]) or columns.fit(leaf, other)
+    return _are_like_tensors(leaf, other) or columns.fit(leaf, other)
 
 
 def _sketch(output: Any) -> str:

@@ -1,6 +1,6 @@
 """`Switch`: route, dispatch, run, combine.
 
-Read `forward` and then `run_branches`. `split_merge.py` has the two steps that move the rows.
+Read `forward` and then `_run_branches`. `split_merge.py` has the two steps that move the rows.
 """
 
 import math
@@ -9,22 +9,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._callables import keywords_of, may_work_in_place, require_callable
 from ..errors import FlowError, count_of, kind_of
-from ..interop.dynamo import compiled_by_structure, compiles_parts, refuse_jit_trace, whole_or_eager
-from ..interop.pytorch import is_exporting, is_fsdp_unit
+from ..interop.dynamo import (
+    compiled_by_structure,
+    compiles_parts,
+    is_eager,
+    refuse_jit_trace,
+    whole_or_eager,
+)
+from ..interop.pytorch import is_distributed, is_exporting, is_fsdp_unit
 from ..interop.transformers import refuse_cache
-from . import shortcut, streams, untrained
-from .answers import as_routing
+from . import streams
 from .branches import Branches, HasBranches, StackedBranches, branch_container, keys_and_parts
-from .choice import Key, Routing, read_slots, whole_batch_choice
-from .idle_gradients import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches
+from .choice import Key, Routing, as_routing, checked_fields, whole_batch_choice
+from .idle import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches, watch_router
 from .keywords import call_with
-from .ranks import is_distributed
-from .recording import custom_run, log, replay
+from .recording import log, replay
 from .routed import NO_KEYWORDS, Idle, Keywords, locate_in_part, refuse_token_mixer, run_part
 from .split_merge import Groups, by_branch, check_rows, merge_rows, split_rows
+
+_READ_AS_THEY_ARE = (int, Tensor, Routing, str)
 
 
 class Switch(HasBranches):
@@ -73,8 +80,8 @@ class Switch(HasBranches):
         self.router = router
         self.branches = branch_container(branches)
         self.combine = combine
-        self.set_row_options(row_dims, per_row, whole, idle)
-        self.check_nesting()
+        self._set_row_options(row_dims, per_row, whole, idle)
+        self._check_nesting()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "combine" and not value and isinstance(self.branches, StackedBranches):
@@ -93,33 +100,27 @@ class Switch(HasBranches):
                 "switch.run(stream, routing) to bypass the router."
             )
         if self._overrides():
-            return self.run(stream, self.route(stream, **kwargs), **kwargs)
-        keywords = self.sort_keywords(kwargs) if kwargs else NO_KEYWORDS  # once for both steps
-        routing = self._ask_router(stream, keywords)
-        is_plain = self.combine and type(self).run_branches is Switch.run_branches
-        is_plain = is_plain and not (keywords.per_row or keywords.whole)
-        if is_plain and shortcut.applies(self, stream, routing):
-            keys, branches = keys_and_parts(self._child("branches"))
-            if branches:
-                if kwargs:
-                    self._refuse_withheld(kwargs, branches)
-                return shortcut.run(stream, routing, keys, branches)
-        return self._run_routing(stream, routing, keywords)
+            return self._run_as_overridden(stream, self.route(stream, **kwargs), kwargs)
+        keywords = self._sort_keywords(kwargs) if kwargs else NO_KEYWORDS  # once for both steps
+        routing, eager = self._ask_router(stream, keywords), is_eager()
+        run = Switch._run_routing if eager else _run_routing_under_compile
+        return run(self, stream, routing, keywords, eager)
 
     def route(self, stream: Any, **kwargs: Any) -> Any:
         """Call the router with the stream and the keywords that it accepts. Return its choice."""
         # A subclass's `run` with **kwargs may use a keyword itself, so `Switch.run` checks instead.
         check = self._takes_any_keyword("route") or not self._takes_any_keyword("run")
-        return self._ask_router(stream, self.sort_keywords(kwargs, check=check))
+        return self._ask_router(stream, self._sort_keywords(kwargs, check=check))
 
     @whole_or_eager
     def run(self, stream: Any, routing: Any, **kwargs: Any) -> Any:
         """Run the branches that `routing` picks. `routing` is anything that a router may return."""
-        keywords = self.sort_keywords(kwargs, check=not self._takes_any_keyword("route"))
-        return self._run_routing(stream, routing, keywords)
+        keywords = self._sort_keywords(kwargs, check=not self._takes_any_keyword("route"))
+        return self._run_routing(stream, routing, keywords, is_eager())
 
     def _ask_router(self, stream: Any, keywords: Keywords) -> Any:
-        router, kwargs = self._child("router"), keywords.deciding
+        router = self._modules.get("router")
+        router, kwargs = self.router if router is None else router, keywords.deciding
         is_unknown = may_work_in_place(router)  # our own routers only read, and have no layers
         if is_unknown:
             stream = streams.cloned(stream)
@@ -132,88 +133,99 @@ class Switch(HasBranches):
             locate_in_part(error, "the router", "")
             raise
 
-    @whole_or_eager
-    def _run_routing(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
-        refuse_jit_trace("a switch")
-        if not isinstance(routing, (Tensor, Routing, int, str)):
-            routing = as_routing(routing, self.branch_keys(), stream)
+    def _run_routing(self, stream: Any, routing: Any, keywords: Keywords, eager: bool) -> Any:
+        if not isinstance(routing, _READ_AS_THEY_ARE):
+            routing = as_routing(routing, self._branch_keys(), stream)
         if self._fault_if_scored and isinstance(routing, Routing) and routing.scores is not None:
             raise FlowError(self._fault_if_scored)
         if unlisted := keywords.unlisted:
             if "valid" in unlisted and isinstance(routing, Routing) and routing.valid is not None:
                 unlisted = unlisted | {"valid": None}  # no padding reaches a branch
-            self._refuse_withheld(unlisted, self._parts())
-        if is_distributed():
-            untrained.watch(self)
-        return self.run_branches(stream, replay.replayed(self, stream, routing), keywords)
+            self._refuse_withheld(unlisted, keys_and_parts(self._modules["branches"])[1])
+        # Most calls are not compiled, recorded or replayed, and have no other ranks to wait for.
+        is_plain = eager and not (
+            log.OPEN_RECORDS.logs or replay.OPEN_REPLAYS or replay.ENDED or is_distributed()
+        )
+        if not is_plain:
+            refuse_jit_trace("a switch")
+            if is_distributed():
+                watch_router(self)
+            routing = replay.replayed(self, stream, routing)
+        return self._run_branches(stream, routing, keywords, is_plain)
 
-    def run_branches(self, stream: Any, routing: Any, keywords: Keywords) -> Any:
+    def _run_branches(self, stream: Any, routing: Any, keywords: Keywords, is_plain: bool) -> Any:
         # `MoE` and `MixtureOfDepths` override this.
-        keys, branches = keys_and_parts(self._child("branches"))
+        keys, branches = keys_and_parts(self._modules["branches"])
         if not branches:
-            return self._run_stacked(stream, routing, keys)
+            return self._run_stacked(stream, routing, keys, is_plain)
+        whole = keywords.whole
 
         # Dispatch
         groups = split_rows(stream, keywords.per_row, routing, keys, self.row_dims)
-        if groups.choice is None and keywords.whole:
-            refuse_cache(keywords.whole)
-        log.report(self, routing, groups.row_shape, groups.choice)
+        if whole and groups.choice is None:
+            refuse_cache(whole)
+        if not is_plain:
+            log.report(self, routing, groups.row_shape, groups.choice)
 
         # Run, in the order of the branches, so that every rank meets their collectives in step
         outputs: dict[Key, Any] = {}
-        idle = self._idle_branches(all_are_busy=len(groups.inputs) == len(keys))
-        for number, branch in enumerate(branches):
+        idle = None
+        if not is_plain or self.idle != "auto":
+            idle = self._idle_branches(all_are_busy=len(groups.inputs) == len(keys))
+        for number in groups.inputs if idle is None else range(len(keys)):
+            key, branch = keys[number], branches[number]
             if number in groups.inputs:
                 if idle is not None:
                     idle.before_running(branch)
-                outputs[keys[number]] = _call(keys[number], branch, groups, number, keywords.whole)
+                outputs[key] = _call(key, branch, groups, number, whole, is_plain)
             elif idle is not None and idle.must_run(branch):
-                idle.outputs.append(_call(keys[number], branch, groups, None, keywords.whole))
+                idle.outputs.append(_call(key, branch, groups, None, whole, is_plain))
+        groups.inputs.clear()  # so that the gathered rows are freed
 
         # Combine
         output = merge_rows(outputs, groups) if self.combine else by_branch(outputs, groups, keys)
         if idle is None:
             return output
-        return idle.attach(output, routing, groups, keywords.whole, len(outputs) < len(keys))
+        return idle.attach(output, routing, groups, whole, len(outputs) < len(keys))
 
     def _idle_branches(self, all_are_busy: bool) -> IdleBranches | None:
         """None if a branch with no rows is simply left out."""
         if all_are_busy and not torch.is_grad_enabled():
             return None
         skips = skips_idle_branches(self.idle)
-        if skips and not torch.compiler.is_compiling() and not compiles_parts():
+        if skips and not is_compiling() and not compiles_parts():
             return None
         return IdleBranches(self, skips)
 
-    def _run_stacked(self, stream: Any, routing: Any, keys: Sequence[Key]) -> Any:
+    def _run_stacked(self, stream: Any, routing: Any, keys: Sequence[Key], is_plain: bool) -> Any:
         """Stacked experts dispatch, run and combine by themselves, on [vectors, dim]."""
         choice = whole_batch_choice(routing, keys)
         if not isinstance(stream, Tensor):
             raise FlowError(
                 f"Stacked experts take one tensor, but the stream is {kind_of(stream)}."
             )
-        rows = streams.row_shape(stream, self.row_dims, {})
-        if len(rows) == stream.ndim:
+        rows = tuple(stream.shape[: self.row_dims])
+        if stream.ndim < abs(self.row_dims) or len(rows) == stream.ndim:
+            streams.row_shape(stream, self.row_dims, {})  # which refuses too few dimensions
             raise FlowError(
                 f"row_dims={self.row_dims} leaves a stream of shape {tuple(stream.shape)} no "
                 "dimension for the experts' features. Use row_dims=-1."
             )
         per_row = routing if choice is None else torch.full((), choice, device=stream.device)
-        slots = read_slots(per_row, rows, len(keys))
+        *fields, k = checked_fields(per_row, rows, len(keys))
         n_rows, inner = math.prod(rows), math.prod(stream.shape[len(rows) : -1])
-        fields = [
-            None if field is None else _per_vector(field, n_rows, inner, slots.k)
-            for field in (slots.index, slots.weight, slots.keep)
-        ]
+        fields = [x if x is None else _per_vector(x, n_rows, inner, k) for x in fields]
         # Through `__call__`, so that hooks fire, FSDP's too.
-        output = self._child("branches")(stream.reshape(n_rows * inner, stream.shape[-1]), *fields)
+        experts = self._modules["branches"]
+        output = experts(stream.reshape(n_rows * inner, stream.shape[-1]), *fields)  # type: ignore[misc]
         output = output if stream.ndim == 2 else output.reshape(*stream.shape[:-1], output.shape[1])
-        log.report(self, routing, rows, choice)
+        if not is_plain:
+            log.report(self, routing, rows, choice)
         if not torch.is_grad_enabled() or skips_idle_branches(self.idle):
             return output
         # FSDP hooks a unit's output, and a change in place would lose a hook on a view.
         output = output.clone() if is_fsdp_unit(self) else output
-        return attach_zero_grads(output, owed_to_router(self.router, routing, slots.weight))
+        return attach_zero_grads(output, owed_to_router(self.router, routing, fields[1]))
 
     def _replicate_for_data_parallel(self) -> Any:
         replay.refuse_replicas(self)
@@ -221,10 +233,38 @@ class Switch(HasBranches):
 
     # What a subclass's own `route` and `run` change
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.run is not Switch.run and not hasattr(cls.run, "is_recorded"):
-            cls.run = custom_run.recorded(cls.run)  # type: ignore[method-assign]
+    def _run_as_overridden(self, stream: Any, routing: Any, kwargs: dict[str, Any]) -> Any:
+        """A subclass's `run` may never call ours, so its routing is recorded and replayed here."""
+        replay.refuse_late_recomputation(self)
+        is_watched = bool(replay.OPEN_REPLAYS or log.logs_for(self))
+        if not is_watched or (type(self).run is _RUN and "run" not in self.__dict__):
+            return self.run(stream, routing, **kwargs)
+
+        def run_and_report(routing: Any) -> Any:
+            log.report_start(self)
+            rows = self._rows_of(stream, routing)
+            output = self.run(stream, routing, **kwargs)
+            if rows is not None:  # it counts unless `Switch.run` has reported what it ran
+                log.report(self, routing, *rows, is_fallback=True)
+            return output
+
+        if not replay.OPEN_REPLAYS:
+            return run_and_report(routing)
+        is_readable = self._rows_of(stream, routing) is not None
+        return replay.around_own_run(self, stream, routing, run_and_report, is_readable)
+
+    def _rows_of(self, stream: Any, routing: Any) -> tuple[streams.Shape, int | None] | None:
+        """And the whole batch's branch. None for a routing that only the subclass can read."""
+        keys = self._branch_keys()
+        try:
+            choice = whole_batch_choice(routing, keys)
+            rows_of = streams.row_shape if choice is None else streams.rows_of_batch
+            rows = rows_of(stream, self.row_dims, {})
+            if choice is None:
+                checked_fields(routing, rows, len(keys))
+        except FlowError:
+            return None
+        return rows, choice
 
     def _overrides(self) -> bool:
         """Whether the class or the instance has a `route` or a `run` of its own."""
@@ -256,29 +296,36 @@ class Switch(HasBranches):
         return ", ".join(filter(None, [router, super().extra_repr(), combine]))
 
 
+_run_routing_under_compile = whole_or_eager(Switch._run_routing)
 _ROUTE, _RUN = Switch.route, Switch.run  # a test may patch the class itself
 
 
+def runs_only_branches(switch: Switch) -> bool:
+    """`MoE` does not: it adds to them."""
+    return type(switch)._run_branches is Switch._run_branches
+
+
 def has_standard_run(switch: Switch) -> bool:
-    """Whether its class runs the branches as `Switch` does. `MoE` does not: it adds to them."""
-    return type(switch).run_branches is Switch.run_branches and type(switch).run is Switch.run
+    """Whether its class runs the branches as `Switch` does."""
+    return runs_only_branches(switch) and type(switch).run is Switch.run
 
 
-def _call(key: Key, branch: nn.Module, groups: Groups, number: int | None, whole: Any) -> Any:
+def _call(
+    key: Key, branch: nn.Module, groups: Groups, number: int | None, whole: Any, is_plain: bool
+) -> Any:
     """Call the branch on the rows of group `number`. With None it is idle, and gets zero rows."""
-    inputs = streams.without_rows(groups.source) if number is None else groups.inputs.pop(number)
-    n_rows = 0 if number is None else groups.counts[number]
-    stream, kwargs = inputs
-    dynamic: list[Tensor] | None = None
-    if compiles_parts():
-        if groups.choice is not None:
-            dynamic = []
-        elif n_rows > 1:  # for one row, Dynamo would compile again
-            dynamic = streams.tensors_in(inputs)
+    if number is None:
+        (stream, kwargs), n_rows = streams.without_rows(groups.source), 0
+    else:
+        (stream, kwargs), n_rows = groups.inputs[number], groups.counts[number]
     try:
         if len(groups.row_shape) > 1:
             refuse_token_mixer(branch, stream)
-        output = run_part(branch, stream, kwargs | whole if whole else kwargs, n_rows, dynamic)
+        if is_plain and n_rows and not kwargs and not whole:
+            output = branch(stream)
+        else:
+            dynamic = _dynamic_in((stream, kwargs), groups, n_rows) if compiles_parts() else None
+            output = run_part(branch, stream, kwargs | whole, n_rows, dynamic)
     except Exception as error:
         if is_exporting():  # the number of rows is a symbol
             locate_in_part(error, f"branch {key!r}", "")
@@ -293,13 +340,23 @@ def _call(key: Key, branch: nn.Module, groups: Groups, number: int | None, whole
             )
         locate_in_part(error, f"branch {key!r}", detail)
         raise
-    if number is not None and groups.keeps_rows:
+    has_rows = (
+        is_plain and type(output) is Tensor and (shape := output.shape) and shape[0] == n_rows
+    )
+    if not has_rows and number is not None and groups.keeps_rows:
         check_rows(output, n_rows, key)
     return output
 
 
+def _dynamic_in(inputs: Any, groups: Groups, n_rows: int) -> list[Tensor] | None:
+    """The tensors whose rows depend on the routing. For one row, Dynamo would compile again."""
+    if groups.choice is not None:
+        return []
+    return streams.tensors_in(inputs) if n_rows > 1 else None
+
+
 def _per_vector(field: Tensor, n_rows: int, inner: int, k: int) -> Tensor:
-    """[rows * k] -> [rows * inner, k]. All vectors of a row that is a sequence go the same way."""
-    if not torch.compiler.is_compiling() and inner == 1:
+    """-> [rows * inner, k]. All vectors of a row that is a sequence go the same way."""
+    if not is_compiling() and inner == 1:
         return field.reshape(n_rows, k)
     return field.reshape(n_rows, 1, k).expand(n_rows, inner, k).reshape(n_rows * inner, k)

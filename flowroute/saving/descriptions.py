@@ -20,12 +20,20 @@ from ..experts.moe import MoE
 from ..experts.stacked import StackedExperts
 from ..flow.flow import Flow
 from ..interop.pytorch import children_of, class_of, shallow_copy, unwrap
-from ..routers import ExpertChoiceRouter, GumbelRouter, SinkhornRouter, ThresholdRouter, TopKRouter
+from ..routers import (
+    ExpertChoiceRouter,
+    GumbelRouter,
+    LearnedHalting,
+    SinkhornRouter,
+    ThresholdRouter,
+    TopKRouter,
+)
+from ..routers.scoring import LearnedRouter
 from ..routers.simple import FixedRouter
-from ..routers.unapplied import WatchedScorer, defaults_of, set_default
+from ..routers.unapplied import defaults_of, set_default
 from ..routing.branches import keys_of
+from ..routing.calibrated import HasThreshold
 from ..routing.switch import Switch
-from ..routing.thresholds import HasThreshold
 
 Description = dict[str, Any]
 
@@ -64,7 +72,7 @@ def describe(module: Any, dtype: torch.dtype) -> Description:
     if isinstance(module, Switch):
         description["options"] = {name: _plain(getattr(module, name)) for name in _SWITCH_OPTIONS}
         children = {"router": module.router} | children
-    if isinstance(module, WatchedScorer):
+    if isinstance(module, (LearnedRouter, LearnedHalting)):
         description["defaults"] = sorted(defaults_of(module))
     if isinstance(module, StackedExperts) and isinstance(keys_of(module)[0], str):
         description["names"] = keys_of(module)
@@ -115,7 +123,7 @@ def build(description: Description, path: str, nearby: Callable[[], list[nn.Modu
         setattr(module, name, part)
     if isinstance(module, Switch):
         *row_options, module.combine = (options[name] for name in _SWITCH_OPTIONS)
-        module.set_row_options(*row_options)
+        module._set_row_options(*row_options)
     for name in description.get("defaults", ()):
         if name in options:
             set_default(module, name, options[name])

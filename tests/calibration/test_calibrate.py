@@ -67,7 +67,7 @@ def test_a_model_around_the_cascade_takes_the_batches():
     x, cascade = rows(1000), refining()
     flow = FlowBuilder(torch.neg).through(cascade).through(lambda out: out.zero_()).build()
     assert calibrate(flow, [{"x": x}]) == calibrate(refining(), [-x])
-    assert "run_parts" not in vars(cascade)
+    assert "_run_parts" not in vars(cascade)
 
 
 def test_heads_that_give_no_logits_need_a_scorer_and_a_meaning_of_agreement():

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flowroute
 from flowroute import FlowError, GroupedMLP, MoE
-from flowroute.experts.run import run_experts, slots_of
+from flowroute.experts.stacked import run_experts, slots_of
 from flowroute.routers import FixedRouter, TopKRouter
 from flowroute.routing import dispatch
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from flowroute import FlowError, GroupedMLP, MoE, Switch, record
-from flowroute.experts import blocks
+from flowroute.experts.cpu import products
 
 from ..helpers import gradients
 from .test_grouped import checkpoint_that_routes_anew, inputs
@@ -61,7 +61,7 @@ def test_a_compiled_moe_equals_the_eager_one_at_any_batch_size(device, backend, 
 
 
 def test_a_new_routing_needs_no_new_graph_and_dropped_slots_reach_nothing(device, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", 400)  # several blocks, of both layouts
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 400)  # several blocks, of both layouts
     experts = GroupedMLP(4, 24, 5, bias=True, device=device)
     fast, stance = compiled(experts), "default"
     for used, share in [(5, 1.0), (1, 1.0), (3, 0.5), (5, 0.0)]:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, Routing, Switch
-from flowroute.experts import blocks, blockwise
+from flowroute.experts.cpu import blockwise, products
 from flowroute.routers import FixedRouter, InputRouter
 
 from ..helpers import Operators, gradients, routed
@@ -73,7 +73,7 @@ def test_values_and_gradients_equal_a_slot_by_slot_loop(
     block_elements,
     seed,
 ):
-    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", block_elements)
     torch.manual_seed(seed)
     gated, bias, weighted = flags
     experts = GroupedMLP(*sizes, activation=activation, gated=gated, bias=bias)

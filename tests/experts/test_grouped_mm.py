@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
-from flowroute.experts import activations, at_once, grouped_mm, sparse
-from flowroute.experts.grouped_mm import has_kernel
-from flowroute.experts.run import run_experts, slots_of
+from flowroute.experts import activations, sorting, stacked
+from flowroute.experts.cpu import at_once
+from flowroute.experts.cuda import grouped_mm
+from flowroute.experts.stacked import has_kernel, run_experts, slots_of
 from flowroute.routers import ExpertChoiceRouter, ThresholdRouter
 from flowroute.routing import dispatch
 
@@ -26,7 +27,7 @@ from .test_grouped import ACTIVATIONS, checkpoint_that_routes_anew, inputs, slot
 
 @pytest.fixture(autouse=True)
 def forced(monkeypatch):
-    monkeypatch.setattr(grouped_mm, "has_kernel", lambda device, dtype: dtype != torch.float64)
+    monkeypatch.setattr(stacked, "has_kernel", lambda device, dtype: dtype != torch.float64)
     torch.compiler.reset()
 
 
@@ -225,7 +226,7 @@ def test_a_router_with_a_slot_for_every_expert_takes_room_for_the_kept_slots(dev
 def test_top_k_and_a_cuda_graph_keep_room_for_every_slot_and_so_need_no_read(monkeypatch):
     x = torch.randn(32, 8)
     assert rows_of_products(MoE(8, 8, 16, k=4, capacity_factor=0.5), x)[1] == {32 * 4}
-    monkeypatch.setattr(sparse, "is_capturing", lambda tensor: True)
+    monkeypatch.setattr(sorting, "is_capturing", lambda tensor: True)
     assert rows_of_products(MoE(8, 8, 16, router=ExpertChoiceRouter(8, 16)), x)[1] == {32 * 16}
 
 
@@ -264,7 +265,7 @@ def test_what_the_operator_refuses_takes_another_path(device, calls, monkeypatch
     [("linux", 9, True), ("linux", 10, True), ("linux", 8, False), ("win32", 9, False)],
 )
 def test_it_is_used_only_where_torch_has_the_kernel(monkeypatch, platform, major, expected):
-    monkeypatch.setattr(grouped_mm, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(stacked, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=major))
     assert has_kernel(torch.device("cuda"), torch.bfloat16) == expected
 

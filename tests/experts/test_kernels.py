@@ -13,7 +13,7 @@ from flowroute.experts.plain import Weights
 from .interpreter import interpreted_on_cpu
 from .reference import assert_near, expected_results
 
-launch = pytest.importorskip("flowroute.experts.kernels.launch", exc_type=ModuleNotFoundError)
+launch = pytest.importorskip("flowroute.experts.cuda.launch", exc_type=ModuleNotFoundError)
 
 EVERY = (True,) * 6
 

@@ -12,7 +12,7 @@ from flowroute import FlowError
 from flowroute.experts.plain import Weights
 
 triton = pytest.importorskip("triton")
-launch = pytest.importorskip("flowroute.experts.kernels.launch")
+launch = pytest.importorskip("flowroute.experts.cuda.launch")
 pytestmark = pytest.mark.skipif(launch.programs.INTERPRETED, reason="TRITON_INTERPRET is set")
 
 KIB_SHARED = {80: 163, 86: 99, 90: 227}  # the most that one program may ask for

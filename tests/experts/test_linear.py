@@ -27,7 +27,8 @@ from flowroute import (
     shapes,
     summary,
 )
-from flowroute.experts import blocks, few_slots, grouped_mm, narrow, plain, run, runs
+from flowroute.experts import plain, stacked
+from flowroute.experts.cpu import methods, narrow, products
 from flowroute.patterns import group_branches, prune_experts, upcycle
 from flowroute.routers import TopKRouter
 from flowroute.saving.descriptions import build, describe
@@ -47,10 +48,10 @@ KINDS = {
 }
 PATHS = {
     "default": contextlib.nullcontext,
-    "small blocks": lambda: mock.patch.object(blocks, "_BLOCK_ELEMENTS", 100),
-    "padded at once": lambda: mock.patch.object(runs, "one_product", return_value="bmm"),
-    "plain": lambda: mock.patch.object(run, "_pick_path", return_value=plain.run),
-    "grouped_mm": lambda: mock.patch.object(grouped_mm, "has_kernel", return_value=True),
+    "small blocks": lambda: mock.patch.object(products, "_BLOCK_ELEMENTS", 100),
+    "padded at once": lambda: mock.patch.object(products, "one_product", return_value="bmm"),
+    "plain": lambda: mock.patch.object(stacked, "_pick_path", return_value=plain.run),
+    "grouped_mm": lambda: mock.patch.object(stacked, "has_kernel", return_value=True),
 }
 
 
@@ -145,7 +146,10 @@ def test_narrow_experts_are_compiled_and_counted(narrow_calls):
 def test_a_few_slots_give_the_same_without_gradients(kind):
     experts = KINDS[kind](bias=True)
     arguments = inputs(experts, rows=2)
-    with torch.no_grad(), mock.patch.object(few_slots, "run", wraps=few_slots.run) as spy:
+    with (
+        torch.no_grad(),
+        mock.patch.object(methods, "_run_few_slots", wraps=methods._run_few_slots) as spy,
+    ):
         actual = experts(*arguments)
     assert spy.call_count == 1
     assert_close(actual, experts(*arguments))

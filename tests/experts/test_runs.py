@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from flowroute import FlowError, GroupedMLP
-from flowroute.experts import activations, blocks, cpu, few_slots, operators, runs
-from flowroute.experts.run import slots_of
+from flowroute.experts import activations, operators
+from flowroute.experts.cpu import methods, products
+from flowroute.experts.stacked import slots_of
 
 from ..helpers import gradients
 from .test_grouped import inputs, slot_by_slot
@@ -26,8 +27,8 @@ COUNTS = st.lists(st.one_of(st.just(0), st.integers(0, 9), st.integers(0, 900)),
     threads=st.sampled_from([1, 2, 16]),
 )
 def test_each_busy_expert_is_in_one_run_that_holds_its_rows(counts, row_work, most_rows, threads):
-    planned = runs.batched(counts, row_work, most_rows, threads)
-    neighbours = runs.of_neighbours(counts, row_work, most_rows)
+    planned = products.batched(counts, row_work, most_rows, threads)
+    neighbours = products.of_neighbours(counts, row_work, most_rows)
     assert all(run.experts.step == 1 for run in neighbours)
     assert_holds_all(neighbours, counts, most_rows)
     assert_holds_all(planned, counts, most_rows)
@@ -44,17 +45,20 @@ def assert_holds_all(planned, counts, most_rows):
 
 def test_small_experts_share_a_run_but_are_not_padded_to_a_far_busier_one():
     counts = [30, 0, 28, 33] * 4
-    assert runs.batched(counts, 1 << 14, 9999, 2) == [(range(16), 33)]
+    assert products.batched(counts, 1 << 14, 9999, 2) == [(range(16), 33)]
     apart = [(range(16), 33), (range(16, 17), 900)]
-    assert runs.batched([*counts, 900], 1 << 14, 9999, 2) == apart
+    assert products.batched([*counts, 900], 1 << 14, 9999, 2) == apart
 
 
 def test_large_experts_are_paired_by_their_rows_for_two_threads_only():
     counts = [100, 20, 0, 98, 21]
-    assert runs.batched(counts, 1 << 22, 9999, 2) == [(range(0, 4, 3), 100), (range(1, 5, 3), 21)]
+    assert products.batched(counts, 1 << 22, 9999, 2) == [
+        (range(0, 4, 3), 100),
+        (range(1, 5, 3), 21),
+    ]
     for threads in (1, 8):
-        planned = runs.batched(counts, 1 << 22, 9999, threads)
-        assert sorted(planned, key=lambda run: run.experts[0]) == runs.one_by_one(counts)
+        planned = products.batched(counts, 1 << 22, 9999, threads)
+        assert sorted(planned, key=lambda run: run.experts[0]) == products.one_by_one(counts)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 8])
@@ -65,8 +69,8 @@ def test_any_plan_for_skewed_routes_equals_a_slot_by_slot_loop(
     monkeypatch, threads, call_work, block_elements, dropping
 ):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(runs, "_CALL_WORK", call_work)
-    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    monkeypatch.setattr(products, "_CALL_WORK", call_work)
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", block_elements)
     experts = GroupedMLP(4, 6, 12, bias=dropping, dtype=torch.float64)
     x, _, weight = inputs(experts, rows=25)
     index = ((torch.randperm(12) + 1.0) ** -1.5).expand(25, 12).multinomial(2)
@@ -81,7 +85,7 @@ def test_any_plan_for_skewed_routes_equals_a_slot_by_slot_loop(
 @pytest.mark.parametrize("where", ["input", "gradient", "weights", "an idle expert"])
 @pytest.mark.parametrize("row", [0, 5])
 def test_a_nan_reaches_nothing_through_the_padding(monkeypatch, block_elements, where, row):
-    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", block_elements)
     assert_a_nan_stays(GroupedMLP(3, 4, 5, bias=True), where, row)
 
 
@@ -105,7 +109,7 @@ def assert_a_nan_stays(experts, where, row):
 
 @pytest.mark.parametrize("block_elements", [1, 1 << 21])
 def test_the_output_may_be_changed_in_place(monkeypatch, block_elements):
-    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", block_elements)
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", block_elements)
     experts = GroupedMLP(3, 4, 5)
     x, index, weight = inputs(experts)
     actual, expected = experts(x, index, weight).mul_(2), 2 * experts(x, index, weight)
@@ -116,8 +120,8 @@ def test_the_output_may_be_changed_in_place(monkeypatch, block_elements):
 @pytest.mark.parametrize(("rows", "k"), [(1, 1), (1, 4), (5, 3)])
 @torch.no_grad()
 def test_inference_on_a_few_slots_equals_a_slot_by_slot_loop(monkeypatch, gated, bias, rows, k):
-    taken, run = [], few_slots.run
-    monkeypatch.setattr(few_slots, "run", lambda *args: taken.append(1) or run(*args))
+    taken, run = [], methods._run_few_slots
+    monkeypatch.setattr(methods, "_run_few_slots", lambda *args: taken.append(1) or run(*args))
     experts = GroupedMLP(3, 4, 5, gated=gated, bias=bias)
     x, index, weight = inputs(experts, rows, k)
     x = x.t().contiguous().t()
@@ -132,7 +136,7 @@ def test_inference_on_a_few_slots_equals_a_slot_by_slot_loop(monkeypatch, gated,
 def product(request, monkeypatch):
     """Have a small call use this product, and check afterwards that it was asked."""
     choose = mock.Mock(return_value=request.param)
-    monkeypatch.setattr(runs, "one_product", choose)
+    monkeypatch.setattr(products, "one_product", choose)
     yield
     assert choose.called
 
@@ -168,24 +172,24 @@ def test_one_product_takes_an_activation_that_stores_its_result_by_column():
     experts = GroupedMLP(8, 4, 5, gated=False, activation=torch.tanh)
     x, index, weight = inputs(experts, rows=5)
     activation = activations.pure(lambda pre: pre.mT.contiguous().mT.tanh())
-    actual = cpu.run(x, slots_of(x, index, weight, None, 5), experts._weights(), activation)
+    actual = methods.run(x, slots_of(x, index, weight, None, 5), experts._weights(), activation)
     sources = [x, weight, *experts.parameters()]
     assert_close(gradients(actual, sources), gradients(experts(x, index, weight), sources))
 
 
 def test_all_experts_are_padded_at_once_only_if_their_rows_are_about_even():
     small, large, even, skewed = 1 << 14, 1 << 21, [30, 28, 33, 31] * 8, [600] + [10] * 31
-    assert runs.one_product(even, small, 9999, 2) == "bmm"
-    assert runs.one_product(skewed, small, 99999, 2) == "grouped_mm"
-    assert runs.one_product(skewed, large, 99999, 2) is None
-    assert runs.one_product(even, large, 9999, 1) == "grouped_mm"
-    assert runs.one_product(even, small, sum(even), 2) == "grouped_mm"
-    assert runs.one_product(even, small, sum(even) - 1, 2) is None
+    assert products.one_product(even, small, 9999, 2) == "bmm"
+    assert products.one_product(skewed, small, 99999, 2) == "grouped_mm"
+    assert products.one_product(skewed, large, 99999, 2) is None
+    assert products.one_product(even, large, 9999, 1) == "grouped_mm"
+    assert products.one_product(even, small, sum(even), 2) == "grouped_mm"
+    assert products.one_product(even, small, sum(even) - 1, 2) is None
 
 
-@pytest.mark.parametrize("products", [*itertools.permutations(["bmm", "grouped_mm", None], 2)])
-def test_an_operators_backward_pass_may_take_another_method_than_its_forward(monkeypatch, products):
-    monkeypatch.setattr(runs, "one_product", mock.Mock(side_effect=products))
+@pytest.mark.parametrize("chosen", [*itertools.permutations(["bmm", "grouped_mm", None], 2)])
+def test_an_operators_backward_pass_may_take_another_method_than_its_forward(monkeypatch, chosen):
+    monkeypatch.setattr(products, "one_product", mock.Mock(side_effect=chosen))
     experts = GroupedMLP(8, 4, 6)
     x, index, weight = inputs(experts, rows=9)
     sources = [x, weight, *experts.parameters()]

@@ -71,7 +71,7 @@ def test_stacked_experts_with_names_lose_one_by_name():
     before = flow(x)
     with flow.edit() as g:
         g.remove_branch("s", "a")
-    assert flow.s.branch_keys() == ["b", "c"]
+    assert flow.s._branch_keys() == ["b", "c"]
     assert_close(flow(x), before)
 
 

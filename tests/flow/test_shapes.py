@@ -33,6 +33,7 @@ from flowroute.routers import (
     ExpertChoiceRouter,
     FixedRouter,
     GumbelRouter,
+    HashRouter,
     InputRouter,
     LearnedHalting,
     SinkhornRouter,
@@ -57,7 +58,7 @@ def result(flow, *example):
 def test_every_port_has_a_shape_a_dtype_and_a_device(device):
     flow = (
         FlowBuilder()
-        .input("ids", shape=(None, None))
+        .input("ids", shape=(None, None), dtype=torch.int64)
         .input("state", default=None)
         .parameter("gain", torch.ones(6))
         .through(nn.Embedding(9, 4))
@@ -165,7 +166,7 @@ def test_routed_layers_are_followed(layer):
 def test_a_mismatch_names_both_ports_and_their_shapes():
     builder = FlowBuilder().input("x", shape=(None, 4)).through(nn.Linear(4, 8), name="stem")
     builder.through(nn.Linear(9, 2), name="head")
-    with pytest.raises(FlowError, match=r"'stem' gives 'head:0' float32\[\*, 8\].*\[2, 9\]"):
+    with pytest.raises(FlowError, match=r"'stem' gives 'head:0' float32\[\*, 8\].*in_features=9"):
         builder.build()
     residual = FlowBuilder().input("x", shape=(None, 4)).also(nn.Linear(4, 8), name="stem")
     with pytest.raises(FlowError, match=r"'add:0' float32\[\*, 8\] and 'x' gives 'add:1'.*4\]"):
@@ -183,8 +184,6 @@ def test_a_mismatch_names_both_ports_and_their_shapes():
         (Switch(TopKRouter(4, 3), linears(2), row_dims=-1), "one score per branch"),
         (Switch(rarely, {"fake": nn.Tanh(), "device": nn.Linear(4, 5)}), "Branches 'fake'"),
         (MoE(5, 2, 2), "it.router"),
-        (lambda x: x.view(x.shape[0], 11), "'it'"),
-        (Rearrange("b (h p) d -> b h (p d)", p=2), "'it'"),
         (Loop(nn.Linear(4, 5), times=2), "it.body"),
         (Loop(nn.AvgPool1d(2), until=rarely, max_steps=2), "Steps 1 and 2"),
         (Cascade([abs, abs], [abs, nn.Linear(4, 2)], rarely), "Heads 0 and 1"),
@@ -194,7 +193,6 @@ def test_a_mismatch_names_both_ports_and_their_shapes():
         (nn.BatchNorm2d(3), "'it'"),
         (nn.GRU(5, 5), "'it'"),
         (nn.TransformerEncoderLayer(6, 2, batch_first=True), "'it'"),
-        (lambda x: torch.cat([x, x.mT]), "'it'"),
     ],
 )
 def test_a_mismatch_in_any_branch_shows_at_build_and_in_an_edit(layer, place):
@@ -334,17 +332,35 @@ def test_a_flow_that_needs_a_certain_batch_size_is_not_refused(layers, rows, cap
         ([Rearrange("b t (h d) -> b h t d", h=3)], (None, None, 8)),
         ([lambda x: x.mean(1), nn.Linear(9, 2)], (None, None, 8)),
         ([nn.Conv2d(3, 4, 3), nn.Conv2d(5, 2, 3)], (None, 3, None, None)),
-        ([nn.Conv2d(3, 64, 1), nn.Conv2d(5, 2, 1)], (None, 3, 1024, 1024)),
     ],
 )
-def test_a_mismatch_that_no_free_size_can_cure_is_refused(layers, declared):
-    with pytest.raises(FlowError, match=r"don't fit.*float32\[\*, "):
-        chain(*layers, shape=declared)
+def test_with_other_free_sizes_than_the_batch_only_an_example_shows_a_mismatch(layers, declared):
+    flow = chain(*layers, shape=declared)
+    assert result(flow) is None
+    with pytest.raises(FlowError, match="don't fit"):
+        shapes(flow, torch.ones([size or 5 for size in declared]))
 
 
-def test_a_mismatch_shows_each_free_size_as_free():
-    with pytest.raises(FlowError, match=r"'x' gives 'linear:0' float32\[\*, \*, 8\]"):
-        chain(nn.Linear(9, 2), shape=(None, None, 8))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: x.view(x.shape[0], 11),
+        lambda x: torch.cat([x, x.mT]),
+        Rearrange("b (h p) d -> b h (p d)", p=2),
+    ],
+)
+def test_an_example_shows_what_fails_in_any_other_code(layer):
+    flow = FlowBuilder().input("x", shape=(None, 3, 4)).through(layer, name="it").build()
+    with pytest.raises(FlowError, match="don't fit at 'it'"):
+        shapes(flow, torch.ones(2, 3, 4))
+
+
+def test_a_layer_that_may_want_integers_is_no_reason_to_refuse():
+    builder = FlowBuilder().input("x", shape=(None, 4)).input("target", shape=(None,))
+    loss = builder.through(nn.CrossEntropyLoss()).using("target").build()
+    assert loss(torch.ones(2, 4), torch.zeros(2, dtype=torch.long)) > 0
+    for layer in (nn.EmbeddingBag(3, 2), Switch(HashRouter(2), [abs, abs], row_dims=2)):
+        assert len(chain(layer, shape=(None, 4))(torch.ones(5, 4, dtype=torch.long))) == 5
 
 
 def test_an_example_shows_a_mismatch_that_a_free_size_could_cure():
@@ -384,7 +400,7 @@ def test_each_of_several_inputs_of_one_node_gets_the_dtype_that_it_needs():
     assert result(flow) == (None, 3, 4)
 
 
-def test_a_guessed_dtype_or_a_device_to_come_is_no_reason_to_refuse():
+def test_an_undeclared_dtype_or_a_device_to_come_is_no_reason_to_refuse():
     builder = FlowBuilder().input("x", shape=(None, 4)).input("valid", shape=(None,))
     assert result(builder.through(MoE(4, 2, 2)).using("valid").build()) == (None, 4)
     mixed = chain(nn.Linear(4, 4, device="meta"), nn.Linear(4, 4).double(), shape=(None, 4))

@@ -12,7 +12,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 import flowroute
 from flowroute import FlowError
-from flowroute.experts import grouped_mm
+from flowroute.experts import stacked
 
 from ..helpers import gradients
 from .models import FAMILIES, block_of, tiny
@@ -52,7 +52,7 @@ def test_transposed_experts_are_right_on_the_other_paths(device, monkeypatch, fa
     if path == "compiled":
         run = torch.compile(experts, backend="aot_eager", fullgraph=True)
     else:
-        monkeypatch.setattr(grouped_mm, "has_kernel", lambda device, dtype: True)
+        monkeypatch.setattr(stacked, "has_kernel", lambda device, dtype: True)
     actual, sources = run(x, index, weight), [*sources, *experts.parameters()]
     close = {"rtol": 1e-3, "atol": 1e-4}
     assert_close(actual, expected, **close)

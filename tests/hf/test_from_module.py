@@ -81,8 +81,10 @@ def test_a_language_model_gives_its_loss_and_a_cache_to_go_on_with():
 
 def test_a_layer_with_a_checkpoint_and_one_that_is_kept_stay_whole():
     model, batch = TEXT_MODELS["llama"](), tokens(2, 4)
-    flow = from_module(model, example=batch["input_ids"], keep=["model.layers.0.self_attn"])
-    assert {"model.layers.0.self_attn", "model.layers.1.self_attn.q_proj"} <= set(flow.graph.nodes)
+    flow = from_module(
+        model, example=batch["input_ids"], keep=[type(model.model.layers[0].self_attn)]
+    )
+    assert {"model.layers.0.self_attn", "model.layers.1.mlp.up_proj"} <= set(flow.graph.nodes)
     assert_same_in_both_modes(model, flow, tokens(3, 6)["input_ids"])
 
     model = TEXT_MODELS["bert"]()

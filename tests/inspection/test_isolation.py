@@ -112,11 +112,11 @@ def test_a_compiled_function_is_followed_and_stays_compiled(inspect):
 # the signal at each of the questions in turn.
 INTERRUPTED = """
 import itertools, signal, torch, flowroute
-from flowroute.flow.shapes import constant_folding
+from flowroute.flow.shapes import fakes
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 flow = flowroute.FlowBuilder(torch.nn.Linear(4, 4)).through(torch.nn.Tanh()).build()
-x, answer = torch.ones(3, 4), constant_folding.asks_device_of_fake
+x, answer = torch.ones(3, 4), fakes.asks_device_of_fake
 
 for when in itertools.count():
     questions = itertools.count()
@@ -126,7 +126,7 @@ for when in itertools.count():
             signal.raise_signal(signal.SIGINT)
         return device
 
-    constant_folding.asks_device_of_fake = interrupting
+    fakes.asks_device_of_fake = interrupting
     try:
         flowroute.summary(flow, x)
         break

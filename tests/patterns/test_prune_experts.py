@@ -268,7 +268,7 @@ def test_named_experts_keep_their_names(is_stacked):
     if is_stacked:
         assert P.group_branches(layer) == 1
     assert P.prune_experts(layer, [torch.randn(50, 8)], 3) == {"": ["a", "c", "d"]}
-    assert layer.branch_keys() == ["a", "c", "d"]
+    assert layer._branch_keys() == ["a", "c", "d"]
 
 
 def test_a_layer_that_runs_twice_is_judged_on_both_calls():

@@ -60,13 +60,11 @@ def test_the_record_has_what_ran_if_the_subclass_changes_the_routing():
     assert rec[""].counts.tolist() == [20, 0, 0]
 
 
-def test_a_decorated_run_is_recorded_when_it_is_called_by_keyword():
-    class Decorated(Switch):
-        @torch.enable_grad()
-        def run(self, x, choice):
-            return x
+def test_a_subclasss_run_stays_the_function_that_it_wrote():
+    def run(self, x, choice):
+        return x
 
-    switch = Decorated(TopKRouter(4, 3), linears(3))
+    switch = type("Own", (Switch,), {"run": run})(lambda x: torch.tensor([2, 0]), linears(3))
     with record(switch) as rec:
-        switch.run(x=torch.ones(2, 4), choice=torch.tensor([2, 0]))
-    assert rec[""].counts.tolist() == [1, 0, 1]
+        switch(torch.ones(2, 4))
+    assert (type(switch).run, rec[""].counts.tolist()) == (run, [1, 0, 1])

@@ -38,24 +38,24 @@ class Fallback(Routed):
     def __init__(self, is_hard, small, large):
         super().__init__()
         self.is_hard, self.small, self.large = is_hard, small, large
-        self.check_nesting()
+        self._check_nesting()
 
-    def deciding_name(self):
+    def _deciding_name(self):
         return "is_hard"
 
-    def called_parts(self):
+    def _called_parts(self):
         return {"small": self.small, "large": self.large}
 
-    def branch_keys(self):
+    def _branch_keys(self):
         return ["small", "large"]
 
-    def run_parts(self, x, keywords):
+    def _run_parts(self, x, keywords):
         hard = call_part(self.is_hard, "`is_hard`", x, keywords.deciding, len(x))
         hard = replayed(self, x, hard)
         hard = hard.index if isinstance(hard, choice.Routing) else hard
         log.report(self, hard, (len(x),))
         out = x.new_zeros(len(x), 2)
-        for rows, (name, part) in zip((~hard, hard), self.called_parts().items(), strict=True):
+        for rows, (name, part) in zip((~hard, hard), self._called_parts().items(), strict=True):
             out[rows] = call_part(part, f"`{name}`", x[rows], {}, int(rows.sum()))
         return out
 
@@ -129,7 +129,7 @@ def test_each_keyword_is_checked_once_in_a_call(kind):
     model = WITH_KEYWORDS[kind]()
     with python_calls() as calls:
         model(X, limit=0, gain=2)
-    assert calls[Routed.sort_keywords.__code__] == 1
+    assert calls[Routed._sort_keywords.__code__] == 1
     assert calls[Routed._is_used_by_others.__code__] == 1  # for `gain`
 
 
@@ -153,17 +153,19 @@ def test_a_patch_of_route_or_run_on_the_class_is_used():
 
 
 @pytest.mark.parametrize("base", [Switch, MoE, Loop, Cascade])
-def test_a_subclass_that_takes_the_name_of_an_internal_member_is_told_to_rename_it(base):
-    public = {"row_dims", "per_row", "whole", "idle", *dir(nn.Module)}
-    names = {name for name in vars(Routed) if name[:2] != "__"} - public
-    for name in names | ({"run_branches", "_overrides"} if base in (Switch, MoE) else set()):
-        message = f"Mine has its own '{name}'.*Rename"
-        with pytest.raises(FlowError, match=message):
-            type("Mine", (base,), {name: abs})
-        with pytest.raises(FlowError, match=message):
-            type("Mixed", (base, type("Mine", (), {name: abs})), {})
-        with pytest.raises(FlowError, match=message):
-            setattr(object.__new__(type("Mine", (base,), {})), name, [])
+def test_a_subclass_may_give_its_members_any_public_name(base):
+    names = ("run_parts", "run_branches", "branch_keys", "control_flow", "called_parts")
+    mine = type("Mine", (base,), dict.fromkeys(names))
+    arguments = {
+        Switch: (FixedRouter(0), [abs, abs]),
+        MoE: (X.shape[-1], 2, 2),
+        Loop: (abs,),
+        Cascade: ([abs], [abs], lambda out: True),
+    }
+    model = mine(*arguments[base], **({"times": 2} if base is Loop else {}))
+    with record(model) as rec:
+        assert model(X).shape == X.shape
+    assert rec[""].counts.sum() >= len(X)
 
 
 def test_a_subclass_keeps_its_own_members_also_when_it_is_compiled():
@@ -187,7 +189,7 @@ def test_a_mixture_reads_its_slots_once_and_its_experts_hooks_get_tensors():
     moe.branches.register_forward_pre_hook(lambda _, args: seen.append([x.shape for x in args]))
     with python_calls() as calls:
         moe(torch.randn(2, 3, 4), valid=torch.rand(2, 3) > 0.5)
-    assert calls[choice.read_slots.__code__] == 1
+    assert calls[choice.checked_fields.__code__] == 1
     assert seen == [[(6, 4), (6, 2), (6, 2), (6, 2)]]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from flowroute import FlowBuilder, Routing, Switch
+from flowroute import FlowBuilder, Routing, Switch, record
 from flowroute.routers import FixedRouter, InputRouter, TopKRouter
 
 from ..helpers import Spy, gradients, linears, routed
@@ -337,3 +337,19 @@ def test_a_branch_gets_contiguous_rows_however_they_fell(index):
     spy = Spy()
     routed(torch.tensor(index), [spy, spy])(torch.randn(3, 4, 5).transpose(1, 2))
     assert spy.seen[0].is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.bool])
+@pytest.mark.parametrize(("rows", "n_used"), [(1, 4), (2, 4), (7, 1), (40, 4), (512, 4), (513, 4)])
+def test_a_record_changes_no_value_and_no_gradient(rows, n_used, dtype):
+    torch.manual_seed(rows)
+    branches = [nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 2)) for _ in range(4)]
+    index, x = torch.randint(n_used, (rows,)).to(dtype), torch.randn(rows, 3, requires_grad=True)
+    switch = routed(index, branches)
+    plain = switch(x * 1)
+    with record(switch):
+        recorded = switch(x * 1)
+    expected = torch.stack([branches[n](row * 1) for n, row in zip(index.tolist(), x, strict=True)])
+    for out in (plain, recorded):
+        assert_close(out, expected)
+    assert_close(*(gradients(out, [x, *switch.parameters()]) for out in (plain, recorded)))

@@ -15,13 +15,20 @@ from ...interop.wrappers import active_module
 from ...routers import FixedRouter
 from ...routers.depth import DepthRouter
 from ...routing import keywords, streams
-from ...routing.answers import as_routing
-from ...routing.choice import Routing, read_slots, whole_batch_choice
+from ...routing.choice import Routing, as_routing, read_slots, whole_batch_choice
 from ...routing.early_exit import SoftHalting, at_exit, read_decision
 from ...routing.loop import step_limit
-from ...routing.routed import Keywords, Routed
+from ...routing.routed import (
+    Keywords,
+    Routed,
+    branch_keys_of,
+    called_parts_of,
+    control_flow_of,
+    deciding_name_of,
+    deciding_part_of,
+)
 from ...routing.split_merge import check_rows, difference
-from ...routing.switch import Switch, has_standard_run
+from ...routing.switch import Switch, has_standard_run, runs_only_branches
 from ..base import FlowBase
 from .passes import Cost, wrap
 from .specs import UNKNOWN, UnknowableError, are_same, has_unknown, spec_of
@@ -44,7 +51,7 @@ class FakeRun(Protocol):
 
 def instrument(run: FakeRun, module: nn.Module, path: str | None) -> None:
     """Have a routed module in the pass's copy of the model try every way. Leave any other alone."""
-    if not isinstance(module, Routed) or module.control_flow == "gate":  # which runs every part
+    if not isinstance(module, Routed) or control_flow_of(module) == "gate":  # which runs every part
         return
     every = _EveryWay(run, module, path)
     if not isinstance(module, Switch):
@@ -53,13 +60,13 @@ def instrument(run: FakeRun, module: nn.Module, path: str | None) -> None:
             "loop": every.loop,
             "cascade": every.cascade,
         }
-        wrap(module, "run_parts", ways[module.control_flow])
+        wrap(module, "_run_parts", ways[control_flow_of(module)])
         return
     wrap(module, "route", every.route)
-    if type(module).run_branches is Switch.run_branches:  # a subclass with its own runs as it is
-        wrap(module, "run_branches", every.switch)
+    if runs_only_branches(module):  # any other subclass runs as it is
+        wrap(module, "_run_branches", every.switch)
     elif isinstance(module, MixtureOfDepths):
-        wrap(module, "run_branches", every.depths)
+        wrap(module, "_run_branches", every.depths)
 
 
 class _EveryWay:
@@ -77,7 +84,7 @@ class _EveryWay:
         with self._run.noting_failure(self._below("router")):
             answer = self._run.if_settled(route(*args, **kwargs))
             is_read = has_standard_run(self._module) and not has_unknown(answer)
-            routing = as_routing(answer, self._module.branch_keys(), None) if is_read else answer
+            routing = as_routing(answer, branch_keys_of(self._module), None) if is_read else answer
         is_one_value = isinstance(routing, Tensor) and not self._run.is_by_row(routing)
         if is_one_value or (not isinstance(routing, Routing) and has_unknown(routing)):
             return 0
@@ -89,11 +96,13 @@ class _EveryWay:
             self._run.slots[self._path or ""] = k
         return routing
 
-    def switch(self, as_usual: Any, stream: Any, routing: Any, given: Keywords) -> Any:
+    def switch(
+        self, as_usual: Any, stream: Any, routing: Any, given: Keywords, is_plain: bool
+    ) -> Any:
         switch = self._module
-        keys, branches = switch.branch_keys(), switch.called_parts()
+        keys, branches = branch_keys_of(switch), called_parts_of(switch)
         if not branches:  # stacked experts, whose shapes don't depend on the routing
-            return as_usual(stream, routing, given)
+            return as_usual(stream, routing, given, is_plain)
         choice = whole_batch_choice(routing, keys)
         shape, stream, kwargs = self._flattened(stream, given, by_row=choice is None)
         slots = read_slots(routing, shape, len(keys)) if choice is None else None
@@ -119,10 +128,10 @@ class _EveryWay:
     def any_part(self, _: Any, stream: Any, given: Keywords) -> Any:
         """For a routed module that says no more than that each row takes one of its parts."""
         module = self._module
-        if module.deciding_part() is not None:
-            self._call(module.deciding_name(), module.deciding_part(), stream, given.deciding)
+        if deciding_part_of(module) is not None:
+            self._call(deciding_name_of(module), deciding_part_of(module), stream, given.deciding)
         shape, stream, kwargs = self._flattened(stream, given)
-        outputs, costs = self._call_each({x: x for x in module.called_parts()}, stream, kwargs)
+        outputs, costs = self._call_each({x: x for x in called_parts_of(module)}, stream, kwargs)
         self._run.cost.add(_of_any(costs, 1, None))
         output = _if_alike(list(outputs.values()))
         return output if has_unknown(output) else streams.restore_row_dims(output, shape)
@@ -212,7 +221,7 @@ class _EveryWay:
         self, paths: dict[Any, str], stream: Any, kwargs: dict[str, Any]
     ) -> tuple[dict[Any, Any], list[Cost]]:
         """The output and the cost of each of these called parts, which may all go unused."""
-        parts, outputs, costs = self._module.called_parts(), {}, []
+        parts, outputs, costs = called_parts_of(self._module), {}, []
         for key, path in paths.items():
             with self._run.separate_cost(fewest=0) as cost:
                 outputs[key] = self._call(path, parts[path], stream, kwargs)
@@ -223,8 +232,8 @@ class _EveryWay:
         self, x: Any, kwargs: dict[str, Any], n_rows: int, exit_number: int | None = None
     ) -> bool:
         """Ask the condition, and say whether it decides for each row."""
-        condition = self._module.deciding_part()
-        value = self._call(self._module.deciding_name(), condition, x, kwargs)
+        condition = deciding_part_of(self._module)
+        value = self._call(deciding_name_of(self._module), condition, x, kwargs)
         self._was_plainly_false = value is False
         if isinstance(condition, SoftHalting) or has_unknown(value):
             return isinstance(condition, SoftHalting)
@@ -240,7 +249,7 @@ class _EveryWay:
         with self._run.noting_failure(self._below(name)):
             # Each frame here is paid at every level of nested switches.
             result = keywords.call_with(part, stream, kwargs) if kwargs else part.__call__(stream)
-            return self._run.if_settled(result)
+            return result if result is False else self._run.if_settled(result)
         return UNKNOWN
 
     def _below(self, name: str) -> str | None:

@@ -8,14 +8,19 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tag, Tensor, nn
 
 from ..._modules import below
-from ...experts.run import check_input as check_experts_input
-from ...experts.run import working_dtype
-from ...experts.stacked import StackedExperts, weights_of
+from ...experts.stacked import StackedExperts, weights_of, working_dtype
+from ...experts.stacked import check_input as check_experts_input
 from ...graph.wiring import Input, Node
-from ...interop.modes import FakeMode
+from ...interop.modes import (
+    FakeMode,
+    TorchDispatchMode,
+    asks_device_of_fake,
+    real_tensors,
+    tensors_written_by,
+)
 from ...interop.pytorch import (
     Intercepting,
     children_of,
@@ -23,8 +28,10 @@ from ...interop.pytorch import (
     is_dtensor,
     is_fake,
     is_lazy,
+    pytree,
     replace_call,
 )
+from ...routers import HashRouter
 from ...routing.choice import Routing, read_slots
 from ...routing.routed import Routed
 from ...routing.streams import flatten, tensors_in, unflatten
@@ -33,19 +40,20 @@ from ...trials.model_copy import ModelCopy, Place
 from ...trials.running import Example
 from ..base import FlowBase
 from ..interpreter import Observer, outputs_of
+from ..merge import Merge
 from . import control
-from .constant_folding import ConstantFolder
 from .passes import Cost, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
 from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _READS_MEMORY = (Tensor.apply_, Tensor.map_, Tensor.map2_)  # on a fake tensor, a segfault
 
+_LARGEST_CONSTANT = 1 << 24  # elements
 
-class TorchCall(NamedTuple):
-    function: Any  # a function of torch's, or one of its layers
-    args: Any
-    kwargs: dict[str, Any]
+
+class LayerCall(NamedTuple):
+    layer: nn.Module  # one of torch's or ours
+    tensors: list[Tensor]
 
 
 class Feed(NamedTuple):
@@ -57,7 +65,7 @@ class Feed(NamedTuple):
 @dataclass
 class Failure:
     error: Exception
-    call: TorchCall | None  # the innermost one that raised the error, if torch raised it
+    call: LayerCall | None  # the one that raised the error, if a layer raised it
     feeds: list[Feed]  # of the node that was running
 
 
@@ -66,7 +74,7 @@ class FakePass(Pass):
 
     Args:
         evaluates_norms: Norms are in evaluation mode, in which they also take a single row.
-        is_lenient: Leave out whatever could make a sound model fail. Norms evaluate, all floats
+        is_check: Leave out whatever could make a sound model fail. Norms evaluate, all floats
             are float32 on the CPU as after a `.to`, and what a hook could change is unknown.
         has_free_batch: This pass's batch stands for any batch, even if it has one row.
     """
@@ -76,18 +84,18 @@ class FakePass(Pass):
         measured: Container[str] = (),
         *,
         evaluates_norms: bool = False,
-        is_lenient: bool = False,
+        is_check: bool = False,
         has_free_batch: bool = False,
     ) -> None:
         super().__init__(measured)
         self.failures: dict[str, Failure] = {}  # the first at each path
         self.reached: set[str] = set()
-        self.tensors_made = 0  # by calls of torch's functions, as a measure of progress
         self.slots: dict[str, int] = {}  # the most branches that a row takes, by switch
         self.has_free_batch = has_free_batch
-        self._evaluates_norms, self._is_lenient = evaluates_norms or is_lenient, is_lenient
+        self.has_open_dtypes = False  # an input declares none, so its floats may stand for integers
+        self._evaluates_norms, self._is_check = evaluates_norms or is_check, is_check
         self._mode = FakeMode()
-        self._raised: tuple[Exception, TorchCall] | None = None
+        self._raised: tuple[Exception, LayerCall] | None = None
         self._feeds: Callable[[], list[Feed]] = list
         self._counted: set[Any] = set()  # the storages of the weights, and those in `cost.memory`
 
@@ -123,7 +131,7 @@ class FakePass(Pass):
 
     def if_settled(self, result: Any) -> Any:
         """A router's plain number or name may come from a setting that is yet to be made."""
-        return UNKNOWN if self._is_lenient and not tensors_in(result) else result
+        return UNKNOWN if self._is_check and not tensors_in(result) else result
 
     def is_by_row(self, choice: Tensor) -> bool:
         """Whether a router or a condition chose for each row, which a batch of one can't tell."""
@@ -149,10 +157,6 @@ class FakePass(Pass):
             self.failures.setdefault(path or "", Failure(error, call, self._feeds()))
             self.cost.is_whole = False
 
-    def _note_raised(self, error: Exception, call: TorchCall) -> None:
-        if self._raised is None or self._raised[0] is not error:
-            self._raised = error, call
-
     def _fake(self, like: Any) -> Any:
         """For a tensor or a `TensorSpec`."""
         dtype, device = like.dtype, like.device
@@ -161,7 +165,7 @@ class FakePass(Pass):
         is_dense = like.layout == torch.strided and not (like.is_nested or like.is_quantized)
         if is_lazy(like) or is_dtensor(like) or not is_dense:
             return UNKNOWN
-        if self._is_lenient:
+        if self._is_check:
             dtype, device = torch.float32 if dtype.is_floating_point else dtype, torch.device("cpu")
         return self._mode.like(like, dtype, device)
 
@@ -183,10 +187,11 @@ class FakePass(Pass):
         if self._evaluates_norms and getattr(module, "track_running_stats", False):
             module.training = False
         control.instrument(self, module, place.path)
-        if type(module).__module__.startswith("torch.nn.") and not children_of(module):
+        is_torchs = type(module).__module__.startswith("torch.nn.") and not children_of(module)
+        if is_torchs or type(module) in (nn.MultiheadAttention, Merge, HashRouter):
             wrap(module, "forward", functools.partial(self._run_layer, place.original))
         super()._instrument(place)
-        if self._is_lenient and any(hooks := has_forward_hooks(module)):
+        if self._is_check and any(hooks := has_forward_hooks(module)):
             wrap(module, "forward", functools.partial(_run_hooked, hooks[0]))
         replace_call(module, module.forward)
 
@@ -194,21 +199,18 @@ class FakePass(Pass):
         return _FakeObserver(self, path, second_calls)
 
     def _run_function(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Make a call of torch's, and note it if an error comes from it."""
         if func in _READS_MEMORY:
             raise UnknowableError("it calls a Python function on each element")
-        try:
-            if func is nn.functional.embedding and args[0].is_floating_point():
-                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
-            if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
-                result = self._one_step(func, args)
+        if func is nn.functional.embedding and args[0].is_floating_point():
+            if self.has_open_dtypes:
+                args = (args[0].long(), *args[1:])
             else:
-                result = func(*args, **kwargs)
-        except Exception as error:
-            self._note_raised(error, TorchCall(func, args, kwargs))
-            raise
+                raise TypeError("an embedding takes integers")  # torch 2.11's fake one takes any
+        if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # not packed
+            result = self._one_step(func, args)
+        else:
+            result = func(*args, **kwargs)
         if isinstance(result, Tensor):  # other calls may be those that enter or leave a mode
-            self.tensors_made += 1
             deliver_interrupt()
         return result
 
@@ -222,11 +224,10 @@ class FakePass(Pass):
         return step.repeat_interleave(length, time), *states
 
     def _run_layer(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Some of torch's layers check their input before they call a function."""
         try:
             return forward(*args, **kwargs)
         except Exception as error:
-            self._note_raised(error, TorchCall(layer, args, kwargs))
+            self._raised = error, LayerCall(layer, tensors_in((args, kwargs)))
             raise
 
     def _run_experts(
@@ -260,7 +261,7 @@ class _FakeObserver(PortNoter):
         self._run = run
 
     def check(self, value: Any, declared: Input) -> None:
-        if self._run._is_lenient and declared.dtype and declared.dtype.is_floating_point:
+        if self._run._is_check and declared.dtype and declared.dtype.is_floating_point:
             declared = dataclasses.replace(declared, dtype=None)
         if self._run.has_free_batch and declared.shape and self._path != "":
             declared = dataclasses.replace(declared, shape=(None, *declared.shape[1:]))
@@ -321,3 +322,64 @@ def _run_hooked(has_pre_hook: bool, forward: Any, /, *args: Any, **kwargs: Any) 
 
 def _refuse(_: None) -> NoReturn:
     raise UnknowableError("it runs a backward pass")
+
+
+class ConstantFolder(TorchDispatchMode):
+    """Computes constants for real, and never writes to a tensor from before the pass.
+
+    Code often keeps a mask or a table of positions in a global cache. A fake one would stay there,
+    and break the next real call.
+    """
+
+    def __init__(self, mode: FakeMode) -> None:
+        super().__init__()
+        self._mode = mode
+        self._constants: set[Any] = set()  # the storages that this pass has made
+        self._outdated: set[Any] = set()  # the real storages that have missed a write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (device := asks_device_of_fake(func, args)) is not None:
+            return device
+        if "c10d" in func.namespace:
+            raise UnknowableError("it talks to other ranks")
+        kwargs = kwargs or {}
+        written = _storages(tensors_written_by(func, args, kwargs))
+        if args and is_fake(args[0]) and not written and not self._outdated:
+            return func(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        given = _storages(tensors)
+        is_constant = (
+            not any(is_fake(x) or x.requires_grad or x.layout != torch.strided for x in tensors)
+            and given.isdisjoint(self._outdated)
+            and written <= self._constants
+            and Tag.nondeterministic_seeded not in func.tags
+            and func.overloadpacket.__name__ not in ("empty", "empty_strided")
+        )
+        if is_constant and func is torch.ops.aten.lift_fresh.default:  # from `torch.tensor`
+            self._constants |= given
+            return args[0]
+        needs_values = (
+            Tag.data_dependent_output in func.tags or Tag.dynamic_output_shape in func.tags
+        )
+        if not (is_constant and needs_values and given <= self._constants):
+            fake_args, fake_kwargs = pytree.tree_map_only(Tensor, self._faked, (args, kwargs))
+            result = func(*fake_args, **fake_kwargs)
+            if not is_constant or not _is_small(tensors_in(result)):
+                self._outdated |= written
+                return result
+        with real_tensors():
+            result = func(*args, **kwargs)
+        self._constants |= _storages(tensors_in(result)) - given
+        return result
+
+    def _faked(self, x: Tensor) -> Tensor:
+        return x if is_fake(x) else self._mode.like(x, x.dtype, x.device)
+
+
+def _storages(tensors: list[Tensor]) -> set[Any]:
+    return {x.untyped_storage() for x in tensors if not is_fake(x) and x.layout == torch.strided}
+
+
+def _is_small(tensors: list[Tensor]) -> bool:
+    fits = [x.layout == torch.strided and x.numel() <= _LARGEST_CONSTANT for x in tensors]
+    return bool(fits) and all(fits)

@@ -12,22 +12,24 @@ import torch
 from torch import Tensor, nn
 
 from ..._modules import below
-from ...errors import FlowError, MissingKeyError, kind_of, suggest
+from ...errors import FlowError, MissingKeyError, first_line, kind_of, suggest
 from ...graph.wiring import Input, Wiring
+from ...interop.modes import is_fake_limitation
 from ...interop.pytorch import unwrap
+from ...routers import HashRouter
 from ...routing import columns
 from ...routing.streams import flatten, unflatten
-from ...trials.running import Example
+from ...trials.running import Example, run_copy, why_not_real
 from .. import nesting
-from ..base import FlowBase, runs_only_its_graph
+from ..base import FlowBase, parts_of, runs_only_its_graph
 from ..interpreter import Observer, bind
-from ..parts import parts_of
-from . import mismatch
-from .fakes import FakePass
-from .specs import UNKNOWN, TensorSpec, describe, with_free_dimensions
+from ..merge import Merge
+from .fakes import Failure, FakePass
+from .specs import UNKNOWN, TensorSpec, UnknowableError, describe, with_free_dimensions
 
-# Sizes for free dimensions. All of them halve often, and the large batch has every divisor up to 8.
-_FIRST, SECOND_SIZE, _LARGE_SIZE, _LARGE_BATCH = 32, 96, 768, 6720
+# Sizes for free dimensions, which halve often. The check's batch has every divisor up to 8, and is
+# no layer's width.
+_FIRST, SECOND_SIZE, _CHECKED_BATCH = 32, 96, 6720
 
 
 class Shapes(Mapping[str, Any]):
@@ -112,59 +114,66 @@ class ShapeInference:
         tensors = itertools.chain(model.parameters(), model.buffers())
         weight = next((x for x in tensors if x.is_floating_point()), None)
         self._device = torch.get_default_device() if weight is None else weight.device
-        usual = torch.get_default_dtype() if weight is None else weight.dtype
+        self._dtype = torch.get_default_dtype() if weight is None else weight.dtype
         used = {} if self.example else self.declared
         shapes = {name: x.shape for name, x in used.items() if x.shape is not None}
-        self._open_dtypes = {name: usual for name in shapes if used[name].dtype is None}
+        self._has_open_dtypes = any(used[name].dtype is None for name in shapes)
         self.has_free_batch = any(None in shape[:1] for shape in shapes.values())
         self.has_other_free_sizes = any(None in shape[1:] for shape in shapes.values())
         self.is_free = self.has_free_batch or self.has_other_free_sizes
 
     def specs(self) -> dict[str, Any]:
         """What each port holds, by dotted path. Past a node that fails, that is None."""
-        return self.with_free_dimensions(self.first())
+        return self.with_free_dimensions(self.run(FakePass()))
 
     def checked(self, measured: Container[str] = ()) -> FakePass:
         """The first pass, unless it shows that the shapes don't fit."""
-        first = self.first(measured)
+        first = self.run(FakePass(measured))
         for failure in first.failures.values():
             if isinstance(failure.error, RecursionError):
                 raise nesting.too_deep_to_inspect() from failure.error
-        self.require_fit(first)
+        if suspects := [(path, x) for path, x in first.failures.items() if _is_suspect(x)]:
+            self.require_fit()
+            self._require_example_to_run(*suspects[0])
         return first
 
-    def first(self, measured: Container[str] = ()) -> FakePass:
-        """An input with no declared dtype is taken for floats, unless another type gets further."""
-        best = self.run(FakePass(measured))
-        untried = list(itertools.product(self._open_dtypes, (torch.int64, torch.bool)))
-        candidates = list(untried)
-        while candidates and any(map(mismatch.is_suspect, best.failures.values())):
-            name, dtype = candidate = candidates.pop(0)
-            before, self._open_dtypes[name] = self._open_dtypes[name], dtype
-            other = self.run(FakePass(measured))
-            if _gets_further(other, best):
-                untried.remove(candidate)
-                best, candidates = other, list(untried)
-            else:
-                self._open_dtypes[name] = before
-        return best
-
-    def require_fit(self, first: FakePass) -> None:
-        """Refuse a node that fails whatever the free sizes are."""
-        suspects = {path: x for path, x in first.failures.items() if mismatch.is_suspect(x)}
-        if not suspects:
+    def require_fit(self) -> None:
+        """Refuse a layer of torch's or ours that fails, unless a free size might be the cause."""
+        if self.has_other_free_sizes:
             return
+        check = FakePass(is_check=True, has_free_batch=self.has_free_batch)
+        for path, failure in self.run(check, _CHECKED_BATCH).failures.items():
+            if _is_suspect(failure) and self._is_certain(failure):
+                raise _mismatch(path, failure, failure.error) from failure.error
 
-        def again(batch: int, others: int) -> FakePass:
-            run = FakePass(is_lenient=True, has_free_batch=self.has_free_batch)
-            return self.run(run, batch, others)
+    def _is_certain(self, failure: Failure) -> bool:
+        """Other code may just dislike fake tensors, and a layer may have wanted integers."""
+        fed = flatten([feed.spec for feed in failure.feeds])[0]
+        if failure.call is None:  # one of our checks, which may also object to an unknown input
+            if not isinstance(failure.error, FlowError) or not all(
+                type(x) is TensorSpec for x in fed
+            ):
+                return False
+            return not self._has_open_dtypes or len(fed) <= 1
+        layer, tensors = failure.call
+        if any(size and size % _CHECKED_BATCH == 0 for x in tensors for size in x.shape[1:]):
+            return False
+        may_want_integers = len(set(map(id, tensors))) > 1 or isinstance(
+            layer, (nn.EmbeddingBag, HashRouter)
+        )
+        return isinstance(layer, Merge) or not (self._has_open_dtypes and may_want_integers)
 
-        by_batch = [again(size, _FIRST) for size in (_LARGE_BATCH, 1)[: 1 + self.has_free_batch]]
-        by_others = [again(_FIRST, size) for size in (_LARGE_SIZE, 1) if self.has_other_free_sizes]
-        for path, failure in suspects.items():
-            if mismatch.fails_at_any_size(path, failure, by_batch, by_others):
-                others = [x.failures[path] for x in (by_batch[0], *by_others[:1])]
-                raise mismatch.mismatch_error(path, failure, others) from failure.error
+    def _require_example_to_run(self, path: str, failure: Failure) -> None:
+        """For any other failure on fake tensors, real ones tell."""
+        if self.example is not None and not why_not_real(self.model, self.example):
+            errors = []
+            for gradients in (False, True):
+                try:
+                    run_copy(self.model, self.example, training=False, gradients=gradients)
+                    return
+                except Exception as error:
+                    errors.append(error)
+            raise _mismatch(path, failure, errors[0]) from errors[0]
 
     def with_free_dimensions(self, first: FakePass) -> dict[str, Any]:
         """The specs of the first pass by port, with None for each size that is free."""
@@ -191,9 +200,8 @@ class ShapeInference:
                     shape = tuple(
                         b if a is None else a for a, b in zip(x.shape, sizes, strict=False)
                     )
-                    inputs[name] = TensorSpec(
-                        shape, x.dtype or self._open_dtypes[name], self._device
-                    )
+                    inputs[name] = TensorSpec(shape, x.dtype or self._dtype, self._device)
+            run.has_open_dtypes = self._has_open_dtypes
             run.run(self.model, ((), inputs), views=self._views, graph_only=True)
         return run
 
@@ -207,9 +215,20 @@ def _passed(run: FakePass) -> set[str]:
     return run.reached - run.failures.keys()
 
 
-def _gets_further(a: FakePass, b: FakePass) -> bool:
-    """It passes more nodes, or else more of the node at which both fail."""
-    return _passed(a) > _passed(b) or (_passed(a) == _passed(b) and a.tensors_made > b.tensors_made)
+def _is_suspect(failure: Failure) -> bool:
+    error = failure.error
+    return not (is_fake_limitation(error) or isinstance(error, (UnknowableError, RecursionError)))
+
+
+def _mismatch(path: str, failure: Failure, error: Exception) -> FlowError:
+    feeds = [f"{x.port!r} gives {x.target!r} {describe(x.spec)}" for x in failure.feeds]
+    where = f", where {' and '.join(feeds)}" if feeds else ""
+    layer = "" if failure.call is None else f"{first_line(repr(failure.call.layer))} failed: "
+    said = f"{where}. {layer}{first_line(error)}".replace(str(_CHECKED_BATCH), "*")
+    return FlowError(
+        f"The shapes don't fit at {path!r}{said}. Change one of them to match. If the flow does "
+        "run, pass check=False to build or edit."
+    )
 
 
 def _with_double_batch(example: Example) -> Iterator[Example]:

@@ -326,7 +326,7 @@ def _other_mask(name: str, arguments: dict[str, Any]) -> Any:
 
 def _turns(base: _Run, varied: _Run, replaced: Any) -> list[Step] | None:
     """The steps at which a variation takes another way, in each mode. None if it never does."""
-    found = None
+    found: list[Step] | None = None
     for a, b in zip(base.traces, varied.traces, strict=True):
         if a is None or b is None:
             found = found if b is None else found or []
@@ -378,7 +378,12 @@ def _require_plain_train(module: nn.Module, path: str) -> None:
                 )
             state = State(dict(module.named_modules()))
             module.training = not mode
-            with Intercepting(lambda f, args, kw, seen=seen: (seen.append(f), f(*args, **kw))[1]):  # type: ignore[misc,func-returns-value]
+            with Intercepting(functools.partial(_noted, seen)):
                 call()
             if set(seen) != {(key, mode) for key in children} or any(state.changes()):
                 raise CannotFollowError("its `train` does more than set the mode", path)
+
+
+def _noted(seen: list[Any], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    seen.append(function)
+    return function(*args, **kwargs)

@@ -37,9 +37,9 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 def from_module(
     model: nn.Module,
     *,
-    example: Any = None,
     keep: Iterable[type[nn.Module] | str] = (),
     inputs: Sequence[str] | None = None,
+    example: Any = None,
 ) -> Flow:
     """A flow that computes what `model` does, with the same parameters at the same paths.
 
@@ -189,7 +189,7 @@ def _with_data(model: nn.Module, call: Example) -> Example:
         and all(x.is_meta for x in weights)
         and not any("forward" in vars(x) for x in model.modules())
     )
-    return map_tensors(lambda x: x.to("meta"), call) if is_blank else call  # type: ignore[no-any-return]
+    return map_tensors(lambda x: x.to("meta"), call) if is_blank else call
 
 
 def _require_same_outputs(model: nn.Module, flow: Flow, call: Example) -> None:

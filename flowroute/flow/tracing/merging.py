@@ -147,7 +147,9 @@ def _paired(a: list[Step], b: list[Step]) -> Iterator[tuple[Any, Any]]:
     if forms[0] == forms[1]:
         yield from zip(a, b, strict=True)
         return
-    for kind, i, j, k, m in difflib.SequenceMatcher(None, *forms, autojunk=False).get_opcodes():
+    for kind, i, j, k, m in difflib.SequenceMatcher(
+        None, forms[0], forms[1], autojunk=False
+    ).get_opcodes():
         if kind == "equal":
             yield from zip(a[i:j], b[k:m], strict=True)
         else:

@@ -18,8 +18,8 @@ _ARITHMETIC = {
     **{"pow": "**", "lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^"},
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_ROUNDINGS = {"abs": abs, "round": round, "floor": math.floor, "ceil": math.ceil}
-_CONVERSIONS = {"bool": bool, "int": int, "index": operator.index, "float": float}
+_ROUNDINGS: dict[str, Any] = {"abs": abs, "round": round, "floor": math.floor, "ceil": math.ceil}
+_CONVERSIONS: dict[str, Any] = {"bool": bool, "int": int, "index": operator.index, "float": float}
 
 
 class Recording(Protocol):

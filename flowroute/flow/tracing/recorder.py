@@ -320,7 +320,7 @@ class Recorder:
             return
         self._premises.add((check, value))
         step, path = self.add(check, (value, answer, text)), self._stack[-1].path
-        if check is runtime.require_outline:  # a length follows from the sizes
+        if check is runtime.require_outline or answer is None:  # these are no matter of values
             step.reads_data = getattr(value, "is_sized_by_data", False)
         # Such a module is a layer of its own, and whole it goes on working after `.to`.
         if path and type(answer) is torch.dtype and not children_of(self._model.modules[path]):
@@ -439,6 +439,6 @@ def _described(text: str, args: tuple[Any, ...]) -> str:
             return ":".join("" if end is None else shown(end) for end in (x.start, x.stop))
         if type(x) in (tuple, torch.Size):
             return f"({', '.join(map(shown, x))})"
-        return x.text if is_symbolic(x) else repr(x)  # type: ignore[no-any-return]
+        return x.text if is_symbolic(x) else repr(x)
 
     return text.format(*map(shown, args))

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import ImageClassifierOutput, SequenceClassif
 from ...calibration.report import Calibration, warn_if_useless
 from ...errors import FlowError, kind_of, shape_or_kind
 from ...routers.halting import ThresholdHalting
+from ...routing.calibrated import thresholds_of
 from ...routing.cascade import (
     Cascade,
     is_calibration_current,
@@ -19,7 +20,6 @@ from ...routing.cascade import (
     set_thresholds,
     watch_too,
 )
-from ...routing.thresholds import thresholds_of
 from . import folders
 from .families import family_of, layers_of
 from .parts import ExitHead, LayerStage, OwnHead, Stream

@@ -11,8 +11,8 @@ from transformers.utils.hub import cached_file
 from ...calibration.candidates import Trials
 from ...calibration.report import Calibration, choose, trials_of
 from ...errors import FlowError, first_line
+from ...routing.calibrated import require_thresholds_for, thresholds_of
 from ...routing.cascade import exit_stages, is_calibration_current
-from ...routing.thresholds import require_thresholds_for, thresholds_of
 from ...saving.folders import writing
 from ...saving.pretrained import mark
 

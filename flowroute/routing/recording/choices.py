@@ -1,20 +1,26 @@
-"""`Record.choices`: a routed module's calls as one integer tensor [*rows, k].
+"""A routed module's calls as one integer tensor [*rows, k], for `Record.choices` and `replay`.
 
 A slot that ran holds its branch. An empty slot, which `Routing.valid` leaves out, holds -1. A
 dropped slot of branch i holds -2 - i: the weights of its row's other slots may depend on i.
 """
 
+import dataclasses
 import math
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...errors import FlowError
-from ..choice import Routing, read_slots
-from ..streams import Shape
-from .log import RecordedCall
+from ...errors import FlowError, count_of, kind_of, suggest
+from ...interop.wrappers import active_module
+from ..choice import Routing, read_slots, real_rows, whole_batch_choice
+from ..routed import Routed
+from ..router_traits import RouterTraits
+from ..streams import Shape, describe_rows, row_shape, rows_of_batch, tensors_in
+from .log import RecordedCall, detached
 from .nesting import Nesting
+from .replay import Tape, weights_for
 from .stats import Stats
 
 Codes = TypeVar("Codes", int, Tensor)
@@ -41,7 +47,7 @@ def narrowed(codes: Tensor, n_branches: int) -> Tensor:
 def choices_of(stats: Stats, nesting: Nesting) -> Tensor | None:
     """None if the module has chosen nothing."""
     calls = [call for call in stats.calls() if math.prod(call.row_shape)]
-    if not calls or stats.module.deciding_part() is None:
+    if not calls or stats.module._deciding_part() is None:
         return None
     if (holder := nesting.split_by(stats.module)) is not None:
         raise FlowError(
@@ -96,3 +102,210 @@ def _encoded(call: RecordedCall, n_branches: int) -> Tensor:
         codes = codes.masked_fill(~routing.valid.reshape(-1), EMPTY)
     codes = codes.reshape(-1, slots.k)
     return codes if call.real is None else codes.masked_fill(~call.real.reshape(-1, 1), EMPTY)
+
+
+def tapes_of(modules: dict[str, Routed], choices: Mapping[Any, Any]) -> dict[nn.Module, Tape]:
+    choosers = {path: x for path, x in modules.items() if x._deciding_part() is not None}
+    for path in choices:
+        if path not in choosers:
+            remedy = suggest(path, choosers) if choosers else "Pass the model that they are of."
+            raise FlowError(
+                f"The choices have the key {path!r}, but the model has nothing that chooses at "
+                f"that path. {remedy}"
+            )
+    return {
+        module: Tape(
+            path,
+            [],
+            feed=_Feed(path, _checked(choices[path], path, module) if path in choices else None),
+        )
+        for path, module in choosers.items()
+        if path not in choices or choices[path] is not None
+    }
+
+
+class _Feed:
+    """One tensor [*rows, k]. A first call may take a prompt's worth, and each later one a token."""
+
+    def __init__(self, path: str, codes: Tensor | None) -> None:
+        self.path = path
+        self._codes = codes  # None if the path is missing, which is fine until the switch runs
+        self._taken = 0  # tokens of each sequence. Rows with no sequence are taken as one token.
+
+    def next_call(self, switch: Any, stream: Any, current: Any) -> RecordedCall:
+        is_whole = current is None or whole_batch_choice(current, switch._branch_keys()) is not None
+        rows = (rows_of_batch if is_whole else row_shape)(stream, switch.row_dims, {})
+        chosen: Any = Routing(torch.empty(0, device="cpu"))
+        if math.prod(rows):
+            chosen = self._chosen(self._next_codes(rows).long(), rows, switch, stream, current)
+        if isinstance(chosen, int):
+            choice, routing = chosen, Routing(torch.tensor(chosen, device="cpu"))
+        else:
+            choice, routing = None, detached(dataclasses.replace(chosen, scores=None, logits=None))
+        return RecordedCall(None, routing, rows, choice, False, False, False, None, True)
+
+    def advance(self, call: RecordedCall) -> None:
+        if self._codes is not None and (n_rows := math.prod(call.row_shape)):
+            self._taken += n_rows // len(_by_sequence(self._codes))
+
+    def check_end(self) -> None:
+        """Else a batch that was cut shorter than its choices would pass for a prompt."""
+        if self._codes is None or not self._taken:
+            return
+        if (_by_sequence(self._codes)[:, self._taken :] != EMPTY).any():
+            raise FlowError(
+                f"The choices for switch {self.path!r} have shape {tuple(self._codes.shape)}, but "
+                f"it ran only {count_of(self._taken, 'token')} of each sequence. Slice the choices "
+                "as you slice the batch."
+            )
+
+    def _next_codes(self, rows: Shape) -> Tensor:
+        """[rows, k]"""
+        if self._codes is None:
+            raise FlowError(
+                f"Switch {self.path!r} is called, but the choices have no such key. Add its "
+                f"tensor, or add {{{self.path!r}: None}} to leave it to its router."
+            )
+        given, codes = tuple(self._codes.shape[:-1]), _by_sequence(self._codes)
+        n_sequences, length, k = codes.shape
+        n_tokens, rest = divmod(math.prod(rows), max(n_sequences, 1))
+        is_part = len(given) > 1 and (rows[:-1] == given[:-1] or len(rows) == 1)
+        if rest or not n_sequences or not (rows == given or is_part):
+            self._refuse_shape(rows, "Pass [*rows, k], and slice it as you slice the batch.")
+        if self._taken and (n_tokens > 1 or len(given) < 2):
+            raise FlowError(
+                f"Switch {self.path!r} is called again, on {describe_rows(rows)}, but its choices "
+                "are for one pass, or one `generate` with its cache. Open `replay` again for each."
+            )
+        if self._taken + n_tokens > length:
+            self._refuse_shape(
+                rows,
+                f"That makes {self._taken + n_tokens} tokens for each sequence. Pad the choices "
+                "with -1 for the tokens that have no route, such as the last one of a rollout.",
+            )
+        return codes[:, self._taken : self._taken + n_tokens].reshape(-1, k)
+
+    def _refuse_shape(self, rows: Shape, remedy: str) -> NoReturn:
+        assert self._codes is not None
+        raise FlowError(
+            f"Switch {self.path!r} has {describe_rows(rows)}, but its choices have shape "
+            f"{tuple(self._codes.shape)}. {remedy}"
+        )
+
+    def _chosen(self, codes: Tensor, rows: Shape, switch: Any, stream: Any, current: Any) -> Any:
+        """The `codes`, and the router's `current` choice for the rows that have none."""
+        keys = switch._branch_keys()
+        device = next((x.device for x in tensors_in(stream)), codes.device)
+        if switch._control_flow != "switch":  # a loop or a cascade asks its condition as it goes
+            self._require_slots(codes, 1)
+            steps = codes.to(device).reshape(rows)
+            return Routing(steps, valid=steps != EMPTY)
+        if (choice := whole_batch_choice(current, keys)) is not None:
+            self._require_slots(codes, 1)
+            chosen = codes.masked_fill(codes == EMPTY, choice).unique()
+            if len(chosen) == 1 and chosen >= 0:
+                return int(chosen)
+            current = torch.full(rows, choice, device=device)
+        self._require_slots(codes, read_slots(current, rows, len(keys)).k)
+        current = current if isinstance(current, Routing) else Routing(current)
+        if current.index.numel() < codes.numel():  # one index for all rows
+            given, codes = (
+                codes,
+                codes.masked_fill(codes == EMPTY, int(current.index)).unique()[:, None],
+            )
+            if len(codes) > 1 and (current.weight is not None or current.scores is not None):
+                raise FlowError(
+                    f"The router of switch {self.path!r} scores the batch as a whole, but the "
+                    "choices differ from row to row. Replay the rows of one batch at a time."
+                )
+            if len(codes) > 1:
+                return self._chosen(given, rows, switch, stream, _for_each_row(current, rows))
+        return self._routing(codes.to(current.index.device), current, switch)
+
+    def _require_slots(self, codes: Tensor, k: int) -> None:
+        if codes.shape[-1] != k:
+            raise FlowError(
+                f"The choices for switch {self.path!r} have {count_of(codes.shape[-1], 'slot')} "
+                f"for each row, but its router fills {k}. Pass [*rows, {k}]."
+            )
+
+    def _routing(self, codes: Tensor, current: Routing, switch: Any) -> Routing:
+        """`current`, with the `codes` [rows, k] in the rows that have any and are no padding."""
+        is_given = (codes != EMPTY).any(-1) & real_rows(current, (len(codes),))
+        if not is_given.any():
+            return current
+        is_given = is_given[:, None].expand(codes.shape).reshape(current.index.shape)
+        codes = codes.reshape(current.index.shape)
+
+        def merged(given: Tensor, own: Tensor | None) -> Tensor | None:
+            mask = torch.where(is_given, given, True if own is None else own.reshape(codes.shape))
+            return None if own is None and mask.all() else mask
+
+        branches = torch.where(codes < EMPTY, toggle_dropped(codes), codes.clamp(min=0))
+        routing = dataclasses.replace(
+            current,
+            index=torch.where(is_given, branches, current.index.long()),
+            keep=merged(codes >= 0, current.keep),
+            valid=merged(codes != EMPTY, current.valid),
+        )
+        is_empty = is_given & (codes == EMPTY)
+        # They stand for branch 0, so see whether another would do as well.
+        if current.weight is not None and is_empty.any():
+            weight = weights_for(self.path, switch, current, routing)
+            index = routing.index.masked_fill(is_empty, len(switch._branch_keys()) - 1)
+            other = dataclasses.replace(routing, index=index)
+            differs = ~weights_for(self.path, switch, current, other).isclose(weight)
+            if (differs.reshape(codes.shape) & is_given & (codes >= 0)).any():
+                raise FlowError(
+                    f"The choices for switch {self.path!r} have -1 in only some slots of a row, "
+                    "but its router weighs a row's slots against each other. Name a branch in "
+                    "each slot, or put -1 in all of them to leave the row to the router."
+                )
+        return routing
+
+
+def _by_sequence(codes: Tensor) -> Tensor:
+    """[*rows, k] -> [sequences, tokens, k]"""
+    return codes.flatten(0, -3) if codes.ndim > 2 else codes.reshape(-1, 1, codes.shape[-1])
+
+
+def _for_each_row(routing: Routing, rows: Shape) -> Routing:
+    fields: dict[str, Any] = {name: getattr(routing, name) for name in ("index", "keep", "valid")}
+    fields = {name: x.reshape(()).expand(rows) for name, x in fields.items() if x is not None}
+    return dataclasses.replace(routing, **fields)
+
+
+def _checked(given: Any, path: str, module: Routed) -> Tensor:
+    """A copy, since the caller may fill theirs again before a checkpoint recomputes."""
+    name, n = f"The choices for switch {path!r}", len(module._branch_keys())
+    if getattr(getattr(given, "dtype", None), "kind", None) in ("i", "u"):  # NumPy's integers
+        given = torch.as_tensor(given.astype(given.dtype.newbyteorder("="), order="C"))
+    if not isinstance(given, Tensor):
+        raise FlowError(f"{name} are {kind_of(given)}. Pass an integer tensor [*rows, k].")
+    is_integer = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
+    if not is_integer or not given.ndim or not given.shape[-1]:
+        raise FlowError(
+            f"{name} are {given.dtype} of shape {tuple(given.shape)}. Pass integers [*rows, k]."
+        )
+    codes = given.long()
+    first = int(module._control_flow == "loop" and module._deciding_name() == "until")
+    lowest = toggle_dropped(n - 1) if module._control_flow == "switch" else EMPTY
+    is_bad = (codes >= n) | (codes < (lowest if given.is_signed() else 0))
+    is_bad |= (codes >= 0) & (codes < first)  # such a loop takes a step before it asks
+    if is_bad.any():
+        place = is_bad.nonzero()[0].tolist()
+        raise FlowError(
+            f"{name} hold {given[tuple(place)].item()} at {place}. Pass numbers from {first} to "
+            f"{n - 1}, or -1 in a signed type to leave a row to its router."
+        )
+    router = active_module(module._deciding_part())
+    if isinstance(router, RouterTraits) and hasattr(router, "weigh"):  # a user's own may repeat
+        branches = torch.where(codes < EMPTY, toggle_dropped(codes), codes).sort(-1).values
+        repeats = ((branches[..., 1:] == branches[..., :-1]) & (branches[..., 1:] >= 0)).any(-1)
+        if repeats.any():
+            place = repeats.nonzero()[0].tolist()
+            raise FlowError(
+                f"{name} name a branch twice in row {place}, {codes[tuple(place)].tolist()}, which "
+                "its router never does. Fill the rows that have no route with -1."
+            )
+    return narrowed(codes, n)

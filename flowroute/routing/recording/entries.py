@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...errors import FlowError
+from ...interop.pytorch import HOOKS, children_of, shallow_copy, tensor_tables
 from .. import columns, streams
 from ..choice import Routing
 from .all_reduce import RankReducer
-from .log import RecordedCall, detached
-from .stats import Figure, Stats, steps_of
-from .weightless import without_weights
+from .log import CallLog, RecordedCall, detached
+from .nesting import Nesting
+from .padding import Padding
+from .stats import Figure, Stats, has_stock_losses, steps_of
 
 
 class SwitchRecord:
@@ -58,6 +60,14 @@ class SwitchRecord:
             return self._reducer.closed().mean_losses(self._stats, weighted=False)
         return self._stats.mean_losses(weighted=False)
 
+    if TYPE_CHECKING:  # a path does not tell a type checker whether it is that of a loop
+
+        @property
+        def steps(self) -> Tensor: ...
+
+        @property
+        def states(self) -> list[list[Any]]: ...
+
     def _total(self, figure: Figure) -> Tensor:
         if self._reducer is not None:
             return self._reducer.closed().figure(self._stats, figure)
@@ -98,7 +108,7 @@ class LoopRecord(SwitchRecord):
     def states(self) -> list[list[Any]]:
         """For each call, the stream after each step. A row that has left keeps its last value."""
         stats = self._stats
-        if not stats.log.wants_states or stats.module.control_flow != "loop":
+        if not stats.log.wants_states or stats.module._control_flow != "loop":
             raise FlowError(
                 f"The record has no states for {stats.path!r}. A Loop gives them to "
                 "record(model, states=True), and a Cascade has all_exits=True."
@@ -137,3 +147,38 @@ def _updated(earlier: Any, rows: Tensor, later: Any, n: int) -> Any:
         earlier = later.new_zeros((n, *later.shape[1:]))
     dtype = torch.promote_types(earlier.dtype, later.dtype)
     return earlier.to(dtype).index_copy(0, rows.to(later.device), later.to(dtype))
+
+
+def without_weights(switches: list[Stats]) -> tuple[list[Stats], Nesting]:
+    """The same calls. A user's router stays whole if it has `losses`, which may read anything."""
+    copies: dict[int, Any] = {}
+    modules = {x.path: _weightless(x.module, copies) for x in switches}
+    log = CallLog(modules.values(), any(x.log.wants_states for x in switches))
+    nesting, stats = Nesting(modules, log), []
+    for old, (path, module) in zip(switches, modules.items(), strict=True):
+        log.calls[module] += [
+            x._replace(router=_weightless(x.router, copies)) if has_stock_losses(x.router) else x
+            for x in old.calls()
+        ]
+        log.chose_by_row |= {module} if old.module in old.log.chose_by_row else set()
+        padding = old.padding and Padding(old.padding.mask, path, module, nesting)
+        stats.append(Stats(path, module, log, padding))
+    return stats, nesting
+
+
+def _weightless(module: Any, copies: dict[int, Any]) -> Any:
+    """Its tensors are on the meta device. Its functions go, since a method brings its model."""
+    if not isinstance(module, nn.Module):
+        return None if module is None else nn.Identity()
+    if id(module) not in copies:
+        copy = copies[id(module)] = shallow_copy(module)
+        vars(copy).update({name: nn.Identity() for name, x in vars(copy).items() if callable(x)})
+        vars(copy).update({name: x for name, x in vars(nn.Module()).items() if name in HOOKS})
+        for name in ("_upstream", "_calibrated"):  # a cascade's, which hold weights too
+            vars(copy).pop(name, None)
+        for table in tensor_tables(copy):
+            for name, x in table.items():
+                if x is not None and not nn.parameter.is_lazy(x):
+                    table[name] = torch.empty(x.shape, dtype=x.dtype, device="meta")
+        children_of(copy).update({k: _weightless(x, copies) for k, x in children_of(copy).items()})
+    return copies[id(module)]

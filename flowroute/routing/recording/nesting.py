@@ -20,7 +20,7 @@ class Nesting:
         for path in self._holders.get(module, ()):
             holder = self._modules[path]
             # A cascade that runs all exits reports nothing. Of such a switch, nothing is known.
-            is_unknown = not self._log.calls_of(holder) and holder.control_flow == "switch"
+            is_unknown = not self._log.calls_of(holder) and holder._control_flow == "switch"
             if is_unknown or holder in self._log.chose_by_row:
                 return path
         return None
@@ -30,8 +30,8 @@ class Nesting:
         holders: dict[nn.Module, list[str]] = {}
         for path, holder in self._modules.items():
             # A switch's router sees all rows, but a loop's condition only those that are still in.
-            is_switch = holder.control_flow == "switch"
-            for part in holder.called_parts().values() if is_switch else holder.children():
+            is_switch = holder._control_flow == "switch"
+            for part in holder._called_parts().values() if is_switch else holder.children():
                 for module in modules_in(part):
                     if isinstance(module, Routed):
                         holders.setdefault(module, []).append(path)

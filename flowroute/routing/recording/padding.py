@@ -85,7 +85,7 @@ def masks_by_module(model: nn.Module, valid: Valid) -> dict[nn.Module, Tensor | 
     copies = {id(x): _checked(x, f"valid[{key!r}]") for key, x in valid.items() if x is not None}
     masks: dict[nn.Module, Tensor | None] = {}
     for path, module in places.items():
-        if isinstance(module, Routed) and module.control_flow != "gate":
+        if isinstance(module, Routed) and module._control_flow != "gate":
             prefix = path
             while prefix and prefix not in valid:
                 prefix = prefix.rpartition(".")[0]

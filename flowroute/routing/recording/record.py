@@ -16,19 +16,16 @@ from ..routed import Routed
 from ..router_traits import traits_of
 from ..streams import flatten, unflatten
 from .all_reduce import RankReducer
-from .choices import choices_of
-from .choices_tape import tapes_of
-from .entries import LoopRecord, SwitchRecord
-from .log import OPEN_RECORDS, CallLog
+from .choices import choices_of, tapes_of
+from .entries import LoopRecord, SwitchRecord, without_weights
+from .log import OPEN_RECORDS, CallLog, routers_in, signing
 from .nesting import Nesting
 from .padding import Padding, Valid, masks_by_module
 from .replay import Tape, playing
-from .routers import routers_in, signing
 from .stats import Stats, add
-from .weightless import without_weights
 
 
-class Record(Mapping[str, Any]):
+class Record(Mapping[str, SwitchRecord]):
     """Maps the path of each switch to a `SwitchRecord`, and of each loop or cascade to a
     `LoopRecord`. The model itself has the path "".
     """
@@ -51,7 +48,7 @@ class Record(Mapping[str, Any]):
         if torch.is_grad_enabled() and any(stats.has_gradients() for stats in self._modules):
             for stats in self._modules:
                 if not stats.had_rows():  # as in an idle branch
-                    traits_of(stats.module.deciding_part()).note_idle()
+                    traits_of(stats.module._deciding_part()).note_idle()
         trained = list(filter(source.has_gradients, self._modules)) or self._modules
         terms = [x for stats in trained for x in source.mean_losses(stats, weighted=True).values()]
         # A CPU scalar adds to a tensor on any device.
@@ -88,7 +85,7 @@ class Record(Mapping[str, Any]):
         found = {stats.path: choices_of(stats, self._nesting) for stats in self._modules}
         return {path: codes for path, codes in found.items() if codes is not None}
 
-    def __getitem__(self, path: str) -> Any:
+    def __getitem__(self, path: str) -> SwitchRecord:
         if (stats := self._by_path.get(path)) is None:
             remedy = suggest(path, self._by_path) if self._by_path else "It holds no switch."
             raise MissingKeyError(f"The model has no switch at {path!r}. {remedy}")
@@ -209,7 +206,7 @@ def _recorded_among(modules: dict[str, nn.Module]) -> dict[str, Routed]:
     return {
         path: module
         for path, module in modules.items()
-        if isinstance(module, Routed) and module.control_flow != "gate"
+        if isinstance(module, Routed) and module._control_flow != "gate"
     }
 
 
@@ -221,7 +218,7 @@ def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
     for path in [*modules, *recorded]:
         if path not in modules or path not in recorded:
             fault = f"only the {'model' if path in modules else 'record'} has a switch at {path!r}"
-        elif len(modules[path].branch_keys()) != len(recorded[path].keys):
+        elif len(modules[path]._branch_keys()) != len(recorded[path].keys):
             fault = f"they differ in the number of branches at {path!r}"
         else:
             continue

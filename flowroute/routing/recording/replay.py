@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,27 +18,38 @@ from ...interop.dynamo import never_a_start
 from ...interop.pytorch import in_backward, in_function_forward, never_compiled
 from ..choice import Routing, real_rows
 from ..streams import describe_rows, row_shape, tensors_in
-from .log import RecordedCall, logs_for, with_choice_of
-from .routers import first_with, routers_of
+from .log import RecordedCall, first_with, logs_for, routers_of, with_choice_of
+
+
+class Feed(Protocol):
+    """Makes each call from plain tensors, as it comes."""
+
+    def next_call(self, switch: Any, stream: Any, current: Any) -> RecordedCall: ...
+
+    def advance(self, call: RecordedCall) -> None: ...
+
+    def check_end(self) -> None: ...
 
 
 class Tape:
-    """One switch's recorded calls, and how far the replay has come."""
+    """One switch's calls, from a record or from a `feed`, and how far the replay has come."""
 
-    def __init__(self, path: str, calls: list[RecordedCall], run: Any) -> None:
-        self.path = path
+    def __init__(
+        self, path: str, calls: list[RecordedCall], run: Any = None, feed: Feed | None = None
+    ) -> None:
+        self.path, self.calls, self.feed = path, calls, feed
         self.run = run  # the recorded class's
-        self.calls = calls
         self.fingerprints: list[Tensor] = []  # of the calls replayed so far
         self.thread = threading.get_ident()
         self.may_be_recomputed = False  # whether a checkpoint may yet repeat one of those
 
-    def covers_custom_run(self, is_readable: bool) -> bool:
-        """False for a subclass's `run` with routings of its own kind, which no record holds."""
-        return bool(self.calls)
-
-    def next_call(self, switch: Any, stream: Any, current: Any) -> RecordedCall:
+    def due(self, fingerprint: Tensor, switch: Any, stream: Any, current: Any) -> RecordedCall:
         """The call that is due. It stays so until `advance`."""
+        self.may_be_recomputed = _may_be_checkpointed()
+        if in_backward():
+            return _recomputed_call(self, fingerprint)
+        if self.feed is not None:
+            return self.feed.next_call(switch, stream, current)
         if len(self.fingerprints) == len(self.calls):
             raise FlowError(
                 f"Switch {self.path!r} is called more often than the "
@@ -47,35 +59,29 @@ class Tape:
         return self.calls[len(self.fingerprints)]
 
     def advance(self, call: RecordedCall, fingerprint: Tensor) -> None:
-        self.fingerprints.append(fingerprint)
-
-    def imposed(self, call: RecordedCall, switch: Any, stream: Any, current: Any) -> Any:
-        """The call's choice in place of the router's `current` one, with current weights."""
-        return _as_recorded(self, call, switch, stream, current)
-
-    def check_end(self) -> None:
-        """The block has ended. A record may have calls to spare."""
+        if not in_backward():
+            self.fingerprints.append(fingerprint)
+            if self.feed is not None:
+                self.feed.advance(call)
+                self.calls.append(call)
 
 
 # Not thread-local, since on an accelerator a checkpoint recomputes in autograd's own thread.
 OPEN_REPLAYS: list[dict[nn.Module, Tape]] = []
 # The paths of the switches whose last pass with gradients was in a replay that has ended
-_ended: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+ENDED: dict[weakref.ref[nn.Module], str] = {}  # and no WeakKeyDictionary, which is slow to ask
 
 
 @contextlib.contextmanager
 def playing(tapes: dict[nn.Module, Tape]) -> Iterator[None]:
     with opened(tapes, OPEN_REPLAYS):
         yield
-    _ended.update({switch: tape.path for switch, tape in tapes.items() if tape.may_be_recomputed})
+    for switch, tape in tapes.items():
+        if tape.may_be_recomputed:
+            ENDED[weakref.ref(switch, lambda key: ENDED.pop(key, None))] = tape.path
     for tape in tapes.values():
-        tape.check_end()
-
-
-@never_a_start
-def is_pending(switch: nn.Module) -> bool:
-    """Whether a replay is open, or has ended with a checkpoint that may still recompute."""
-    return bool(OPEN_REPLAYS) or switch in _ended
+        if tape.feed is not None:  # a record may have calls to spare
+            tape.feed.check_end()
 
 
 def replayed(switch: nn.Module, stream: Any, current: Any) -> Any:
@@ -87,15 +93,15 @@ def replayed(switch: nn.Module, stream: Any, current: Any) -> Any:
 @never_a_start
 def refuse_late_recomputation(switch: nn.Module) -> None:
     """After its replay, a checkpoint would follow the router, and give the wrong gradients."""
-    if torch.compiler.is_compiling() or not _ended or switch not in _ended:
+    if torch.compiler.is_compiling() or not ENDED or (key := weakref.ref(switch)) not in ENDED:
         return
     if in_backward() and _tape_of(switch) is None:
         raise FlowError(
-            f"A checkpoint's recomputation of switch {_ended.pop(switch)!r} came after its replay "
+            f"A checkpoint's recomputation of switch {ENDED.pop(key)!r} came after its replay "
             "had ended. Keep the backward pass inside the `replay` block."
         )
     if _may_be_checkpointed():
-        del _ended[switch]
+        del ENDED[key]
 
 
 def refuse_replicas(switch: Any) -> None:
@@ -115,26 +121,25 @@ def _from_tape(switch: Any, stream: Any, current: Any) -> Any:
     if (tape := _tape_of(switch)) is None:
         return current
     fingerprint = _fingerprint(stream, current)
-    call = _call_for(tape, fingerprint, switch, stream, current)
-    if not in_backward():
-        tape.advance(call, fingerprint)
-    return tape.imposed(call, switch, stream, current)
+    call = tape.due(fingerprint, switch, stream, current)
+    tape.advance(call, fingerprint)
+    return _imposed(tape, call, switch, stream, current)
 
 
 @never_compiled
-def around_custom_run(
+def around_own_run(
     switch: Any, stream: Any, current: Any, run: Callable[[Any], Any], is_readable: bool
 ) -> Any:
     """`run(routing)` for a subclass's `run`, which takes the call off the tape if it calls ours."""
     tape = _tape_of(switch)
-    if tape is None or not tape.covers_custom_run(is_readable):
+    if tape is None or not (tape.calls if tape.feed is None else is_readable):
         return run(current)
     fingerprint, n_replayed = _fingerprint(stream, current), len(tape.fingerprints)
-    call = _call_for(tape, fingerprint, switch, stream, current)
+    call = tape.due(fingerprint, switch, stream, current)
     if not call.is_fallback and tape.run is type(switch).run:  # it called ours last time
         return run(current)
-    output = run(tape.imposed(call, switch, stream, current))
-    if len(tape.fingerprints) == n_replayed and not in_backward():
+    output = run(_imposed(tape, call, switch, stream, current))
+    if len(tape.fingerprints) == n_replayed:
         tape.advance(call, fingerprint)
     return output
 
@@ -146,10 +151,13 @@ def _tape_of(switch: Any) -> Tape | None:
     return None if not tapes or (recomputing and not tapes[-1].fingerprints) else tapes[-1]
 
 
-def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, current: Any) -> Any:
+def _imposed(tape: Tape, call: RecordedCall, switch: Any, stream: Any, current: Any) -> Any:
+    """The call's choice in place of the router's `current` one, with current weights."""
     if call.choice is not None:
         return call.choice
-    rows = row_shape(stream, switch.row_dims, {})
+    if tape.feed is not None and not math.prod(call.row_shape):
+        return current
+    rows = call.row_shape if tape.feed else row_shape(stream, switch.row_dims, {})
     if rows != call.row_shape:
         raise FlowError(
             f"Switch {tape.path!r} has {describe_rows(rows)}, but the record is of "
@@ -173,15 +181,6 @@ def _as_recorded(tape: Tape, call: RecordedCall, switch: Any, stream: Any, curre
     if recorded.weight is None:
         return routing
     return dataclasses.replace(routing, weight=weights_for(tape.path, switch, current, routing))
-
-
-def _call_for(
-    tape: Tape, fingerprint: Tensor, switch: Any, stream: Any, current: Any
-) -> RecordedCall:
-    tape.may_be_recomputed = _may_be_checkpointed()
-    if in_backward():
-        return _recomputed_call(tape, fingerprint)
-    return tape.next_call(switch, stream, current)
 
 
 def _fingerprint(stream: Any, current: Any) -> Tensor:

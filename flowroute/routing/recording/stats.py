@@ -57,8 +57,8 @@ class Stats:
 
     def __init__(self, path: str, module: Routed, log: CallLog, padding: Padding | None) -> None:
         self.path, self.module, self.log, self.padding = path, module, log, padding
-        self.keys = module.branch_keys()
-        self.is_stepwise = module.control_flow in ("loop", "cascade")
+        self.keys = module._branch_keys()
+        self.is_stepwise = module._control_flow in ("loop", "cascade")
         self._calls: list[RecordedCall] = []  # those that have been sorted into the next four
         self._main: list[RecordedCall] = []
         self._main_rank = 0

@@ -9,20 +9,12 @@ from torch import Tensor, nn
 
 from ..._modules import modules_by_path
 from ...errors import FlowError
+from ...interop.pytorch import is_distributed
 from ...interop.wrappers import active_module, trains_only_adapters
-from ..ranks import (
-    ProcessGroups,
-    Ranks,
-    device_of,
-    holders_of,
-    is_distributed,
-    process_group,
-    sum_over_ranks,
-)
+from ..ranks import ProcessGroups, Ranks, device_of, holders_of, process_group, sum_over_ranks
 from ..router_traits import traits_of
-from .log import RecordedCall
+from .log import RecordedCall, first_with, routers_in
 from .record import Record, paired
-from .routers import first_with, routers_in
 from .stats import Stats, add
 
 
@@ -44,14 +36,14 @@ class Loads:
             self._device = device_of(model)
         # Also the routers that had no call here, since they may have had one on another rank.
         for switch, stats in switches:
-            if self._path_of(switch.deciding_part(), stats.path) is not None:
-                traits_of(switch.deciding_part()).note_applied("bias_rate")
+            if self._path_of(switch._deciding_part(), stats.path) is not None:
+                traits_of(switch._deciding_part()).note_applied("bias_rate")
         for place in routers_in(modules).values():
             self._path_of(modules[place], place)
         for switch, stats in switches:
             for router, calls in _calls_by_router(stats):
                 if router is None:
-                    router = switch.deciding_part()
+                    router = switch._deciding_part()
                 elif isinstance(router, nn.Module) and router in rec._routers:
                     router = modules.get(rec._routers[router])
                 if (path := self._path_of(router, stats.path)) is not None:
@@ -85,7 +77,7 @@ class Loads:
 
 def _calls_by_router(stats: Stats) -> list[tuple[Any, list[RecordedCall]]]:
     """The training calls, by the router whose load they are. None stands for the switch's own."""
-    own, found = active_module(stats.module.deciding_part()), dict[int, Any]()
+    own, found = active_module(stats.module._deciding_part()), dict[int, Any]()
     for call in stats.training_calls():
         if call.router is not None:
             router = first_with("update_from_load", call.routing._routers or (own,))

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..routing.choice import Counts
-from .activations import Activation
-from .blocks import rows_of, zero_where_idle
-from .plain import Weights
+from ...routing.choice import Counts
+from ..activations import Activation
+from ..plain import Weights
+from .products import rows_of, zero_where_idle
 
 
 def is_possible(counts: Counts, weights: Weights) -> bool:

@@ -9,59 +9,29 @@ That operator has rules, which this file keeps:
   product zeroes them, so that no value or gradient holds garbage for `detect_anomaly` to find.
 """
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interop.pytorch import define_operator, is_fake, is_surely
-from ..routing import dispatch
-from ..routing.choice import Slots
-from . import sparse
-from .activations import Activation
-from .plain import Weights
-from .sorting import checked_in_backward, sort_slots
+from ...interop.pytorch import (
+    define_operator,
+)
+from ...routing import dispatch
+from ...routing.choice import Slots
+from .. import sorting
+from ..activations import Activation
+from ..plain import Weights
+from ..sorting import checked_in_backward, sort_slots
 
-_ALIGN = 8  # elements of bfloat16 in 16 bytes
-_MOST_EXPERTS = 1023  # one CUDA block prepares all the groups
-
-
-def applies(x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
-    """Whether the operator takes these in the working `dtype`, and reads nothing to the host."""
-    if not has_kernel(x.device, dtype):
-        return False
-    (n_experts, out_dim, hidden), first = weights.down.shape, weights.first()
-    return (
-        n_experts <= _MOST_EXPERTS
-        and first.shape[2] % _ALIGN == hidden % _ALIGN == out_dim % _ALIGN == 0
-        and is_surely(x.shape[0] > 0)
-        and _is_aligned(first)
-        and _is_aligned(weights.down)
-    )
-
-
-def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Anywhere else torch reads the ends and loops over the groups, as our plain path does.
-
-    On Windows it is built without the kernel, yet calls it on these GPUs, and raises an error.
-    """
-    if device.type != "cuda" or dtype != torch.bfloat16 or torch.version.hip:
-        return False
-    return torch.cuda.get_device_properties(device).major in (9, 10) and sys.platform != "win32"
-
-
-def _is_aligned(stack: Tensor) -> bool:
-    if not (stack.is_contiguous() or stack.mT.is_contiguous()):
-        return False
-    return torch.compiler.is_compiling() or is_fake(stack) or stack.data_ptr() % 16 == 0
+ALIGN = 8  # elements of bfloat16 in 16 bytes
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     weight, k, spare = slots.weight, slots.k, slots.counts is None and slots.keep is not None
-    if sparse.applies(x, slots, weights):
-        plan, ends = sparse.plan_kept(x, slots, weights)
+    if sorting.applies(x, slots, weights):
+        plan, ends = sorting.plan_kept(x, slots, weights)
     elif slots.counts is None:
         order, positions, ends = sort_slots(slots, weights.down.shape[0], x.device)
         plan = dispatch.Plan([], order, order // k, positions, k, may_drop=False)
@@ -92,7 +62,7 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
 def _bias(scale: Tensor | None, stack: Tensor, rows: Tensor, ends: Tensor, spare: bool) -> Tensor:
     """Each row's bias, times `scale`. A gather's gradient would be summed by atomics in 16 bits."""
     column = rows.new_ones((rows.shape[0], 1)) if scale is None else scale
-    first = torch.arange(_ALIGN, device=rows.device) == 0  # the other columns only fill 16 bytes
+    first = torch.arange(ALIGN, device=rows.device) == 0  # the other columns only fill 16 bytes
     padded = torch.where(first[:, None], stack[:, None], 0).contiguous()
     return _product(torch.where(first, column, 0), padded, ends, spare)
 

@@ -4,34 +4,55 @@ DDP waits for a gradient for every parameter. FSDP2 reduces whichever gradients 
 into one buffer, so ranks with different sets add up unrelated numbers. Both are right when every
 rank gives every parameter a gradient, so the backward pass of a call's output gives zeros to
 whatever the call left out.
+
+A router or a condition that no loss trains gets such zeros too. In one process it gets none, and
+weight decay leaves it alone. To match that, its gradients are set to None again if they are all
+still zeros once the ranks have averaged them.
 """
 
 import functools
 import inspect
+import itertools
+import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._callables import Function
 from ..errors import FlowError, kind_of
+from ..interop.dynamo import untraced
 from ..interop.pytorch import (
+    after_backward,
+    after_gradient,
     in_forward_ad,
+    in_function_forward,
+    is_capturing,
+    is_distributed,
     is_dtensor,
     is_fsdp_managed,
     is_fsdp_unit,
     is_transformed,
     modules_in,
     parameters_in,
+    running_ddp,
 )
 from ..interop.wrappers import active_module
 from .columns import is_column
-from .ranks import is_distributed
 from .routed import Idle, Routed
+from .router_traits import traits_of
 from .split_merge import Groups
 from .streams import flatten, leaves_like, tensors_in, unflatten
+
+# Every rank numbers them in the same order, since it calls the outermost routed module first.
+_numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+_next_number = itertools.count()
+_due: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # at the end of this backward pass
+_seen_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class IdleBranches:
@@ -70,7 +91,7 @@ class IdleBranches:
         if not torch.is_grad_enabled() or (self._skips and not owed and not self._left_out):
             return output
         if not self._skips:
-            owed += owed_to_router(switch.deciding_part(), routing, groups.weight)
+            owed += owed_to_router(switch._deciding_part(), routing, groups.weight)
             if is_fsdp_managed(switch):
                 # A parameter that its branch never uses gets zeros where the branch is idle, and
                 # FSDP needs the same of the ranks where it is not.
@@ -255,3 +276,73 @@ class _ZeroGrads(torch.autograd.Function):
 def _expanded_zero(like: Tensor) -> Tensor:
     """Zeros shaped like a tensor, in the memory of one element."""
     return torch.zeros((), dtype=like.dtype, device=like.device).expand(like.shape)
+
+
+def watch_router(routed: Routed) -> None:
+    """Call it in each forward pass of a switch, loop or cascade, under `torch.distributed`."""
+    if routed.idle == "skip":
+        return
+    if torch.compiler.is_compiling():
+        _ = _NOW.watches_ddp
+        return
+    may_train = torch.is_grad_enabled() or in_function_forward()  # as in a reentrant checkpoint
+    if may_train and (running_ddp() is not None or is_fsdp_managed(routed)):  # which average them
+        _watch_all_in(routed)
+
+
+def _watch_all_in(root: nn.Module) -> None:
+    """Nested ones too: they may be in an idle branch here, and every rank must do the same."""
+    for module in modules_in(root):
+        if not isinstance(module, Routed) or module._control_flow == "gate":
+            continue
+        router = module._deciding_part()
+        if isinstance(router, nn.Module) and not traits_of(router).learns_from_output:
+            if router not in _numbers:
+                _numbers[router] = next(_next_number)
+            for parameter in parameters_in(modules_in(router)):
+                if type(parameter) is nn.Parameter and parameter.requires_grad:
+                    after_gradient(parameter, _GradientHook(weakref.ref(router)))
+
+
+def _watch_running_ddp() -> bool:
+    """A graph can't add hooks, nor tell us its module. This runs before it, outside of it."""
+    wrapper = running_ddp()
+    if wrapper is not None and wrapper not in _seen_wrappers:
+        _seen_wrappers.add(wrapper)
+        _watch_all_in(wrapper)
+    return True
+
+
+_NOW = untraced(watches_ddp=_watch_running_ddp)
+
+
+@dataclass(frozen=True)
+class _GradientHook:
+    router: "weakref.ref[nn.Module]"
+
+    def __call__(self, parameter: Tensor) -> None:
+        router = None if torch.compiler.is_compiling() else self.router()
+        if router is not None and not is_capturing(parameter):
+            _due.add(router)
+            after_backward(_drop_zero_gradients)
+
+
+@torch.no_grad()
+def _drop_zero_gradients() -> None:
+    due = sorted(_due, key=_numbers.__getitem__)
+    _due.clear()
+    for router in due:
+        # FSDP has not averaged the gradient of a parameter that it has not sharded again.
+        is_final = not is_fsdp_managed(router) or all(map(is_dtensor, router.parameters()))
+        grads = [x.grad for x in router.parameters() if x.grad is not None]
+        if is_final and all(map(_is_zero, grads)):
+            router.zero_grad()
+
+
+def _is_zero(grad: Any) -> bool:
+    if not is_dtensor(grad):
+        return not (grad.coalesce().values() if grad.is_sparse else grad).any()
+    found = grad.to_local().any().int()
+    for group in grad.device_mesh.get_all_groups():
+        dist.all_reduce(found, dist.ReduceOp.MAX, group)
+    return not found

@@ -10,14 +10,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..interop.pytorch import counts_flops, is_batched, is_transformed, without_autocast
-from ..routing import dispatch
-from ..routing.choice import Counts, Slots
-from . import at_once, blocks, few_slots, narrow, runs
-from .activations import Activation
+from ...interop.pytorch import counts_flops, is_batched, is_transformed, without_autocast
+from ...routing import dispatch
+from ...routing.choice import Counts, Slots, refuse_first_bad_index
+from ..activations import Activation
+from ..plain import Weights, plain_gradients
+from ..sorting import require_same_choice
+from . import at_once, narrow, products
 from .blockwise import Blockwise
-from .plain import Weights, plain_gradients
-from .sorting import require_same_choice
+
+_MOST_ELEMENTS = 1 << 18  # of copied weights: about a core's own cache
 
 
 class Method(Protocol):
@@ -52,17 +54,17 @@ def method_for(counts: Counts, k: int, weights: Weights, order: Tensor | None = 
         if narrow.applies(counts, weights):
             return narrow.Narrow(counts, order, k)
         if at_once.is_possible(counts, weights):
-            sizes = blocks.size_of_a_row(weights)
-            product = runs.one_product(counts.per_branch, *sizes, torch.get_num_threads())
+            sizes = products.size_of_a_row(weights)
+            product = products.one_product(counts.per_branch, *sizes, torch.get_num_threads())
             if product is not None:
                 return at_once.AtOnce(counts, order, k, padded=product == "bmm")
-    return Blockwise(blocks.lay_out(counts, order, k, weights))
+    return Blockwise(products.lay_out(counts, order, k, weights))
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     has_grad = torch.is_grad_enabled()
-    if not has_grad and few_slots.applies(x, slots, weights):
-        return few_slots.run(x, slots, weights, activation)
+    if not has_grad and _has_few_slots(x, slots, weights):
+        return _run_few_slots(x, slots, weights, activation)
     counts = dispatch.count(slots, weights.down.shape[0])
     method = method_for(counts, slots.k, weights)
     weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)
@@ -99,3 +101,34 @@ class _Experts(torch.autograd.Function):
             else:
                 grads = method.backward(grad, saved, x, weight, weights, activation, needs)
         return None, *grads
+
+
+def _has_few_slots(x: Tensor, slots: Slots, weights: Weights) -> bool:
+    """So few, for experts so small, that a sort would cost the most."""
+    first, down, weight = weights.first(), weights.down, slots.weight
+    per_expert = max(first.numel(), down.numel()) // down.shape[0]
+    if not 0 < slots.index.shape[0] * per_expert <= _MOST_ELEMENTS:
+        return False
+    if x.itemsize < 4 or not first.is_contiguous():
+        return False
+    is_weighted = weight is not None and weight.dtype == x.dtype and weight.is_cpu
+    return is_weighted and slots.keep is None and slots.index.dtype == torch.int64
+
+
+def _run_few_slots(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
+    """Each slot gets a copy of its expert's weights, and one batched product serves them all."""
+    (n_rows, dim), n_slots, weight = x.shape, slots.index.shape[0], slots.weight
+    assert weight is not None
+    numbers, n_experts = slots.index.tolist(), weights.down.shape[0]
+    if min(numbers) < 0 or max(numbers) >= n_experts:
+        refuse_first_bad_index(slots, n_experts)
+    up, down, up_bias, down_bias = weights.map(lambda x: x.index_select(0, slots.index))
+    if up is None:
+        pre = x.repeat_interleave(slots.k, 0)
+    else:
+        pre = torch.bmm(x.unsqueeze(1), up.view(n_rows, -1, dim).mT).view(n_slots, -1)
+    hidden = activation.function(pre if up_bias is None else pre.add_(up_bias))
+    y = torch.bmm(hidden.view(n_slots, 1, -1), down.mT).view(n_rows, slots.k, -1)
+    if down_bias is not None:
+        y += down_bias.view(y.shape)
+    return torch.bmm(weight.reshape(n_rows, 1, -1), y).view(n_rows, -1)

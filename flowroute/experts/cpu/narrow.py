@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interop.pytorch import bag_dots
-from ..routing import dispatch
-from ..routing.choice import Counts
-from .activations import Activation
-from .plain import Weights
+from ...interop.pytorch import bag_dots
+from ...routing import dispatch
+from ...routing.choice import Counts
+from ..activations import Activation
+from ..plain import Weights
 
 _MOST_UNITS = 8  # at 16, matrix products repay the copies
 _LEAST_WIDTH = 512  # at 256, the indices cost as much as the rows

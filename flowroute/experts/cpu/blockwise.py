@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..interop.pytorch import cpu_has_matmul_for
-from . import blocks
-from .activations import Activation
-from .blocks import Block, Layout
-from .plain import Weights
+from ...interop.pytorch import cpu_has_matmul_for
+from ..activations import Activation
+from ..plain import Weights
+from . import products
+from .products import Block, Layout
 
 _ROWS_TO_WIDEN = 8  # from this many each, converting the experts beats emulating 16-bit products
 
@@ -72,17 +72,17 @@ def _forward(
     for block in layout.blocks:
         work = _working_type(x.dtype, sum(block.sizes) // block.n_experts)
         rows = _to(source.index_select(0, block.of(layout.rows)), work)
-        pre = rows if up is None else blocks.project(rows, up, block)
+        pre = rows if up is None else products.project(rows, up, block)
         if weights.up_bias is not None:
-            blocks.add_bias(pre, weights.up_bias, block)
+            products.add_bias(pre, weights.up_bias, block)
         if save is not None:
             save(block, _to(pre, x.dtype))
         hidden = activation.function(pre)
         if scales is not None and scale_hidden:
             hidden = hidden * scales[block.span, None]
-        y = blocks.project(hidden, down, block)
+        y = products.project(hidden, down, block)
         if weights.down_bias is not None:
-            blocks.add_bias(y, weights.down_bias, block)
+            products.add_bias(y, weights.down_bias, block)
         y = _to(y.contiguous(), weight.dtype)
         if scales is not None and not scale_hidden:
             y.mul_(scales[block.span, None])
@@ -146,32 +146,34 @@ def _backward(
         grad_y = _to(grad.index_select(0, rows), work)
         hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
         if grad_down is not None:
-            blocks.outer(grad_y, hidden * scale, block, grad_down)
+            products.outer(grad_y, hidden * scale, block, grad_down)
         if grad_down_bias is not None:
-            blocks.column_sums(grad_y * scale, block, grad_down_bias)
+            products.column_sums(grad_y * scale, block, grad_down_bias)
         if grad_weight is None and not needs_pre:
             continue
         by_row = block._replace(by_column=False)  # in this direction, slow for a handful of rows
         has_handful = rows.shape[0] < 12 * block.n_experts
-        grad_hidden = blocks.project(grad_y, weights.down, by_row if has_handful else block)
+        grad_hidden = products.project(grad_y, weights.down, by_row if has_handful else block)
         if grad_weight is not None:
             # grad_y . y, without y: it is hidden @ down.T, and grad_hidden is grad_y @ down.
             dots = (grad_hidden * hidden).sum(1, dtype=weight.dtype)
             if weights.down_bias is not None:
-                dots += blocks.project(grad_y, weights.down_bias[..., None], by_row)[:, 0]
+                dots += products.project(grad_y, weights.down_bias[..., None], by_row)[:, 0]
             grad_weight.scatter_(0, block.of(layout.slots), dots)
         if not needs_pre:
             continue
         grad_pre = through_activation(grad_hidden.mul_(scale))
         if grad_up is not None:
-            blocks.outer(grad_pre, _to(x.index_select(0, rows), work), block, grad_up)
+            products.outer(grad_pre, _to(x.index_select(0, rows), work), block, grad_up)
         if grad_up_bias is not None:
-            blocks.column_sums(grad_pre, block, grad_up_bias)
+            products.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
-            by_place = grad_pre.contiguous() if up is None else blocks.project(grad_pre, up, by_row)
+            by_place = (
+                grad_pre.contiguous() if up is None else products.project(grad_pre, up, by_row)
+            )
             grad_x.add(block, _to(by_place, weight.dtype))
     grad_stacks = [grad_up, grad_down, grad_up_bias, grad_down_bias]
-    blocks.zero_where_idle(grad_stacks, layout.counts.per_branch)
+    products.zero_where_idle(grad_stacks, layout.counts.per_branch)
     return [
         None if grad_x is None else grad_x.result(),
         None if grad_weight is None else _without_spare_row(grad_weight),

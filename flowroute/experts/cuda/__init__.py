@@ -1,0 +1,1 @@
+"""Stacked experts on CUDA: torch's grouped product, and our own Triton kernels."""

@@ -1,1 +1,0 @@
-"""Stacked experts in Triton kernels. Importing any module in here needs Triton."""
