@@ -67,7 +67,7 @@ from torch.utils import _python_dispatch
 
 names = {
     torch: "_check _assert",
-    torch._C: "_set_grad_enabled DisableTorchFunction",
+    torch._C: "DisableTorchFunction",
     torch._compile: "_disable_dynamo",
     torch._subclasses: "FakeTensorMode FakeTensor",
     torch.compiler: "_is_exporting_flag",
@@ -77,11 +77,12 @@ names = {
 for owner, listed in names.items():
     for name in listed.split():
         delattr(owner, name)
-del torch._C._is_tracing, torch._C._are_functorch_transforms_active  # torch itself calls these
+eager = "_set_grad_enabled _is_tracing _are_functorch_transforms_active"  # torch calls these too
+removed = {name: vars(torch._C).pop(name) for name in eager.split()}
 
 import flowroute
 
-torch._C._is_tracing = torch._C._are_functorch_transforms_active = lambda: False
+vars(torch._C).update(removed)
 layers = [torch.nn.Linear(4, 4) for _ in range(3)]
 switch = flowroute.Switch(flowroute.routers.TopKRouter(4, 3, k=2), layers)
 with flowroute.record(switch) as rec:

@@ -13,11 +13,9 @@ from ..errors import FlowError, count_of, kind_of, require_size
 from ..interop.wrappers import active_module
 from ..routers.halting import ThresholdHalting
 from ..routing.cascade import Cascade, exit_stages, note_calibrated, set_thresholds
-from .answers import answers_of, collect, require_batches, same_class
-from .binomial import fewest_rows, require_levels, require_rows
+from .answers import answers_of, collect, require_batches, same_class, split
 from .candidates import propose, try_out
-from .repeats import split
-from .report import Calibration, choose, warn_if_useless
+from .report import Calibration, choose, fewest_rows, require_levels, require_rows, warn_if_useless
 
 
 def calibrate(

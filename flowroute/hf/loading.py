@@ -16,11 +16,21 @@ from ..flow.members import prefixes_of
 from ..patterns.upcycling import upcycle
 from ..routing.calibrated import HasThreshold
 from ..routing.routed import is_derived_key
-from ..saving.comparing import Facts, differences, facts_in, flows_in
 from ..saving.descriptions import Description, UnknownPartError, build
 from ..saving.folders import finish
-from ..saving.pretrained import FORMAT, GUARD_KEY, KEY, is_stock, layout_of
-from ..saving.sharing import share, vacate
+from ..saving.pretrained import (
+    FORMAT,
+    GUARD_KEY,
+    KEY,
+    Facts,
+    differences,
+    facts_in,
+    flows_in,
+    is_stock,
+    layout_of,
+    share,
+    vacate,
+)
 from .blocks import from_block
 from .exits import folders as exit_folders
 from .exits.build import with_saved_exits

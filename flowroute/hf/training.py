@@ -1,10 +1,23 @@
-"""`RoutingCallback`: the routers' losses, biases and figures under a `Trainer`."""
+"""`RoutingCallback`: the routers' losses, biases and figures under a `Trainer`.
 
+No event gives a callback the loss, the number of micro-batches in a step, the start of an
+evaluation, an exception, or a log before the integrations have it. So the callback wraps methods of
+the one Trainer object that it was added to. No class changes.
+
+A Trainer passes most models the number of labels in the whole step, and trusts them to divide by
+it. Many ignore it, such as T5, BERT, BART and the classifiers. Their losses are then summed, and
+not averaged, over the micro-batches and the ranks.
+"""
+
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers.trainer_callback import ExportableState, TrainerCallback
@@ -12,22 +25,135 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from ..errors import FlowError, require_size
 from ..inspection.monitoring import DeadBranches, Window
 from ..interop.pytorch import is_distributed
+from ..patterns.pruning import evaluating
 from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record, record
 from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
-from .loss_weight import sums_losses, weight_of_micro_batch
 from .micro_batch import MicroBatch
 from .own_loss import require_none_left_to_model, trainers_coefficient
-from .trainer_hooks import (
-    console_callbacks,
-    require_data_parallel,
-    trainer_with,
-    wrap,
-    wrapping,
-)
+
+# Those found so far. The search misses objects after a `gc.freeze()`, which inference servers call.
+_TRAINERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+_LABELS = ("labels", "shift_labels")
 
 Method = Callable[..., Any]
+
+
+def trainer_with(state: Any) -> Any:
+    """The Trainer whose `state` this is. Events don't pass the Trainer itself."""
+    from transformers import Trainer  # slow to import, and loaded by now
+
+    holders = [x for x in _TRAINERS if x.state is state] or gc.get_referrers(state)
+    if not any(issubclass(type(x), Trainer) for x in holders):  # it may have a `__dict__` between
+        holders = gc.get_referrers(*[x for x in holders if type(x) is dict])
+    for holder in holders:
+        if issubclass(type(holder), Trainer) and holder.state is state:
+            _TRAINERS.add(holder)
+            return holder
+    raise FlowError(
+        "RoutingCallback can't find the Trainer that calls it. Pass it to a transformers.Trainer "
+        "or a subclass, as Trainer(..., callbacks=[RoutingCallback()]). In a loop of your own, use "
+        "`record` and `update_routers`."
+    )
+
+
+class _Wrapped(functools.partial[Any]):
+    """A method of one object, with a function of ours around it."""
+
+
+def wrap(target: Any, name: str, around: Callable[..., Any]) -> None:
+    """From now on, `target.name(...)` is `around(method, ...)`. A second call changes nothing."""
+    method = inner = getattr(target, name)
+    while inner is not None:  # someone else may have wrapped ours
+        if isinstance(inner, _Wrapped):
+            return
+        inner = getattr(inner, "__wrapped__", None)
+    wrapped = _Wrapped(around, method)
+    vars(wrapped)["__wrapped__"] = method  # for `inspect.signature`
+    setattr(target, name, wrapped)
+
+
+@contextlib.contextmanager
+def wrapping(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, for one block."""
+    before = vars(target).get(name)
+    setattr(target, name, functools.partial(around, getattr(target, name)))
+    try:
+        yield
+    finally:
+        if before is None:
+            delattr(target, name)
+        else:
+            setattr(target, name, before)
+
+
+def console_callbacks(trainer: Any) -> list[Any]:
+    """Those that print every key of a log."""
+    names = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
+    callbacks = trainer.callback_handler.callbacks  # by name, since the last one needs IPython
+    return [x for x in callbacks if any(cls.__name__ in names for cls in type(x).__mro__)]
+
+
+def require_data_parallel(trainer: Any) -> None:
+    """Each rank must run whole sequences through the whole model, in the thread that calls it."""
+    kind = trainer.accelerator.distributed_type.value
+    if trainer.args.n_gpu > 1:
+        raise FlowError(
+            f"The Trainer would spread each batch over {trainer.args.n_gpu} GPUs with "
+            "nn.DataParallel, whose threads RoutingCallback can't record. Start one process for "
+            "each GPU with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES=0."
+        )
+    if kind not in ("NO", "FSDP") and not kind.startswith("MULTI_"):
+        raise FlowError(
+            f"RoutingCallback does not support accelerate's {kind} mode. Train with DDP or FSDP2."
+        )
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise FlowError(
+            "RoutingCallback does not support tensor, context or sequence parallelism, which split "
+            "a batch or a layer between ranks. Make all ranks data parallel."
+        )
+
+
+def sums_losses(trainer: Any, inputs: Any) -> bool | None:
+    """Where that is in doubt, it computes the loss of `inputs` twice, with different counts.
+
+    None if the model can't be evaluated until it has trained, as one that lacks its cutoffs.
+    """
+    from transformers import Trainer  # slow to import, and loaded by now
+
+    if (
+        trainer.args.gradient_accumulation_steps * trainer.args.world_size == 1
+        or not trainer.model_accepts_loss_kwargs
+        or "labels" not in inputs  # so there is no count, and the Trainer averages
+        # The user's own code decides on the scale.
+        or type(trainer).compute_loss is not Trainer.compute_loss
+        or type(trainer).training_step is not Trainer.training_step
+        or trainer.compute_loss_func is not None
+        or getattr(trainer, "loss_is_scaled_for_ga", None) is not None
+    ):
+        return False
+    # No label is ignored, or a batch might have no loss to divide.
+    inputs = {
+        name: x.clamp(min=0) if name in _LABELS and isinstance(x, torch.Tensor) else x
+        for name, x in inputs.items()
+    }
+    try:
+        with torch.no_grad(), evaluating(trainer.model):
+            of_one, of_many = (
+                float(trainer.compute_loss(trainer.model, dict(inputs), num_items_in_batch=count))
+                for count in torch.tensor([1, 1000], device=trainer.args.device)
+            )
+    except FlowError:
+        return None
+    return abs(of_one) < 2 * abs(of_many)
+
+
+def weight_of_micro_batch(trainer: Any, is_summed: bool | None) -> float:
+    if not is_summed:
+        return float(1 / trainer.current_gradient_accumulation_steps)
+    return float(trainer.args.world_size if trainer.args.average_tokens_across_devices else 1)
 
 
 class RoutingCallback(TrainerCallback, ExportableState):

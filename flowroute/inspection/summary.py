@@ -18,8 +18,7 @@ from ..interop.pytorch import is_lazy
 from ..routing.recording.record import Record
 from ..trials.running import why_not_real
 from . import tables
-from .outline import outline
-from .parameters import count_parameters
+from .outline import count_parameters, outline
 
 _MOST_NOTES = 5
 

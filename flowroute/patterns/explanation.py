@@ -7,8 +7,7 @@ from torch import nn
 
 from ..errors import FlowError, suggest
 from .goals import Matcher, Move
-from .kinds import Pattern
-from .language import require_pattern
+from .language import Pattern, require_pattern
 from .matches import by_site
 from .owners import REACHED
 from .search import Found, fault_of

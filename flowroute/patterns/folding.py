@@ -19,7 +19,7 @@ from .language import any_of, op, seq
 from .matches import Match
 from .owners import REACHED
 from .rewriting import Rewrite, rewrite
-from .sharing import Skipped, is_shared
+from .sites import Skipped, is_shared
 
 _FOLDS_INTO = {
     nn.BatchNorm1d: (nn.Linear, nn.Conv1d, nn.ConvTranspose1d),

@@ -15,7 +15,7 @@ from .language import op
 from .matches import Match, find
 from .mlps import MLP, as_dense, dense_copy, only_input
 from .rewriting import Rewrite
-from .sharing import is_shared
+from .sites import is_shared
 
 
 def group_branches(flow: nn.Module, *, example: Any = None) -> int:

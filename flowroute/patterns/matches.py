@@ -10,8 +10,7 @@ from ..errors import MissingKeyError, suggest
 from ..graph.wiring import Port, Slot
 from ..interop.pytorch import children_of, unwrap
 from .goals import NOTHING
-from .kinds import Pattern
-from .language import require_pattern
+from .language import Pattern, require_pattern
 from .search import Found, Search
 from .sites import ModelGraphs, Site
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import FlowError
 from ..graph.wiring import Port
 from .goals import Mark, Matcher, Move, State, Taken
-from .kinds import Pattern
+from .language import Pattern
 from .sites import Site
 
 # Steps of the search. Ordinary patterns take under a hundred for each node.

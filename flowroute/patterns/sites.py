@@ -6,6 +6,7 @@ chain, the branches of a switch as lone nodes, and on request any module as its 
 
 import functools
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -31,7 +32,7 @@ from ..routing.routed import Routed, called_parts_of
 from ..routing.streams import flatten
 from ..routing.switch import Switch
 from ..trials.comparing import as_example
-from .kinds import NodeTest
+from .language import NodeTest
 from .owners import Owners
 
 Form = Literal["flow", "chain", "lone", "trace"]
@@ -254,3 +255,30 @@ def _flow_of(children: dict[str, nn.Module], training: bool, is_chain: bool) -> 
     ends: dict[str, Any] = {"stream": Port(feeds[-1])}
     ends = ends if is_chain else {"outputs": {name: Port(name) for name in children}}
     return flow_over(Wiring({x: Input(x) for x in inputs}, {}, nodes, **ends), children, training)
+
+
+def is_shared(model: ModelGraphs, *modules: nn.Module) -> bool:
+    """Whether the model uses the weights of these anywhere else."""
+    holders = [
+        x for one in modules for x in one.modules() if next(x.parameters(), None) is not None
+    ]
+    weights = [x for one in modules for x in one.parameters()]
+    return any(model.uses[id(x)] > 1 for x in (*holders, *weights))
+
+
+class Skipped:
+    """What a rewrite has left as it was, for one warning per reason."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[str]] = {}
+
+    def add(self, place: str, reason: str) -> None:
+        self._places.setdefault(reason, []).append(place)
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def warn(self, noun: str, verb: str) -> None:
+        for reason, (first, *others) in self._places.items():
+            more = f" and {len(others)} more" if others else ""
+            warnings.warn(f"{noun} {first!r}{more} was not {verb}: {reason}.", stacklevel=3)

@@ -36,7 +36,7 @@ from .mlps import (
 )
 from .owners import REACHED, Owners
 from .rewriting import Rewrite
-from .sharing import Skipped, is_shared
+from .sites import Skipped, is_shared
 
 Change = Callable[[], None]
 

@@ -10,22 +10,22 @@ import inspect
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._modules import modules_by_path
+from .._modules import below, modules_by_path
 from ..errors import FlowError
 from ..flow.flow import Flow
 from ..flow.members import prefixes_of
-from ..interop.pytorch import children_of, class_of
+from ..interop.pytorch import children_of, class_of, unwrap
 from ..routing.routed import Routed
 from .descriptions import Description, describe
 from .folders import CONFIG, SPARE, UNFINISHED, writing
-from .sharing import shared_in, without_repeats
 
 FORMAT = 1
 KEY = "flowroute"
@@ -33,9 +33,11 @@ KEY = "flowroute"
 GUARD_KEY = "transformers_weights"
 GUARD = "this model has flowroute layers, so load it with flowroute.hf.from_pretrained"
 
+Facts = dict[str, dict[str, Any]]  # of each module, by its path
+
 
 def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What `_transformers.py` puts around the `stock` method."""
+    """What `interop/transformers.py` puts around the `stock` method."""
     layout = layout_of(model)
     if layout is None or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter
         return stock(model, *args, **kwargs)
@@ -175,3 +177,110 @@ def _members_of(flow: Flow) -> list[tuple[str, nn.Module]]:
     modules = list(modules_by_path(flow))[1:]
     routed = tuple(f"{path}." for path, module in modules if isinstance(module, Routed))
     return [(path, module) for path, module in modules if not f"{path}.".startswith(routed)]
+
+
+def shared_in(model: Any, layers: list[str]) -> dict[str, str]:
+    """Maps each further place to the first, for what is in or around the `layers` at these paths.
+
+    It leaves out what the model itself declares as tied.
+    """
+    modules = dict(modules_by_path(model))
+    first, shared = {id(module): path for path, module in modules.items()}, {}
+    tied = [key for pair in getattr(model, "all_tied_weights_keys", {}).items() for key in pair]
+    for path, module in modules.items():
+        children = [(name, unwrap(x)) for name, x in children_of(module).items() if x is not None]
+        for name, x in (*module.named_parameters(recurse=False, remove_duplicate=False), *children):
+            place = below(path, name)
+            source = first.setdefault(id(x), place)
+            if source == place or (isinstance(x, nn.Module) and not x.state_dict()):
+                continue
+            if (_overlaps(place, layers) or _overlaps(source, layers)) and not (
+                _overlaps(place, tied)
+            ):
+                shared[place] = source
+    return shared
+
+
+def _overlaps(path: str, others: list[str]) -> bool:
+    return any(f"{path}.".startswith(f"{x}.") or x.startswith(f"{path}.") for x in others)
+
+
+def without_repeats(state: dict[str, Tensor], shared: dict[str, str]) -> dict[str, Tensor]:
+    places = tuple(f"{place}." for place in shared)
+    return {
+        k: x for k, x in state.items() if not f"{k}.".replace("._orig_mod.", ".").startswith(places)
+    }
+
+
+def vacate(model: nn.Module, shared: dict[str, str]) -> None:
+    """Empty the further places, so that a loader looks for no weights there."""
+    for place, source in shared.items():  # a flow wants a forward, and a switch a length
+        _put(model, place, nn.Sequential() if isinstance(_at(model, source), nn.Module) else None)
+
+
+def share(model: nn.Module, shared: dict[str, str]) -> None:
+    for place, source in shared.items():
+        _put(model, place, _at(model, source))
+
+
+def _at(model: nn.Module, path: str) -> Any:
+    holder, _, name = path.rpartition(".")
+    return getattr(model.get_submodule(holder), name)
+
+
+def _put(model: nn.Module, path: str, value: Any) -> None:
+    holder, _, name = path.rpartition(".")
+    setattr(model.get_submodule(holder), name, value)
+
+
+def facts_in(layout: Description, move: Callable[[str], str]) -> Facts:
+    """`move` gives the path that the model has for a path of the layout."""
+    layout = json.loads(re.sub(r" at 0x[0-9a-fA-F]+", "", json.dumps(layout, default=repr)))
+    facts = flows_in(layout, move)
+    parts = [(move(path), x["layer"]) for x in layout["layers"] for path in x["paths"]]
+    for path, part in parts:
+        parts += [(below(path, x["name"]), x) for x in part.get("parts", ())]
+        own = facts[path] = {"class": part.get("class") or part["copy_of"]}
+        own |= part.get("options", {})
+        own |= {name: part[name] for name in ("names", "dtype", "settings") if name in part}
+        if own["class"] == "ModuleDict":
+            own["names"] = [x["name"] for x in part.get("parts", ())]
+        if own.get("n_groups") == 1:  # so it has no effect
+            own.pop("group_best", None)
+    for place, source in layout.get("shared", {}).items():
+        facts.setdefault(move(place), {})["shared_with"] = move(source)
+    return facts
+
+
+def flows_in(layout: Description, move: Callable[[str], str]) -> Facts:
+    """Without the traced calls that nothing reads, and without the numbers in the others' names.
+
+    Those differ between releases that trace one and the same module.
+    """
+    facts: Facts = {}
+    for path, members in layout.get("flows", {}).items():
+        edges = [edge.split(" -> ") for edge in layout.get("wiring", {}).get(path, ())]
+        calls = {name: re.sub(r"_\d+$", "", name) for name, x in members.items() if x == "Call"}
+        unread = calls.keys() - {start for start, _ in edges}
+        facts[move(path)] = {"modules": {k: x for k, x in members.items() if k not in calls}}
+        if "wiring" in layout:
+            ends = ((start, *end.partition(":")) for start, end in edges)
+            facts[move(path)]["wiring"] = sorted(
+                f"{calls.get(start, start)} -> {calls.get(end, end)}{colon}{slot}"
+                for start, end, colon, slot in ends
+                if end not in unread
+            )
+    return facts
+
+
+def differences(saved: Facts, model: Any) -> Iterator[str]:
+    made = facts_in(layout, str) if (layout := layout_of(model)) else {}
+    dtype = str(model.dtype).removeprefix("torch.")
+    for path in saved | made:
+        if path not in saved or path not in made:
+            yield f"only the {'saved' if path in saved else 'new'} model has {path!r} in this form"
+            continue
+        now = {"dtype": dtype, "names": None, "shared_with": None} | made[path]
+        for name, value in ({"shared_with": None} | saved[path]).items():
+            if now.get(name, value) != value:
+                yield f"{path!r} was saved with {name}={value!r}, and now has {name}={now[name]!r}"

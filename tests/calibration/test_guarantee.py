@@ -4,9 +4,8 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from flowroute.calibration.binomial import fewest_rows, most_misses
 from flowroute.calibration.candidates import Answers, Trials, propose, try_out
-from flowroute.calibration.report import choose
+from flowroute.calibration.report import choose, fewest_rows, most_misses
 
 # Scores are uniform and independent. Each world gives the chance of a miss at each of three exits,
 # as a function of the score.

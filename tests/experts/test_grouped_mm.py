@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import FlowError, GroupedMLP, MoE
 from flowroute.experts import activations, sorting, stacked
-from flowroute.experts.cpu import at_once
+from flowroute.experts.cpu import methods
 from flowroute.experts.cuda import grouped_mm
 from flowroute.experts.stacked import has_kernel, run_experts, slots_of
 from flowroute.routers import ExpertChoiceRouter, ThresholdRouter
@@ -240,7 +240,7 @@ def test_a_recomputation_that_gives_the_experts_as_many_other_rows_is_refused():
 
 
 def test_what_the_operator_refuses_takes_another_path(device, calls, monkeypatch):
-    monkeypatch.setattr(at_once, "is_possible", lambda *_: False)  # the CPU's own rules
+    monkeypatch.setattr(methods, "fits_at_once", lambda *_: False)  # the CPU's own rules
     shifted, strided = GroupedMLP(8, 8, 3, device=device), GroupedMLP(8, 8, 3, device=device)
     shifted.down_proj.data = torch.randn(193, device=device)[1:].view(3, 8, 8)
     strided.down_proj.data = torch.randn(3, 8, 9, device=device)[..., :8]

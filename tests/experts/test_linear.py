@@ -108,8 +108,8 @@ def test_values_and_gradients_equal_those_of_a_list_of_modules(device, kind, pat
 def narrow_calls(monkeypatch):
     """Tiny experts take the path for narrow ones."""
     for name in ("_LEAST_WIDTH", "_LEAST_SLOTS", "_LEAST_SLOTS_PER_EXPERT"):
-        monkeypatch.setattr(narrow, name, 1)
-    monkeypatch.setattr(narrow, "_MOST_UNITS", 16)
+        monkeypatch.setattr(methods, name, 1)
+    monkeypatch.setattr(methods, "_MOST_UNITS", 16)
     forward = narrow.Narrow.forward
     with mock.patch.object(narrow.Narrow, "forward", autospec=True, side_effect=forward) as spy:
         yield spy

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import Cascade, FlowError, calibrate, hf, patterns, record, summary
-from flowroute.hf.exits import ridge
+from flowroute.hf.exits import build
 from flowroute.routers import ThresholdHalting
 
 from .classifiers import FAMILIES, batch_of, classifier, with_exits
@@ -280,7 +280,7 @@ def test_the_thresholds_of_your_own_model_load_unrounded(tmp_path):
 def test_the_ridge_fit_and_its_predictions_for_rows_left_out_are_the_plain_ones(
     n_features, monkeypatch
 ):
-    monkeypatch.setattr(ridge, "_PENALTIES", [3.0])
+    monkeypatch.setattr(build, "_PENALTIES", [3.0])
     x, y = torch.randn(12, n_features).double() * 2 + 1, torch.randn(12, 2).double()
     z = torch.cat([x / x.std(0), torch.ones(12, 1)], 1)
     penalty = torch.diag(torch.tensor([3.0] * n_features + [0]))
@@ -288,7 +288,7 @@ def test_the_ridge_fit_and_its_predictions_for_rows_left_out_are_the_plain_ones(
     def predictions(rows):
         return z @ torch.linalg.solve(z[rows].T @ z[rows] + penalty, z[rows].T @ y[rows])
 
-    fit = ridge.fit(x, y)
+    fit = build.ridge_fit(x, y)
     assert_close(x @ fit.weight.T + fit.bias, predictions(torch.arange(12)))
     left_out = [predictions(torch.arange(12) != row)[row] for row in range(12)]
     assert_close(fit.left_out, torch.stack(left_out))

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from flowroute import FlowError, MixtureOfDepths, MoE, patterns, record
 from flowroute.hf import RoutingCallback, convert
-from flowroute.hf.loss_weight import sums_losses
+from flowroute.hf.training import sums_losses
 from flowroute.routing.recording.log import OPEN_RECORDS
 
 from .training import (

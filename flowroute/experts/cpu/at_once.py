@@ -25,18 +25,6 @@ from ..plain import Weights
 from .products import rows_of, zero_where_idle
 
 
-def is_possible(counts: Counts, weights: Weights) -> bool:
-    """`grouped_mm` has no biases, and wants each row to begin on a multiple of 16 bytes."""
-    up, down, up_bias, down_bias = weights
-    if up_bias is not None or down_bias is not None or counts.dropped is not None:
-        return False
-    for stack in (down,) if up is None else (up, down):
-        _, rows, columns = stack.shape
-        if rows % 4 or columns % 4 or stack.dtype != torch.float32 or not stack.is_contiguous():
-            return False
-    return counts.bins.shape[0] > 1
-
-
 class AtOnce:
     """A `cpu.Method`. With `padded`, it uses `bmm`."""
 

@@ -21,6 +21,11 @@ from .blockwise import Blockwise
 
 _MOST_ELEMENTS = 1 << 18  # of copied weights: about a core's own cache
 
+_MOST_UNITS = 8  # at 16, matrix products repay the copies
+_LEAST_WIDTH = 512  # at 256, the indices cost as much as the rows
+_LEAST_SLOTS = 2048  # fewer rows stay in the cache, where a copy is cheap
+_LEAST_SLOTS_PER_EXPERT = 32  # each call transposes the whole of `down`
+
 
 class Method(Protocol):
     """A way to compute the experts for one routing. `weight` is [slots]."""
@@ -51,9 +56,9 @@ def method_for(counts: Counts, k: int, weights: Weights, order: Tensor | None = 
     """`order` is the slots in a stable sort by expert, if that is known."""
     order = dispatch.sorted_slots(counts) if order is None else order
     if not counts_flops():  # it knows only the products of `Blockwise`
-        if narrow.applies(counts, weights):
+        if are_narrow(counts, weights):
             return narrow.Narrow(counts, order, k)
-        if at_once.is_possible(counts, weights):
+        if fits_at_once(counts, weights):
             sizes = products.size_of_a_row(weights)
             product = products.one_product(counts.per_branch, *sizes, torch.get_num_threads())
             if product is not None:
@@ -132,3 +137,25 @@ def _run_few_slots(x: Tensor, slots: Slots, weights: Weights, activation: Activa
     if down_bias is not None:
         y += down_bias.view(y.shape)
     return torch.bmm(weight.reshape(n_rows, 1, -1), y).view(n_rows, -1)
+
+
+def are_narrow(counts: Counts, weights: Weights) -> bool:
+    up, down, up_bias, down_bias = weights
+    if up is None or up.shape[1] > _MOST_UNITS or min(up.shape[2], down.shape[1]) < _LEAST_WIDTH:
+        return False
+    if up.dtype != torch.float32 or up_bias is not None or down_bias is not None:
+        return False
+    least = max(_LEAST_SLOTS, _LEAST_SLOTS_PER_EXPERT * up.shape[0])
+    return sum(counts.per_branch) >= least
+
+
+def fits_at_once(counts: Counts, weights: Weights) -> bool:
+    """`grouped_mm` has no biases, and wants each row to begin on a multiple of 16 bytes."""
+    up, down, up_bias, down_bias = weights
+    if up_bias is not None or down_bias is not None or counts.dropped is not None:
+        return False
+    for stack in (down,) if up is None else (up, down):
+        _, rows, columns = stack.shape
+        if rows % 4 or columns % 4 or stack.dtype != torch.float32 or not stack.is_contiguous():
+            return False
+    return counts.bins.shape[0] > 1

@@ -20,21 +20,6 @@ from ...routing.choice import Counts
 from ..activations import Activation
 from ..plain import Weights
 
-_MOST_UNITS = 8  # at 16, matrix products repay the copies
-_LEAST_WIDTH = 512  # at 256, the indices cost as much as the rows
-_LEAST_SLOTS = 2048  # fewer rows stay in the cache, where a copy is cheap
-_LEAST_SLOTS_PER_EXPERT = 32  # each call transposes the whole of `down`
-
-
-def applies(counts: Counts, weights: Weights) -> bool:
-    up, down, up_bias, down_bias = weights
-    if up is None or up.shape[1] > _MOST_UNITS or min(up.shape[2], down.shape[1]) < _LEAST_WIDTH:
-        return False
-    if up.dtype != torch.float32 or up_bias is not None or down_bias is not None:
-        return False
-    least = max(_LEAST_SLOTS, _LEAST_SLOTS_PER_EXPERT * up.shape[0])
-    return sum(counts.per_branch) >= least
-
 
 class Narrow:
     """A `cpu.Method`: three products over the kept slots. A stack is [experts, units, width]."""

@@ -1,8 +1,12 @@
 """The stages and heads of a classifier's cascade.
 
 Their stream is `(hidden, mask)`: [rows, tokens, dim], and bools [rows, tokens] or None.
+
+A classifier's own head reads only the first token. In the last layer the others still take part in
+the attention, but they skip the MLP, which is two thirds of a layer's work.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +14,8 @@ from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
 from ...interop.dynamo import is_eager
-from ...interop.pytorch import is_fake, is_surely
+from ...interop.pytorch import has_call_hooks, is_fake, is_surely
 from ...routing.streams import map_tensors
-from .last_layer import first_token
 
 Stream = tuple[Tensor, Tensor | None]
 _SPARE = 2  # rows. With one, the attention of torch 2.11 asks whether the batch has a single row.
@@ -101,3 +104,35 @@ class OwnHead(nn.Module):
 
     def forward(self, stream: Stream) -> Tensor:
         return self.layers(stream[0][:, :1])  # type: ignore[no-any-return]
+
+
+def _bert(layer: Any, hidden: Tensor, mask: Any) -> Any:
+    return layer.feed_forward_chunk(layer.attention(hidden, mask)[0][:, :1].contiguous())
+
+
+def _distilbert(layer: Any, hidden: Tensor, mask: Any) -> Any:
+    first = layer.attention(hidden, attention_mask=mask)[0][:, :1] + hidden[:, :1]
+    first = layer.sa_layer_norm(first)
+    return layer.output_layer_norm(layer.ffn(first) + first)
+
+
+def _vit(layer: Any, hidden: Tensor, mask: Any) -> Any:
+    first = layer.attention(layer.layernorm_before(hidden), mask)[0][:, :1] + hidden[:, :1]
+    return layer.mlp(layer.layernorm_after(first)) + first
+
+
+_BY_CLASS: dict[str, Callable[[Any, Tensor, Any], Any]] = {
+    "BertLayer": _bert,
+    "RobertaLayer": _bert,
+    "TransformerBlock": _distilbert,
+    "ViTLayer": _vit,
+}
+
+
+def first_token(layer: nn.Module, hidden: Tensor, mask: Any) -> Any:
+    """[rows, tokens, dim] -> [rows, 1, dim]. It calls the whole layer if that could do more."""
+    cls = type(layer)
+    is_known = cls.__module__.startswith("transformers.") and cls.__name__ in _BY_CLASS
+    if not is_known or layer.training or has_call_hooks(layer) or "forward" in layer.__dict__:
+        return layer(hidden, mask)[:, :1]
+    return _BY_CLASS[cls.__name__](layer, hidden, mask)

@@ -11,11 +11,10 @@ from ...errors import FlowError
 from ...interop.pytorch import HOOKS, children_of, shallow_copy, tensor_tables
 from .. import columns, streams
 from ..choice import Routing
-from .all_reduce import RankReducer
 from .log import CallLog, RecordedCall, detached
 from .nesting import Nesting
 from .padding import Padding
-from .stats import Figure, Stats, has_stock_losses, steps_of
+from .stats import Figure, RankReducer, Stats, has_stock_losses, steps_of
 
 
 class SwitchRecord:

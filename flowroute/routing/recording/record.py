@@ -15,14 +15,13 @@ from ..ranks import Ranks, device_of, process_group
 from ..routed import Routed
 from ..router_traits import traits_of
 from ..streams import flatten, unflatten
-from .all_reduce import RankReducer
 from .choices import choices_of, tapes_of
 from .entries import LoopRecord, SwitchRecord, without_weights
 from .log import OPEN_RECORDS, CallLog, routers_in, signing
 from .nesting import Nesting
 from .padding import Padding, Valid, masks_by_module
 from .replay import Tape, playing
-from .stats import Stats, add
+from .stats import RankReducer, Stats, add
 
 
 class Record(Mapping[str, SwitchRecord]):
