@@ -41,6 +41,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.patterns
+	$(BIN)/python -m benchmarks.from_module
 	$(BIN)/python -m benchmarks.distributed
 	$(BIN)/python -m benchmarks.monitor
 

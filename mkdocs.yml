@@ -46,40 +46,43 @@ plugins:
 
 nav:
   - Start: README.md
+  - Guide:
+      - docs/guide/routing.md
+      - docs/guide/mixtures.md
+      - docs/guide/adaptive.md
+      - docs/guide/graphs.md
+      - docs/guide/surgery.md
+      - docs/guide/transformers.md
+      - docs/guide/lightning.md
+      - docs/guide/distributed.md
+      - docs/guide/deploying.md
+      - docs/guide/recipes.md
+      - docs/guide/examples.md
   - Notebooks:
       - notebooks/tour.ipynb
       - notebooks/mixture_of_experts.ipynb
       - notebooks/adaptive_compute.ipynb
       - notebooks/surgery.ipynb
-  - Routing:
-      - docs/switch.md
-      - docs/choosing.md
-      - docs/routers.md
-      - docs/experts.md
-      - docs/records.md
-      - docs/control.md
-      - docs/early_exit.md
-  - Graphs:
-      - docs/flows.md
-      - docs/editing.md
-      - docs/inspection.md
-      - docs/from_module.md
-      - docs/patterns.md
-  - Training and deploying:
-      - docs/lightning.md
-      - docs/distributed.md
-      - docs/expert_parallel.md
-      - docs/transformers.md
-      - docs/peft.md
-      - docs/compile.md
-      - docs/export.md
-      - docs/cuda.md
-  - In practice:
-      - docs/recipes.md
-      - docs/examples.md
-      - docs/comparison.md
-      - docs/performance.md
   - Reference:
-      - docs/api.md
+      - docs/reference/switch.md
+      - docs/reference/routers.md
+      - docs/reference/experts.md
+      - docs/reference/records.md
+      - docs/reference/control.md
+      - docs/reference/early_exit.md
+      - docs/reference/flows.md
+      - docs/reference/inspection.md
+      - docs/reference/from_module.md
+      - docs/reference/rewrites.md
+      - docs/reference/patterns.md
+      - docs/reference/transformers.md
+      - docs/reference/peft.md
+      - docs/reference/metrics.md
+      - docs/reference/distributed.md
+      - docs/reference/compile.md
+      - docs/reference/cuda.md
+      - docs/reference/api.md
+  - Project:
+      - docs/performance.md
       - CHANGELOG.md
       - docs/architecture.md

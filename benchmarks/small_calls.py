@@ -15,7 +15,7 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from flowroute import MoE, Switch
-from flowroute.routers import InputRouter
+from flowroute.routers import InputRouter, TopKRouter
 
 from .switch import mask_loop
 from .timing import Times, describe, interleave, ratio
@@ -59,6 +59,22 @@ def whole_batch(device: torch.device) -> Contenders:
     branches = [nn.Linear(WIDTH, WIDTH) for _ in range(BRANCHES)]
     x = torch.randn(WHOLE_BATCH, WIDTH, device=device)
     return switches(branches, x, 1) | {"bare branch": lambda: branches[1](x)}
+
+
+def learned(rows: int, device: torch.device) -> Contenders:
+    branches = [nn.Linear(WIDTH, WIDTH) for _ in range(BRANCHES)]
+    router = TopKRouter(WIDTH, BRANCHES)
+    switch, x = Switch(router, branches).to(device).eval(), torch.randn(rows, WIDTH, device=device)
+
+    def by_hand(run: Callable[..., Tensor]) -> Tensor:
+        weight, index = nn.functional.linear(x, router.weight).softmax(-1).max(-1)
+        return run(branches, x, index) * weight[:, None]
+
+    return {
+        "TopKRouter": lambda: switch(x),
+        "mask loop": lambda: by_hand(mask_loop),
+        "lean": lambda: by_hand(lean),
+    }
 
 
 def mixtral(name: str, ours: MoE) -> Any:
@@ -110,6 +126,13 @@ def main() -> None:
         show(rows, *cells(times, "mask loop", ["lean", *ROUTERS]))
     times = measure(whole_batch(args.device), args)
     show(f"{WHOLE_BATCH}, as a whole batch", *cells(times, "bare branch", ["lean", *ROUTERS]))
+
+    print("\nThe same with a learned router, which the baselines compute too\n")
+    show("rows", "baseline", "its time", "lean", "Switch, TopKRouter")
+    show(*["---"] * 5)
+    for rows in ROWS:
+        times = measure(learned(rows, args.device), args)
+        show(rows, *cells(times, "mask loop", ["lean", "TopKRouter"]))
 
     print(f"\nMoE({DIM}, {HIDDEN}, {EXPERTS}, k={K}) beside Mixtral's block, routers included\n")
     show("tokens", "MoE", "faster peer", "speed-up")

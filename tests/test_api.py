@@ -11,7 +11,7 @@ from flowroute.routing.routed import Routed
 from flowroute.routing.router_traits import RouterTraits
 
 PINNED = Path(__file__).with_name("api.txt")
-REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 MODULES = ["", ".routers", ".patterns", ".distributed", ".lightning", ".hf"]
 # What the subpackages ask of each other's classes. The reference shows none of it.
 INTERNAL = {

@@ -13,7 +13,11 @@ from flowroute import MoE
 from .distributed.ranks import own_device
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def python_blocks(page):
@@ -22,7 +26,7 @@ def python_blocks(page):
     )
 
 
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=name_of)
 def test_the_code_on_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # for the folders that it saves
     names = {"__name__": "__main__"}
@@ -36,7 +40,7 @@ def test_the_code_on_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkey
             exec(compile(block, str(page), "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
@@ -45,7 +49,7 @@ def test_links_lead_somewhere(page):
 
 def follow_the_recipes():
     names, device = {}, own_device()
-    for block in python_blocks(ROOT / "docs" / "expert_parallel.md")[:3]:
+    for block in python_blocks(ROOT / "docs" / "guide" / "distributed.md")[:3]:
         exec(block, names)
     models = [
         names["on_one_mesh"](MoE(4, 8, 8), device.type),

@@ -7,7 +7,7 @@ from mkdocs.plugins import event_priority
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[2]
-PAGES = ("README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb")
+PAGES = ("README.md", "CHANGELOG.md", "docs/**/*.md", "notebooks/*.ipynb")
 ASSETS = ("docs/images/*", "docs/_site/*.css", "examples/*.py")
 
 

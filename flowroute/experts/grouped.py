@@ -40,6 +40,10 @@ class GroupedMLP(StackedExperts):
     torch.Size([3, 8])
     """
 
+    gate_up_proj: nn.Parameter
+    up_proj: nn.Parameter
+    down_proj: nn.Parameter
+
     def __init__(
         self,
         dim: int,

@@ -27,7 +27,7 @@ class Merge(nn.Module):
     def forward(self, *paths: Any) -> Any:
         for number, path in enumerate(paths):
             # On tuples and lists, + and * would concatenate and repeat without a word.
-            if not isinstance(path, (Tensor, int, float, torch.fx.Proxy)):
+            if not isinstance(path, (Tensor, int, float)):
                 raise FlowError(
                     f"Path {number} is {kind_of(path)}, but {self.how!r} joins tensors. Pick one "
                     "with .through(..., outputs=...), or merge with a function."

@@ -16,7 +16,7 @@ def test_every_example_has_help_a_seed_and_a_quick_mode_and_is_in_the_manual(scr
     printed = run_here(script, "--help")
     assert "--seed" in printed
     assert "--quick" in printed
-    assert f"(../examples/{script})" in (ROOT / "docs" / "examples.md").read_text()
+    assert f"(../../examples/{script})" in (ROOT / "docs" / "guide" / "examples.md").read_text()
 
 
 def test_the_demo_halves_the_flops_within_a_point_of_accuracy():

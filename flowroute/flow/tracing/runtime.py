@@ -52,10 +52,12 @@ def no_grad(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def require(now: Any, recorded: Any, text: str, when: Any = True) -> None:
     """A premise: Python decided by this value when the model was recorded."""
     if when and _differs(now, recorded):
+        is_size = text.startswith(("len(", "float(")) and type(recorded) in (int, float)
+        hint = " For a tensor's size, `x.shape[0]` and `n ** 0.5` stay free." * is_size
         raise FlowError(
             f"The model's forward decided by `{text}`, which was {recorded!r} for the example, and "
             f"is now {_shown(now)}. Call from_module with a model and an example that are as they "
-            "are here, or name the module that decides in `keep=`."
+            f"are here, or name the module that decides in `keep=`.{hint}"
         )
 
 
