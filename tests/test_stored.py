@@ -55,6 +55,7 @@ from flowroute.routers import (
 )
 
 from .distributed.training import one_mesh, state_of
+from .helpers import model_of
 from .hf.classifiers import batch_of, with_exits
 from .hf.models import block_of, tiny
 from .lightning.test_callbacks import dead_branches
@@ -367,6 +368,33 @@ def test_the_changelogs_migration_gives_an_adapter_the_keys_that_peft_asks_for(t
     (model := to_adapt()).load_state_dict(base)
     assert not model(x).allclose(out)
     assert_close(peft.PeftModel.from_pretrained(model, tmp_path / "new")(x), out)
+
+
+def with_blocks_of_its_own():
+    """Format 3 put the first mixture at `0.fc1`, and the second at `1.moe`."""
+
+    def unpacks(self, x):
+        return self.fc2(self.act(self.fc1(x[0] if isinstance(x, tuple) else x))) * 2
+
+    def casts(self, x):
+        return x + self.fc2(self.act(self.fc1(x))) + torch.ones(4, dtype=x.dtype)
+
+    model = nn.Sequential()
+    for forward in (unpacks, casts):
+        layers = {"fc1": nn.Linear(4, 8), "act": nn.GELU(), "fc2": nn.Linear(8, 4)}
+        model.append(model_of(forward, **layers, unused=nn.Linear(4, 4)))
+    assert patterns.upcycle(model, 3, example=torch.ones(2, 4)) == 2
+    return model
+
+
+def test_the_changelogs_migration_moves_a_mixture_to_where_upcycle_now_puts_it():
+    """`stored/blocks_3.state` has a state dict, an input and its output."""
+    names, model = {}, with_blocks_of_its_own()
+    exec(python_blocks(ROOT / "CHANGELOG.md")[2], names)
+    state, x, out = torch.load(FOLDER / "blocks_3.state")
+    assert state.keys() != model.state_dict().keys()
+    model.load_state_dict(names["upgrade_upcycled"](state, model))
+    assert_close(model(x), out)
 
 
 def test_a_stored_model_of_transformers_saves_and_a_stored_record_is_read(tmp_path):

@@ -19,9 +19,14 @@ from ..interop.pytorch import children_of
 from ..trials.probing import made_up_copy, on_the_cpu
 from ..trials.running import OwnGenerator
 
+_MOST_OPTIONAL_INPUTS = 5  # each doubles the runs. It decides keys, so it is a stored format.
+
 
 def trace_on_made_up_inputs(module: nn.Module, width: int) -> Flow | None:
-    n_inputs = len(inspect.signature(module.forward).parameters)
+    defaults = [x.default for x in inspect.signature(module.forward).parameters.values()]
+    if sum(x is None for x in defaults) > _MOST_OPTIONAL_INPUTS:
+        return None
+    n_inputs = len(defaults)
     shapes = (4, 4, width), (4, 4, 4, width), (4, width, 4), (4, width, 4, 4)
     has_blocks = any(map(children_of, layers_called_by(module)))  # which may return tuples
     flows, ranks = [], set()
@@ -38,8 +43,7 @@ def trace_on_made_up_inputs(module: nn.Module, width: int) -> Flow | None:
     unpacks_blocks = has_blocks and len(flows) == 1 and bool(calls)
     # Code that unpacks a shape or a tuple takes no other length, so that premise refuses nothing.
     harmless = {runtime.require_outline} if len(ranks) == 1 or unpacks_blocks else set()
-    premises = {x.function for x in flows[0].modules() if runtime.is_premise(x)}
-    return flows[0] if premises <= harmless else None
+    return flows[0] if runtime.premises_of(flows[0]) <= harmless else None
 
 
 def layers_called_by(module: nn.Module) -> Iterator[nn.Module]:

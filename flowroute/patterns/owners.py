@@ -16,6 +16,7 @@ from .._traced import leaves_of, package_of
 from ..flow.flow import Flow, wiring_of
 from ..flow.members import member_at, prefixes_of
 from ..flow.tracing.convert import is_replaceable, shallow_flow
+from ..flow.tracing.runtime import premises_of, require_outline
 from ..interop.pytorch import Intercepting, children_of, unwrap
 from ..routing.streams import tensors_in
 from ..trials.running import Example, GuardedCopy, OwnGenerator, on_copy, own_example, why_not_real
@@ -64,9 +65,10 @@ class Owners:
                 self._add_children(child)
 
     def trace_of(self, module: nn.Module) -> Flow | None:
-        """A flow of the module's own forward, as the example calls it."""
+        """A flow of the module's own forward, unless it holds only for calls like the example's."""
         call = self._uses.first_calls.get(id(module))
-        return None if call is None else shallow_flow(module, call)
+        flow = None if call is None else shallow_flow(module, call)
+        return flow if flow is not None and premises_of(flow) <= {require_outline} else None
 
     def around(self, module: nn.Module) -> Iterator[nn.Module]:
         """The modules that hold this one, at any depth."""

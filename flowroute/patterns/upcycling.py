@@ -43,8 +43,8 @@ Change = Callable[[], None]
 _SHARED = "its weights are used elsewhere, and would be untied"
 _HOOKED = "it has hooks, a parametrization, or methods that a mixture would not call"
 _UNCLEAR = (
-    "no trial run shows that its layers are an MLP of each row alone. With `example=`, its "
-    "forward is traced too"
+    "no trial run shows that its layers are an MLP of each row alone. Pass an `example=` that has "
+    "every input, so that its forward is traced, or move the MLP into a submodule"
 )
 _NEEDS_EXAMPLE = (
     "code of your own may use its layers one by one. Pass `example=`, so that a run can tell"
@@ -112,7 +112,8 @@ def upcycle(
         warnings.warn(
             "No MLP was found: linear, activation, linear, or the gated form of that. For another "
             "form, write a pattern for `rewrite`. If the layers have adapters, merge those first. "
-            "If a forward of your own calls them, pass `example=`.",
+            "If a forward of your own calls them, pass an `example=` that has every input, or move "
+            "them into a submodule.",
             stacklevel=2,
         )
     return rewrite.count

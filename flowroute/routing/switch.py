@@ -110,6 +110,8 @@ class Switch(HasBranches):
         """Call the router with the stream and the keywords that it accepts. Return its choice."""
         # A subclass's `run` with **kwargs may use a keyword itself, so `Switch.run` checks instead.
         check = self._takes_any_keyword("route") or not self._takes_any_keyword("run")
+        if type(self).run is not _RUN and type(self).forward is not Switch.forward:
+            log.report_step(self, "route")
         return self._ask_router(stream, self._sort_keywords(kwargs, check=check))
 
     @whole_or_eager
@@ -241,7 +243,7 @@ class Switch(HasBranches):
             return self.run(stream, routing, **kwargs)
 
         def run_and_report(routing: Any) -> Any:
-            log.report_start(self)
+            log.report_step(self, "run")
             rows = self._rows_of(stream, routing)
             output = self.run(stream, routing, **kwargs)
             if rows is not None:  # it counts unless `Switch.run` has reported what it ran

@@ -568,7 +568,9 @@ QUESTIONS = [
     lambda self, x: x.reshape(*x.shape[:-1], 2, 2).reshape(x.shape[:1] + (-1,)),  # noqa: RUF005
     lambda self, x: x.reshape(np.prod(x.shape)) * x.shape.numel() ** -0.5,
     lambda self, x: x / x.abs().max().item(),
-    lambda self, x: torch.cat(x.split(1)[::-1]) if x.shape[0] < 0 else torch.stack(x.unbind()),
+    lambda self, x: torch.cat(x.split(1)[::-1]) if x.shape[0] < 0 else torch.stack(x.unbind(1)),
+    lambda self, x: x / np.sqrt(x.shape[0]),
+    lambda self, x: torch.distributions.Categorical(logits=self.linear(x)).entropy(),
 ]
 
 
@@ -601,6 +603,8 @@ PREMISES = [
         r"index\(x.size\(0\)\)",
     ),
     (lambda self, x: sum(x), torch.ones(3, 4), "len"),
+    (lambda self, x: torch.cat(parts := x.split(1)) / len(parts), torch.ones(3, 4), "len"),
+    (lambda self, x: x * {"2": 2}.get(f"{x.shape[0]}", 1), torch.ones(3, 4), "format"),
     (lambda self, x: x[x > -9].mean() if x[x > -9].numel() else x.sum(), X - 99, "numel"),
 ]
 
@@ -650,6 +654,66 @@ def test_the_parts_of_a_batch_are_looked_up_on_each_call():
         flow({"x": X, "gain": 2})
     with pytest.raises(FlowError, match="changes its argument 'batch'"):
         from_module(model_of(lambda self, batch: batch.pop("x")), example=({"x": X},))
+
+
+@pytest.mark.parametrize(
+    ("forward", "example", "other"),
+    [
+        (lambda self, views: torch.stack(views).sum(0) / len(views), [X, X], [X, X, X]),
+        (lambda self, skips: sum(skips, start=X), [], [X]),
+        (lambda self, extra: X * extra.get("gain", 1), {"unused": X}, {"unused": X, "gain": X}),
+        (lambda self, extra: X * (extra["mask"] is None), {"mask": X}, {"mask": None}),
+        (
+            lambda self, data: data.x * getattr(data, "weight", 1),
+            types.SimpleNamespace(x=X),
+            types.SimpleNamespace(x=X, weight=X),
+        ),
+        (lambda self, task: X * {"0": 1, "1": 2}[str(task)], 0, 1),
+        (lambda self, task: X * {"h0": 1, "h1": 2}[f"h{task}"], torch.tensor(0), torch.tensor(1)),
+    ],
+)
+def test_what_python_learns_of_an_input_without_a_call_is_a_premise(forward, example, other):
+    model = model_of(forward)
+    flow = from_module(model, example=(example,))
+    assert_same(model, flow, example)
+    with pytest.raises(FlowError, match="decided by"):
+        flow(other)
+
+
+def test_a_size_that_a_whole_module_stores_is_not_frozen():
+    def flattens(self, x):
+        self.height, self.width = x.shape[2:]
+        return x.flatten(2)
+
+    def restores(self, x):
+        return self.part(x).unflatten(2, (self.part.height, self.part.width))
+
+    model = nn.Sequential(model_of(restores, part=model_of(flattens)))
+    assert_same(model, from_module(model, example=torch.randn(2, 3, 2, 4)), torch.randn(2, 3, 4, 2))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_mask_that_is_true_for_padding_goes_both_ways(padded):
+    model = model_of(lambda self, x, padding: x.masked_fill(padding, 9) if padding.any() else -x)
+    flow = from_module(model, example=(X, (X > 1) & padded))
+    for padding in (X < 0, X > 9):
+        assert_same(model, flow, X, padding)
+
+
+def test_a_distribution_is_returned():
+    model = model_of(lambda self, x: torch.distributions.Normal(x, 1.0))
+    assert_close(from_module(model, example=X)(X[:1]).log_prob(X), model(X[:1]).log_prob(X))
+
+
+def test_a_flow_that_compares_a_size_compiles_for_any_size():
+    def forward(self, x):
+        assert x.shape[0] <= 16
+        return x.cos() if x.shape[0] > 1 else -x
+
+    flow = from_module(model := model_of(forward), example=X)
+    compiled = torch.compile(flow, fullgraph=True, dynamic=True, backend="eager")
+    for x in (torch.randn(rows, 4) for rows in (3, 5, 1)):
+        assert_close(compiled(x), model(x))
 
 
 def test_an_input_that_the_example_lacks_is_refused_and_never_ignored():

@@ -241,3 +241,22 @@ def test_an_mlp_that_can_not_be_copied_is_named_and_left_as_it_was():
     with pytest.raises(FlowError, match="can't be copied.*lock"):
         P.upcycle(model, 2)
     assert type(model[0]) is Locked
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda x, mask: x if mask is None else x * mask,
+        lambda x, mask: x.view(len(x), *x.shape[1:]),
+        lambda x, mask: x.float().softmax(-1).to(x.dtype),
+    ],
+)
+def test_a_block_still_takes_the_calls_that_are_unlike_the_example(before):
+    def forward(self, x, mask=None):
+        return self.down(self.act(self.up(before(x, mask))))
+
+    block = model_of(forward, up=nn.Linear(4, 8), act=nn.GELU(), down=nn.Linear(8, 4))
+    model, dense = nn.Sequential(block), copy.deepcopy(block)
+    assert P.upcycle(model, 2, example=torch.randn(2, 4)) == 1
+    x, mask = torch.randn(2, 5, 4, dtype=torch.float64)
+    assert_close(model[0].double()(x, mask), dense.double()(x, mask))

@@ -355,3 +355,23 @@ def test_a_saved_record_has_no_weights_of_branches_and_still_reads_and_replays(x
     with pytest.raises(FlowError, match="gets only the rows that '2' sends it"):
         loaded.choices()
     assert_close(replayed(model, loaded, x), model(x))
+
+
+def test_a_call_that_passes_by_both_forward_and_run_is_not_silently_left_out_of_a_record():
+    class Dense(Switch):
+        def forward(self, x):
+            return x + (self.run(x, self.route(x)) if self.passes_by else super().forward(x))
+
+        def run(self, x, routing):
+            return x * routing.weight
+
+    switch, x = Dense(TopKRouter(4, 2), [nn.ReLU(), nn.Tanh()]), torch.randn(5, 4)
+    switch.passes_by = False
+    with record(switch) as rec:
+        switch(x)
+    assert rec[""].counts.sum() == 5
+    switch.passes_by = True
+    with record(switch) as rec:
+        switch(x)
+    with pytest.raises(FlowError, match=r"Dense called its router.*super\(\).forward"):
+        _ = rec.aux_loss

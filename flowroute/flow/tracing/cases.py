@@ -270,12 +270,13 @@ def _variations(arguments: dict[str, Any], weights: list[Any]) -> Iterator[_Vari
     yield _Variation(functools.partial(_with_arguments, halved))
     for dim in (0, 1):
         yield _Variation(functools.partial(_with_arguments, functools.partial(_resized, dim)))
+    yield _Variation(functools.partial(_with_arguments, _enlarged))
     names = [name for name, x in arguments.items() if tensors_in(x)]
     for name in names:
         change = functools.partial(_with_input, name, lambda _: None)
         yield _Variation(change, (runtime.is_given, name), {Source("input", name): None})
-    for name in names:
-        change = functools.partial(_with_input, name, functools.partial(_other_mask, name))
+    for name, real in itertools.product(names, (True, False)):
+        change = functools.partial(_with_input, name, functools.partial(_other_mask, name, real))
         yield _Variation(change, is_of_mask=True)
     floats = {k: x for k, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
     for a, b in itertools.combinations(floats, 2):
@@ -312,15 +313,34 @@ def _resized(dim: int, arguments: dict[str, Any]) -> Any:
     return map_tensors(resized, arguments)
 
 
-def _other_mask(name: str, arguments: dict[str, Any]) -> Any:
-    """Code often skips a mask that has no padding. So add some, or take it away."""
+def _enlarged(arguments: dict[str, Any]) -> Any:
+    """An image or a signal of other sizes, and odd ones."""
+    first = next((x for x in tensors_in(arguments) if x.ndim), None)
+    if first is None or first.ndim < 3 or not first.numel():
+        return None
+
+    def enlarged(x: Tensor) -> Tensor:
+        if x.shape[2:] == first.shape[2:] and x.layout == torch.strided:
+            for dim in range(2, x.ndim):
+                x = torch.cat([x, x, x.narrow(dim, 0, 1)], dim)
+        return x
+
+    return map_tensors(enlarged, arguments)
+
+
+def _other_mask(name: str, real: bool, arguments: dict[str, Any]) -> Any:
+    """Code often skips a mask that has no padding. So add some, or take it away.
+
+    `real` is the value for a real token. In torch's own masks of bools, it is false.
+    """
     x = arguments[name]
     if not isinstance(x, Tensor) or x.is_meta or x.layout != torch.strided:
         return x
-    if not x.any() or not ((x == 0) | (x == 1)).all():
+    is_mask = x.dtype == torch.bool or (real and ((x == 0) | (x == 1)).all())
+    if not is_mask or not (x == real).any():
         return x
-    other = torch.ones_like(x, memory_format=torch.contiguous_format)
-    other.view(-1)[-1] = not x.all()
+    other = torch.full_like(x, real, memory_format=torch.contiguous_format)
+    other.view(-1)[-1] = real != bool((x == real).all())
     return other
 
 

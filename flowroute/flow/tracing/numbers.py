@@ -19,7 +19,10 @@ _ARITHMETIC = {
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ROUNDINGS: dict[str, Any] = {"abs": abs, "round": round, "floor": math.floor, "ceil": math.ceil}
-_CONVERSIONS: dict[str, Any] = {"bool": bool, "int": int, "index": operator.index, "float": float}
+_CONVERSIONS: dict[str, Any] = {
+    **{"bool": bool, "int": int, "index": operator.index, "float": float},
+    **{"str": str, "format": format},  # the text may be a key, as of a ModuleDict
+}
 
 
 class Recording(Protocol):
@@ -46,6 +49,10 @@ class Symbolic:
 
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
+
+    def sqrt(self: Any) -> Any:
+        """For `numpy.sqrt`."""
+        return self**0.5
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self

@@ -43,7 +43,7 @@ _OPERATORS: dict[str, Any] = {
 }
 _PLAIN_ANSWERS: dict[str, Any] = {
     **{"__bool__": bool, "__len__": len, "__int__": int, "__float__": float},
-    "__index__": operator.index,
+    **{"__index__": operator.index, "__format__": format},
 }
 _ABOUT_SIZES = ("shape", "size", "dim", "ndim", "numel", "nelement", "__len__")
 _ABOUT_KIND = ("is_floating_point", "is_complex", "is_contiguous", "stride", "element_size", "type")
@@ -55,7 +55,7 @@ _SIZED_BY_DATA = (
     "unique_consecutive",
     "bincount",
 )
-_UNRECORDED = ("__repr__", "__format__", "__hash__", "__dir__")
+_UNRECORDED = ("__repr__", "__hash__", "__dir__")
 
 
 class InjectedError(torch.linalg.LinAlgError, ValueError, LookupError, AssertionError):  # type: ignore[misc,name-defined]
@@ -199,7 +199,8 @@ class Recorder:
         if name_of(function) == "__set__":
             self.refuse(f"it assigns a tensor's {name!r}")
         is_weight = bool(args) and id(args[0]) in self._model.tensor_paths
-        if name in _UNRECORDED or (is_weight and name in _ABOUT_SIZES):
+        is_for_a_log = name == "__format__" and (args[0].ndim or args[0].is_floating_point())
+        if name in _UNRECORDED or is_for_a_log or (is_weight and name in _ABOUT_SIZES):
             return function(*plain(args), **kwargs)
         with self._paused():
             if not any(isinstance(x, Tensor) or is_symbolic(x) for x in leaves_of((args, kwargs))):
@@ -245,6 +246,10 @@ class Recorder:
             self.failed_in = self._stack[-1].path
             raise
         step.reads_data |= self._generator.draws != draws
+        if not self._stack[0].context.gradients and torch.is_grad_enabled():
+            # Torch's distributions turn them on too, to no effect.
+            for _ in (x for x in tensors_in(result) if x.requires_grad):
+                self.refuse("it turns gradients on", self._opener())
         written = [x for x, was in zip(tensors, versions, strict=True) if version_of(x) != was]
         if not isinstance(step.callee, Source) and step.inplace:
             written += tensors_in(kwargs.get("out", args[0]))
@@ -392,16 +397,21 @@ class Recorder:
         now, usual = _context(), self._stack[0].context
         if now == usual:
             return False if usual.gradients else None
-        opener = next(frame.path for frame in reversed(self._stack) if frame.context == usual)
+        opener = self._opener()
         if (usual.gradients and in_function_forward()) or now.hooks != usual.hooks:
             self.refuse("it uses an autograd.Function, a checkpoint or saved-tensor hooks", opener)
         if now.settings != usual.settings:
             self.refuse("it changes a setting of torch's, such as the seed or a kernel", opener)
         if now.autocast != usual.autocast:
             self.refuse("it uses autocast", opener)
-        if now.gradients or opener:
-            self.refuse(f"it turns gradients {'on' if now.gradients else 'off'}", opener)
-        return True
+        if opener and not now.gradients:
+            self.refuse("it turns gradients off", opener)
+        return None if now.gradients else True
+
+    def _opener(self) -> str:
+        """The module that has opened a `with` block."""
+        usual = [x.path for x in self._stack if x.context == self._stack[0].context]
+        return usual[-1]
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

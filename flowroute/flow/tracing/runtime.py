@@ -10,7 +10,10 @@ from torch import nn
 from ..._traced import Call
 from ...errors import FlowError, shape_or_kind
 from ...interop.pytorch import is_any_autocast_on
+from ...routing.objects import attributes_of
 from ...routing.streams import map_tensors
+
+_BOOLS = (bool, torch.SymBool)
 
 
 class Training(nn.Module):
@@ -41,7 +44,7 @@ def choose(condition: bool, if_true: Any, if_false: Any) -> Any:
 
 
 def only_if(condition: bool, wanted: bool, callee: Callable[..., Any], args: Any, kw: Any) -> Any:
-    return callee(*args, **kw) if condition == wanted else None
+    return None if _differs(condition, wanted) else callee(*args, **kw)
 
 
 def no_grad(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -79,6 +82,8 @@ def require_inputs(now: dict[str, Any], recorded: dict[str, Any], _: str) -> Non
 
 
 def _differs(now: Any, recorded: Any) -> bool:
+    if isinstance(now, _BOOLS) and isinstance(recorded, _BOOLS):  # symbolic ones can't be compared
+        return not recorded if now else bool(recorded)
     return now is not recorded and (isinstance(now, torch.Tensor) or now != recorded)
 
 
@@ -94,11 +99,18 @@ def is_premise(module: Any) -> bool:
     return type(module) is Call and module.function in PREMISES
 
 
+def premises_of(flow: nn.Module) -> set[Any]:
+    return {x.function for x in flow.modules() if is_premise(x)}
+
+
 def outline(container: Any) -> Any:
-    """The keys of a mapping, or the length of a sequence. Anything else is its own outline."""
-    if isinstance(container, Mapping):
-        return list(container)
-    return len(container) if isinstance(container, (tuple, list)) else container
+    """The length of a sequence, or the keys or attributes of another value, and which are None."""
+    if isinstance(container, (tuple, list)):
+        return len(container)
+    if container is None or isinstance(container, torch.Tensor):
+        return container
+    parts = container if isinstance(container, Mapping) else attributes_of(container)
+    return [f"{key}=None" if x is None else key for key, x in parts.items()]
 
 
 def _shown(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import gc
 import numbers
 import operator
@@ -49,7 +50,7 @@ class _Part:
     holder: Any
     getter: Callable[[Any, Any], Any]
     key: Any
-    check: Callable[[], None] | None = None  # adds the premise on the holder's length or keys
+    check: Callable[[], None] | None = None  # adds the premise on the length of a shape
     step: Step | None = None
 
 
@@ -98,7 +99,9 @@ class Values:
         text = text if len(text) <= _LONGEST_TEXT else "a size"
         sizes = []
         if type(value) is torch.Size:
-            sizes = [self.number(x, part, text) for part, x in self._items(value, origin, text)]
+            check = functools.partial(self._require_outline, value, origin, text)
+            parts = (_Part(origin, operator.getitem, dim, check) for dim in range(len(value)))
+            sizes = [self.number(value[part.key], part, text) for part in parts]
         return symbolic(value, origin, self._steps, text, sizes)
 
     def _parts_of(
@@ -111,19 +114,18 @@ class Values:
             self._steps.refuse("it takes a NumPy array from an input or from another module")
         parts = [(_Part(origin, getattr, name), x) for name, x in attributes_of(value).items()]
         if isinstance(value, (tuple, list, dict)):
-            has_fields = hasattr(type(value), "__match_args__") and isinstance(value, tuple)
-            return self._items(value, origin, text if may_vary and not has_fields else None) + parts
-        return parts or None
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            parts = [(_Part(origin, operator.getitem, key), x) for key, x in items] + parts
+        elif not parts:
+            return None
+        # We can't see Python count the parts, or ask for one that is missing.
+        if may_vary and not (isinstance(value, tuple) and hasattr(type(value), "__match_args__")):
+            self._require_outline(value, origin, text)
+        return parts
 
-    def _items(self, value: Any, origin: Any, text: str | None) -> list[tuple[_Part, Any]]:
-        """With a `text`, the use of an item makes a premise of the length or the keys."""
+    def _require_outline(self, value: Any, origin: Any, text: str) -> None:
         outline = runtime.outline(value)
-
-        def check() -> None:
-            self._steps.require(self.resolved(origin), outline, text or "", runtime.require_outline)
-
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(_Part(origin, operator.getitem, k, check if text else None), x) for k, x in items]
+        self._steps.require(self.resolved(origin), outline, text, runtime.require_outline)
 
     def resolved(self, origin: Any) -> Any:
         if type(origin) is not _Part:
@@ -184,6 +186,8 @@ class Values:
             return self.resolved(self._objects[id(value)][1])
         if kind is slice:
             return slice(*map(self.argument, (value.start, value.stop, value.step)))
+        if kind is torch.Size and not any(map(is_symbolic, value)):
+            return value
         if kind in (tuple, list, torch.Size):
             return (list if kind is list else tuple)(map(self.argument, value))
         if kind is dict:

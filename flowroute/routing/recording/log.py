@@ -9,12 +9,13 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._callables import may_work_in_place
+from ...errors import FlowError
 from ...interop.dynamo import untraced
 from ...interop.pytorch import (
     backward_number,
@@ -30,6 +31,7 @@ from ..router_traits import RouterTraits
 from ..streams import Shape
 
 _METHODS = ("losses", "weigh", "update_from_load")
+Step = Literal["route", "run"]  # of a subclass, which may never get as far as our own `run`
 
 
 class RecordedCall(NamedTuple):
@@ -54,16 +56,17 @@ class CallLog:
     code the same entry. It adds its call to one chain, which is sorted out when it is read.
     """
 
+    _only_routed = frozenset[nn.Module]()  # those whose last step was their `route`
+
     def __init__(self, modules: Iterable[nn.Module], wants_states: bool) -> None:
         self.wants_states = wants_states
         self.calls: dict[nn.Module, list[RecordedCall]] = {module: [] for module in modules}
         # (module, call, the chain before). Compiled code would guard on a list's length.
-        # In place of a call, None marks the start of a subclass's `run`.
-        self.chain: tuple[nn.Module, RecordedCall | None, Any] | None = None
+        self.chain: tuple[nn.Module, RecordedCall | Step, Any] | None = None
         self.chose_by_row: set[nn.Module] = set()  # in any call that has been sorted out
         self.opened_in = backward_number()
         self.ddp_group: Any = None  # of a DDP wrapper around the calls
-        self._unreported: set[nn.Module] = set()  # the modules with no call since such a start
+        self._unreported: set[nn.Module] = set()  # those with no call since their `run` began
         self._first_users: dict[int, nn.Module] = {}  # by the id of a logged routing's scores
 
     def calls_of(self, module: nn.Module) -> list[RecordedCall]:
@@ -73,14 +76,25 @@ class CallLog:
             caller, call, link = link
             unsorted.append((caller, call))
         for caller, call in reversed(unsorted):
-            if call is None:
-                self._unreported.add(caller)
+            if caller in self._only_routed:
+                self._only_routed -= {caller}
+            if isinstance(call, str):
+                if call == "route":
+                    self._only_routed |= {caller}
+                else:
+                    self._unreported.add(caller)
             elif caller in self._unreported or not call.is_fallback:
                 self._unreported.discard(caller)
                 if caller in self.calls:
                     self.calls[caller].append(self._counted_once(caller, call))
                 if call.choice is None:
                     self.chose_by_row.add(caller)
+        if module in self._only_routed:
+            raise FlowError(
+                f"{type(module).__name__} called its router, and then neither Switch.forward nor "
+                "Switch.run, so the call is in no record. Call super().forward in its `forward`, "
+                "which calls its `route` and `run`."
+            )
         return self.calls[module]
 
     def _counted_once(self, caller: nn.Module, call: RecordedCall) -> RecordedCall:
@@ -132,10 +146,9 @@ def report(
         log.chain = (module, call, log.chain)
 
 
-def report_start(module: Routed) -> None:
-    """A subclass's `run` begins."""
+def report_step(module: Routed, step: Step) -> None:
     for log in logs_for(module):
-        log.chain = (module, None, log.chain)
+        log.chain = (module, step, log.chain)
 
 
 def wants_states(loop: Routed) -> bool:
