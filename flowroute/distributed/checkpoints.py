@@ -1,19 +1,31 @@
 """Saving and loading through torch's distributed checkpoints, under Lightning's keys.
 
+A folder holds one whole save at every moment. The index, `.metadata`, names the files with the
+data. Each save writes files of new names, then replaces the index in one step, and only then
+deletes the files of earlier saves.
+
 To a new optimizer, torch's functions first apply a step with `lr` 0, so that it has a state. Adam
 would count that step, and an interruption would leave `lr` at 0.
 """
 
 import contextlib
 import copy
+import dataclasses
 import json
 import os
-from collections.abc import Iterator
+import re
+import secrets
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -21,20 +33,24 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_optimizer_state_dict,
 )
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.optim import Optimizer
 
 from .._modules import below, modules_by_path
-from ..errors import FlowError, kind_of
+from ..errors import FlowError, first_line, kind_of
 from ..experts.stacked import StackedExperts
 from ..routing import branches
 from ..routing.calibrated import HasThreshold
 from ..routing.routed import is_derived_key
-from . import folders
 from .guards import require_one_model, require_shape
 
 _MODEL, _OPTIMIZER, _BRANCHES = "state_dict", "optimizer_0", "branch_order"
 
 Paths = set[tuple[Any, ...]]  # to each value in a stored optimizer
+
+_INDEX = ".metadata"
+_DATA = re.compile(r"__\d+_(?:(?P<save>[0-9a-f]{16})_)?\d+\.distcp")  # rank, save, file
 
 
 def save_checkpoint(
@@ -53,7 +69,7 @@ def save_checkpoint(
     require_one_model(model, state[_MODEL])
     if optimizer is not None:
         state[_OPTIMIZER] = state_of(optimizer, model)
-    folders.write(Path(folder), state)
+    write(Path(folder), state)
 
 
 def load_checkpoint(
@@ -66,7 +82,7 @@ def load_checkpoint(
     checkpoint that is damaged or does not fit changes nothing.
     """
     _check_arguments(model, optimizer)
-    index = folders.read_index(Path(folder))
+    index = read_index(Path(folder))
     entries = {path: index.state_dict_metadata[key] for key, path in index.planner_data.items()}
     stored = {path[1]: entry for path, entry in entries.items() if path[0] == _MODEL}
     state: dict[str, Any] = {_MODEL: _room_for(model, stored)}
@@ -75,12 +91,12 @@ def load_checkpoint(
     if optimizer is not None:
         paths = {path[1:] for path in entries if path[0] == _OPTIMIZER}
         state[_OPTIMIZER] = room_for(optimizer, model, paths)
-    folders.read(Path(folder), state)
+    read(Path(folder), state)
     _check_branches(model, json.loads(state.get(_BRANCHES, "{}")), state[_MODEL], stored)
     try:
         set_model_state_dict(model, state[_MODEL], options=StateDictOptions(strict=False))
         if optimizer is not None:
-            load(optimizer, model, state[_OPTIMIZER])
+            _load_optimizer(optimizer, model, state[_OPTIMIZER])
     except BaseException as error:
         error.add_note("The checkpoint is loaded in part. Load it again before you go on.")
         raise
@@ -192,7 +208,7 @@ def _after_a_first_step(optimizer: Optimizer, model: nn.Module) -> Any:
             parameter.grad = grad
 
 
-def load(optimizer: Optimizer, model: nn.Module, state: Any) -> None:
+def _load_optimizer(optimizer: Optimizer, model: nn.Module, state: Any) -> None:
     if state["state"]:
         with _not_stepped(optimizer):
             options = StateDictOptions(strict=False)
@@ -215,3 +231,104 @@ def _not_stepped(optimizer: Optimizer) -> Iterator[None]:
         for parameter in blank:
             if not optimizer.state.get(parameter):
                 optimizer.state.pop(parameter, None)
+
+
+def write(folder: Path, state: dict[str, Any]) -> None:
+    writer = _Writer(folder)
+    try:
+        with _reporting(f"Saving to {str(folder)!r}", "What the folder held is unchanged."):
+            save(state, storage_writer=writer)
+    finally:
+        if not writer.may_be_in_index:
+            _delete(folder, lambda name: name == writer.name)
+
+
+def read_index(folder: Path) -> Metadata:
+    if not (folder / _INDEX).is_file():
+        raise FlowError(
+            f"{str(folder)!r} holds no finished checkpoint. Pass the folder that save_checkpoint "
+            "wrote. For a file with a state dict, use model.load_state_dict."
+        )
+    try:
+        return FileSystemReader(folder).read_metadata()
+    except Exception as error:
+        raise FlowError(
+            f"The index of the checkpoint in {str(folder)!r} can't be read: {first_line(error)}. "
+            "Copy the folder again, or load another."
+        ) from error
+
+
+def read(folder: Path, into: dict[str, Any]) -> None:
+    remedy = "The model and the optimizer are unchanged. Copy the folder again, or load another."
+    with _reporting(f"Reading {str(folder)!r}", remedy):
+        load(into, storage_reader=FileSystemReader(folder))
+
+
+class _Writer(FileSystemWriter):
+    """The first rank alone runs `prepare_global_plan` and `finish`, so its `name` counts."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder, self.name, self.may_be_in_index = folder, secrets.token_hex(8), False
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        self.folder.mkdir(parents=True, exist_ok=True)  # torch would warn that it overwrites
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        def renamed(files: Any) -> Any:
+            return dataclasses.replace(files, prefix=f"{files.prefix}{self.name}_")
+
+        plans = super().prepare_global_plan(plans)
+        return [dataclasses.replace(x, storage_data=renamed(x.storage_data)) for x in plans]
+
+    def finish(self, metadata: Metadata, results: list[Any]) -> None:
+        for name in {result.storage_data.relative_path for own in results for result in own}:
+            if not (self.folder / name).is_file():
+                raise FlowError(f"Another rank wrote {name} elsewhere. All must see one folder")
+        # torch deletes an index before it renames the new one, so it gets an empty folder.
+        with tempfile.TemporaryDirectory(prefix=_INDEX, dir=self.folder) as staging:
+            FileSystemWriter(staging).finish(metadata, results)
+            self.may_be_in_index = True
+            Path(staging, _INDEX).replace(self.folder / _INDEX)
+        _sync(self.folder)  # or a power cut might keep the deletions and lose the new index
+        _delete(self.folder, lambda name: name != self.name)
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _delete(folder: Path, is_spent: Callable[[str | None], bool]) -> None:
+    """Delete data files by the name of their save. The next save gets any that this one can't."""
+    with contextlib.suppress(OSError):
+        for path in list(folder.iterdir()):
+            if (match := _DATA.fullmatch(path.name)) and is_spent(match["save"]):
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _reporting(action: str, remedy: str) -> Iterator[None]:
+    """torch wraps whatever any rank raises, a Ctrl-C too, in an error that is no `Exception`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as wrapper:
+        failures = {rank: error for rank, (error, _) in wrapper.failures.items()}
+        for error in failures.values():
+            if not isinstance(error, Exception):
+                raise error from None
+        rank, error = min(failures.items())
+        raise FlowError(f"{action} failed on rank {rank}: {_cause(error)}. {remedy}") from wrapper
+
+
+def _cause(error: BaseException) -> str:
+    """torch's writer meets a full disk with an error of its own, which says little."""
+    earlier = error.__context__
+    return first_line(earlier if isinstance(earlier, OSError) else error)

@@ -28,9 +28,17 @@ from ..interop.pytorch import (
 from ..patterns.pruning import evaluating
 from ..saving.pretrained import is_stock
 from ..trials.comparing import errors_of
-from . import feed_forward
-from .families import FAMILIES_FOR, Family, Layout, dense_weights
-from .feed_forward import Dense, Mixture, ObstacleError, Rule
+from . import families
+from .families import (
+    FAMILIES_FOR,
+    Dense,
+    Family,
+    Layout,
+    Mixture,
+    ObstacleError,
+    Rule,
+    dense_weights,
+)
 
 _KEEP = "Save the model as it is, and load it with flowroute.hf.from_pretrained."
 
@@ -103,7 +111,7 @@ def _blocks_of(model: Any) -> Iterator[tuple[str, Dense | Mixture]]:
         if not hasattr(layer, name):
             raise ObstacleError(f"layer {number} is a {class_of(layer).__name__}")
         try:
-            yield path, feed_forward.read(getattr(layer, name), model.config.hidden_act)
+            yield path, families.read(getattr(layer, name), model.config.hidden_act)
         except ObstacleError as error:
             raise ObstacleError(f"at {path!r}, {error}") from None
 

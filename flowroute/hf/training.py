@@ -30,8 +30,7 @@ from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record, record
 from ..routing.recording.stats import add
 from ..routing.recording.updates import Loads
-from .micro_batch import MicroBatch
-from .own_loss import require_none_left_to_model, trainers_coefficient
+from .micro_batch import MicroBatch, require_none_left_to_model, trainers_coefficient
 
 # Those found so far. The search misses objects after a `gc.freeze()`, which inference servers call.
 _TRAINERS: "weakref.WeakSet[Any]" = weakref.WeakSet()

@@ -8,9 +8,8 @@ from torch import nn
 from ..errors import FlowError, suggest
 from .goals import Matcher, Move
 from .language import Pattern, require_pattern
-from .matches import by_site
+from .matches import Found, by_site, fault_of
 from .owners import REACHED
-from .search import Found, fault_of
 from .sites import ModelGraphs, Site
 
 _MOST_ENDS = 200  # how many nodes downstream are tried as the end of a match
