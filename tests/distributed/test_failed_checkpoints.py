@@ -72,7 +72,7 @@ def test_a_save_deletes_earlier_saves_and_nothing_else(tmp_path):
 
 def interrupted(action, at):
     """Raises a Ctrl-C at that line, among those that touch files or the optimizer. Counts them."""
-    files, seen = ("folders.py", "optimizers.py", "filesystem.py", "adam.py"), set()
+    files, seen = ("distributed/checkpoints.py", "filesystem.py", "adam.py"), set()
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith(files):
