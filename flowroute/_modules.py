@@ -1,9 +1,10 @@
 """Helpers for any module: paths, first weights, and parameters that have been replaced."""
 
 import contextlib
+import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -133,3 +134,16 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
     is_ordinary = all(type(x) is nn.Parameter for x in weights)
     is_hooked = any(has_hooks(part) or "forward" in vars(part) for part in module.modules())
     return (not classes or type(module) in classes) and is_ordinary and not is_hooked
+
+
+@contextlib.contextmanager
+def wrapping(module: nn.Module, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In this block, this one module's method is `wrapper`, which gets the method first."""
+    before = vars(module).get(method)
+    vars(module)[method] = functools.partial(wrapper, getattr(module, method))
+    try:
+        yield
+    finally:
+        del vars(module)[method]
+        if before is not None:
+            vars(module)[method] = before

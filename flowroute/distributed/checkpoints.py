@@ -68,8 +68,8 @@ def save_checkpoint(
     state: dict[str, Any] = {_MODEL: get_model_state_dict(model)}
     require_one_model(model, state[_MODEL])
     if optimizer is not None:
-        state[_OPTIMIZER] = state_of(optimizer, model)
-    write(Path(folder), state)
+        state[_OPTIMIZER] = _optimizer_state(optimizer, model)
+    _write(Path(folder), state)
 
 
 def load_checkpoint(
@@ -82,16 +82,16 @@ def load_checkpoint(
     checkpoint that is damaged or does not fit changes nothing.
     """
     _check_arguments(model, optimizer)
-    index = read_index(Path(folder))
+    index = _read_index(Path(folder))
     entries = {path: index.state_dict_metadata[key] for key, path in index.planner_data.items()}
     stored = {path[1]: entry for path, entry in entries.items() if path[0] == _MODEL}
-    state: dict[str, Any] = {_MODEL: _room_for(model, stored)}
+    state: dict[str, Any] = {_MODEL: _room_for_model(model, stored)}
     if (_BRANCHES,) in entries:
         state[_BRANCHES] = ""
     if optimizer is not None:
         paths = {path[1:] for path in entries if path[0] == _OPTIMIZER}
-        state[_OPTIMIZER] = room_for(optimizer, model, paths)
-    read(Path(folder), state)
+        state[_OPTIMIZER] = _room_for_optimizer(optimizer, model, paths)
+    _read(Path(folder), state)
     _check_branches(model, json.loads(state.get(_BRANCHES, "{}")), state[_MODEL], stored)
     try:
         set_model_state_dict(model, state[_MODEL], options=StateDictOptions(strict=False))
@@ -120,7 +120,7 @@ def _check_arguments(model: nn.Module, optimizer: Optimizer | None) -> None:
             )
 
 
-def _room_for(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
+def _room_for_model(model: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
     """A state dict to load into. Every rank reads the same index, so all of them refuse."""
     own: dict[str, Any] = get_model_state_dict(model)
     modules = dict(modules_by_path(model, with_repeats=True))
@@ -160,13 +160,13 @@ def _check_branches(
             branches.require_order(module, path, own, orders.get(path))
 
 
-def state_of(optimizer: Optimizer, model: nn.Module) -> Any:
+def _optimizer_state(optimizer: Optimizer, model: nn.Module) -> Any:
     with _not_stepped(optimizer):
         saved: Any = get_optimizer_state_dict(model, optimizer)
     return saved | {"state": {name: values for name, values in saved["state"].items() if values}}
 
 
-def room_for(optimizer: Optimizer, model: nn.Module, stored: Paths) -> Any:
+def _room_for_optimizer(optimizer: Optimizer, model: nn.Module, stored: Paths) -> Any:
     """A state dict to load into. A branch that never had a gradient has no state."""
     groups = {path[1] for path in stored if path[0] == "param_groups"}
     if len(groups) != len(optimizer.param_groups):
@@ -233,7 +233,7 @@ def _not_stepped(optimizer: Optimizer) -> Iterator[None]:
                 optimizer.state.pop(parameter, None)
 
 
-def write(folder: Path, state: dict[str, Any]) -> None:
+def _write(folder: Path, state: dict[str, Any]) -> None:
     writer = _Writer(folder)
     try:
         with _reporting(f"Saving to {str(folder)!r}", "What the folder held is unchanged."):
@@ -243,7 +243,7 @@ def write(folder: Path, state: dict[str, Any]) -> None:
             _delete(folder, lambda name: name == writer.name)
 
 
-def read_index(folder: Path) -> Metadata:
+def _read_index(folder: Path) -> Metadata:
     if not (folder / _INDEX).is_file():
         raise FlowError(
             f"{str(folder)!r} holds no finished checkpoint. Pass the folder that save_checkpoint "
@@ -258,7 +258,7 @@ def read_index(folder: Path) -> Metadata:
         ) from error
 
 
-def read(folder: Path, into: dict[str, Any]) -> None:
+def _read(folder: Path, into: dict[str, Any]) -> None:
     remedy = "The model and the optimizer are unchanged. Copy the folder again, or load another."
     with _reporting(f"Reading {str(folder)!r}", remedy):
         load(into, storage_reader=FileSystemReader(folder))

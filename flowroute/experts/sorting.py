@@ -119,7 +119,7 @@ define_operator(
 )
 
 
-def applies(x: Tensor, slots: Slots, weights: Weights) -> bool:
+def spares_dropped_slots(x: Tensor, slots: Slots, weights: Weights) -> bool:
     """A graph, whether compiled or captured, can't read, and keeps room for every slot."""
     if slots.keep is None or slots.counts is not None:
         return False

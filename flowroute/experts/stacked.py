@@ -245,7 +245,7 @@ def _pick_path(
                 "backend='triton' takes ordinary tensors, but the input or a weight is of a "
                 "subclass. Use backend='torch'."
             )
-        if sorting.applies(x, slots, weights):
+        if sorting.spares_dropped_slots(x, slots, weights):
             return functools.partial(sorting.run_kept, operators.run)
         return operators.run
     # An exported program has only ATen's operators, so that it loads without flowroute.

@@ -62,13 +62,13 @@ class Mixture:
     balance_coef: float
 
 
-def read(module: nn.Module, hidden_act: str) -> Dense | Mixture:
+def read_feed_forward(module: nn.Module, hidden_act: str) -> Dense | Mixture:
     module = unwrap(module)
     if isinstance(module, Flow):  # as `upcycle` leaves one
         nodes = list(children_of(module).values())
         if len(nodes) != 1 or not isinstance(unwrap(nodes[0]), Switch):
             raise ObstacleError("it is a flow with other nodes than one mixture")
-        return read(nodes[0], hidden_act)
+        return read_feed_forward(nodes[0], hidden_act)
     if is_stock_mixture(module):
         module = from_block(module)
     return (

@@ -111,7 +111,7 @@ def _blocks_of(model: Any) -> Iterator[tuple[str, Dense | Mixture]]:
         if not hasattr(layer, name):
             raise ObstacleError(f"layer {number} is a {class_of(layer).__name__}")
         try:
-            yield path, families.read(getattr(layer, name), model.config.hidden_act)
+            yield path, families.read_feed_forward(getattr(layer, name), model.config.hidden_act)
         except ObstacleError as error:
             raise ObstacleError(f"at {path!r}, {error}") from None
 

@@ -183,6 +183,7 @@ def has_call_hooks(module: nn.Module) -> bool:
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
+    """Dynamo can't trace torch's own."""
     return isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer))
 
 

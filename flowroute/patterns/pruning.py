@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._modules import modules_by_path, retiring
+from .._modules import modules_by_path, retiring, wrapping
 from ..errors import FlowError, kind_of, locate, require_size
 from ..interop.pytorch import children_of, is_dtensor, is_fsdp_managed, parameters_in, unwrap
 from ..interop.wrappers import inactive_copies
@@ -269,7 +269,7 @@ class _Meter:
 
     def watching(self, batch: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         measure = functools.partial(self._measure, batch.get(self._mask_name))
-        return _wrapped(self._layer, "_run_branches", measure)
+        return wrapping(self._layer, "_run_branches", measure)
 
     def _measure(
         self,
@@ -322,7 +322,7 @@ class _Meter:
                 sums.append(out.view(len(out) // k, k, out.shape[1]).sum(1))
             return torch.cat(sums)
 
-        with _wrapped(self._layer.branches, "forward", slot_by_slot):
+        with wrapping(self._layer.branches, "forward", slot_by_slot):
             yield
         if len(real):  # a row may be several vectors, which share its slots
             by_slot = torch.cat(squares).view(len(real) // slots.k, -1, slots.k).sum(1).flatten()
@@ -393,19 +393,6 @@ def _decoder_of(model: Any) -> set[int]:
     if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return set()
     return set(map(id, model.get_decoder().modules()))
-
-
-@contextlib.contextmanager
-def _wrapped(module: nn.Module, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """In this block, this one module's method is `wrapper`, which gets the method first."""
-    before = vars(module).get(method)
-    vars(module)[method] = functools.partial(wrapper, getattr(module, method))
-    try:
-        yield
-    finally:
-        del vars(module)[method]
-        if before is not None:
-            vars(module)[method] = before
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._callables import Layer, as_module
+from .._modules import wrapping
 from ..errors import FlowError, count_of, kind_of
 from ..interop.dynamo import compiled_by_structure, refuse_jit_trace, whole_or_eager
 from ..interop.transformers import refuse_cache
@@ -268,13 +269,10 @@ def keeping_all_exits(cascade: Cascade) -> Iterator[list[tuple[Any, list[Any]]]]
     """Yields each call's stream and outputs. The cascade's caller gets the last exit's output."""
     calls: list[tuple[Any, list[Any]]] = []
 
-    def _run_parts(stream: Any, keywords: Any, all_exits: bool = False) -> Any:
-        outputs = type(cascade)._run_parts(cascade, stream, keywords, True)
+    def keep(run: Any, stream: Any, keywords: Any, all_exits: bool = False) -> Any:
+        outputs = run(stream, keywords, True)
         calls.append((stream, streams.cloned(outputs)))  # the caller may work in place
         return outputs if all_exits else outputs[-1]
 
-    vars(cascade)["_run_parts"] = _run_parts
-    try:
+    with wrapping(cascade, "_run_parts", keep):
         yield calls
-    finally:
-        del vars(cascade)["_run_parts"]

@@ -30,7 +30,7 @@ ALIGN = 8  # elements of bfloat16 in 16 bytes
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     weight, k, spare = slots.weight, slots.k, slots.counts is None and slots.keep is not None
-    if sorting.applies(x, slots, weights):
+    if sorting.spares_dropped_slots(x, slots, weights):
         plan, ends = sorting.plan_kept(x, slots, weights)
     elif slots.counts is None:
         order, positions, ends = sort_slots(slots, weights.down.shape[0], x.device)

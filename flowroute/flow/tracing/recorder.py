@@ -246,10 +246,10 @@ class Recorder:
             self.failed_in = self._stack[-1].path
             raise
         step.reads_data |= self._generator.draws != draws
-        if not self._stack[0].context.gradients and torch.is_grad_enabled():
-            # Torch's distributions turn them on too, to no effect.
-            for _ in (x for x in tensors_in(result) if x.requires_grad):
-                self.refuse("it turns gradients on", self._opener())
+        # Torch's distributions turn gradients on too, but to no effect.
+        is_turned_on = torch.is_grad_enabled() and not self._stack[0].context.gradients
+        if is_turned_on and any(x.requires_grad for x in tensors_in(result)):
+            self.refuse("it turns gradients on", self._opener())
         written = [x for x, was in zip(tensors, versions, strict=True) if version_of(x) != was]
         if not isinstance(step.callee, Source) and step.inplace:
             written += tensors_in(kwargs.get("out", args[0]))
