@@ -110,9 +110,10 @@ class Switch(HasBranches):
         """Call the router with the stream and the keywords that it accepts. Return its choice."""
         # A subclass's `run` with **kwargs may use a keyword itself, so `Switch.run` checks instead.
         check = self._takes_any_keyword("route") or not self._takes_any_keyword("run")
-        if type(self).run is not _RUN and type(self).forward is not Switch.forward:
+        routing = self._ask_router(stream, self._sort_keywords(kwargs, check=check))
+        if type(self).run is not _RUN:
             log.report_step(self, "route")
-        return self._ask_router(stream, self._sort_keywords(kwargs, check=check))
+        return routing
 
     @whole_or_eager
     def run(self, stream: Any, routing: Any, **kwargs: Any) -> Any:

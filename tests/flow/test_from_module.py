@@ -700,6 +700,14 @@ def test_a_mask_that_is_true_for_padding_goes_both_ways(padded):
         assert_same(model, flow, X, padding)
 
 
+@pytest.mark.parametrize("example", [2, 0.5])
+def test_a_number_may_be_an_int_or_a_float(example):
+    model = model_of(lambda self, x, k: x * (k if isinstance(k, int) else k * x.shape[1]))
+    flow = from_module(model, example=(X, example))
+    for k in (3, 0.25):
+        assert_same(model, flow, X, k)
+
+
 def test_a_distribution_is_returned():
     model = model_of(lambda self, x: torch.distributions.Normal(x, 1.0))
     assert_close(from_module(model, example=X)(X[:1]).log_prob(X), model(X[:1]).log_prob(X))

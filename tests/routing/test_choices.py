@@ -375,3 +375,15 @@ def test_a_call_that_passes_by_both_forward_and_run_is_not_silently_left_out_of_
         switch(x)
     with pytest.raises(FlowError, match=r"Dense called its router.*super\(\).forward"):
         _ = rec.aux_loss
+
+
+def test_a_route_that_the_caller_hands_to_an_own_run_is_not_silently_left_out_of_a_record():
+    class Dense(Switch):
+        def run(self, x, routing):
+            return x * routing.weight
+
+    switch, x = Dense(TopKRouter(4, 2), [nn.ReLU(), nn.Tanh()]), torch.randn(5, 4)
+    with record(switch) as rec:
+        switch.run(x, switch.route(x))
+    with pytest.raises(FlowError, match="Dense called its router.*Call the switch"):
+        _ = rec.aux_loss

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -278,6 +279,9 @@ def _variations(arguments: dict[str, Any], weights: list[Any]) -> Iterator[_Vari
     for name, real in itertools.product(names, (True, False)):
         change = functools.partial(_with_input, name, functools.partial(_other_mask, name, real))
         yield _Variation(change, is_of_mask=True)
+    for name in (name for name, x in arguments.items() if type(x) in (int, float)):
+        change = functools.partial(_with_input, name, functools.partial(_other_number, name))
+        yield _Variation(change, (runtime.is_int, name))
     floats = {k: x for k, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
     for a, b in itertools.combinations(floats, 2):
         if floats[a].shape == floats[b].shape:
@@ -326,6 +330,14 @@ def _enlarged(arguments: dict[str, Any]) -> Any:
         return x
 
     return map_tensors(enlarged, arguments)
+
+
+def _other_number(name: str, arguments: dict[str, Any]) -> Any:
+    """Code may read an int as a count, and a float as a share."""
+    x = arguments[name]
+    if type(x) is int:
+        return float(x)
+    return math.ceil(x) if math.isfinite(x) else x
 
 
 def _other_mask(name: str, real: bool, arguments: dict[str, Any]) -> Any:

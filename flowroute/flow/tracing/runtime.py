@@ -27,6 +27,10 @@ def is_given(value: Any) -> bool:
     return value is not None
 
 
+def is_int(number: Any) -> bool:
+    return isinstance(number, int)
+
+
 def has_gradients() -> bool:
     return torch.is_grad_enabled()
 

@@ -92,8 +92,8 @@ class CallLog:
         if module in self._only_routed:
             raise FlowError(
                 f"{type(module).__name__} called its router, and then neither Switch.forward nor "
-                "Switch.run, so the call is in no record. Call super().forward in its `forward`, "
-                "which calls its `route` and `run`."
+                "Switch.run, so the call is in no record. Call the switch, or super().forward in "
+                "its own `forward`. To look at a routing alone, call `route` outside the record."
             )
         return self.calls[module]
 
