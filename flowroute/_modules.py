@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -137,13 +139,54 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
 
 
 @contextlib.contextmanager
-def wrapping(module: nn.Module, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """In this block, this one module's method is `wrapper`, which gets the method first."""
-    before = vars(module).get(method)
-    vars(module)[method] = functools.partial(wrapper, getattr(module, method))
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(modes[model])  # a module's own `train` may do more than set the flag
+        for module, training in modes.items():
+            module.training = training
+
+
+class _Wrapped:
+    """An object's method inside a wrapper. A copy or a pickle of the object gets the method."""
+
+    def __init__(self, wrapper: Callable[..., Any], method: Any, is_own: bool) -> None:
+        self.wrapper, self.__wrapped__ = wrapper, method  # that name is for `inspect.signature`
+        self.is_own = is_own  # whether the method was the object's, and not its class's
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self.__wrapped__,)
+
+
+_WRAPPING = threading.RLock()
+
+
+@contextlib.contextmanager
+def wrapping(target: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In this block, this one object's method is `wrapper`, which gets the method first.
+
+    Such blocks may end in any order.
+    """
+    own = vars(target)
+    with _WRAPPING:
+        ours = own[method] = _Wrapped(wrapper, getattr(target, method), method in own)
     try:
         yield
     finally:
-        del vars(module)[method]
-        if before is not None:
-            vars(module)[method] = before
+        with _WRAPPING:
+            ours.wrapper = operator.call  # for whoever still holds it
+            outer = own.get(method)
+            while isinstance(outer, _Wrapped) and outer is not ours:
+                if outer.__wrapped__ is ours:
+                    outer.__wrapped__, outer.is_own = ours.__wrapped__, ours.is_own
+                outer = outer.__wrapped__
+            if outer is ours:
+                own[method] = ours.__wrapped__
+                if not ours.is_own:
+                    del own[method]

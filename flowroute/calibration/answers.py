@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._modules import evaluating
 from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
-from ..patterns.pruning import evaluating
 from ..routers.halting import scores_of
 from ..routing import columns, streams
 from ..routing.cascade import Cascade, keeping_all_exits

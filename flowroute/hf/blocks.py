@@ -1,25 +1,49 @@
-"""`convert` and `from_block`: the MoE blocks of `transformers` as our `MoE`."""
+"""`convert` and `from_block`: the MoE blocks of `transformers` as our `MoE`.
 
-from typing import Any
+A block's parts are found by their shapes. Its rule of routing is found by running it, with made-up
+weights in float32: real ones may be zeros, on the meta device, or too coarse to tell rules apart.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._modules import modules_by_path
-from ..errors import FlowError, locate
+from ..errors import FlowError, first_line, kind_of, locate
 from ..experts.moe import MoE
-from ..interop.pytorch import HOOKS, children_of, class_of, unwrap, without_autocast
+from ..interop.mixtures import COEFFICIENT, StockMixture, is_stock_mixture
+from ..interop.pytorch import (
+    HOOKS,
+    children_of,
+    class_of,
+    shallow_copy,
+    tensor_tables,
+    unwrap,
+    without_autocast,
+)
 from ..interop.wrappers import active_module
+from ..routers import TopKRouter
 from ..routers.unapplied import set_default
 from ..routing.routed import Routed
-from ..saving.pretrained import is_stock_mixture
+from ..trials.probing import on_the_cpu
+from ..trials.running import OwnGenerator
+from .configured import link, share_coefficient, state_of
 from .experts import has_default_gate, named_activation, weights_of
 from .router_logits import ConvertedMoE
+
+_BIAS_RATE = 1e-3  # as in DeepSeek-V3's training
+_TRIAL_ROWS = 64
 
 
 def convert(model: nn.Module) -> int:
     """Replace each MoE block of `model` by `from_block(block)`, in place, and return how many.
 
+    Convert to change a router. `record`, `replay` and `prune_experts` take the model as it is.
     If one block can't be converted, the model stays as it is.
 
     >>> from transformers import MixtralConfig, MixtralForCausalLM
@@ -45,6 +69,9 @@ def convert(model: nn.Module) -> int:
     for holder in model.modules():  # with the wrappers, which then hold the new layer
         children = children_of(holder)
         children.update({name: layers[x] for name, x in children.items() if x in layers})
+    ConvertedMoE.reconcile_all(model)
+    for layer in layers.values():  # only now is the number of layers known
+        share_coefficient(layer)
     return len(layers)
 
 
@@ -64,113 +91,190 @@ def _require_replaceable(block: nn.Module, is_root: bool) -> None:
 def from_block(block: nn.Module) -> MoE:
     """A `MoE` that computes what a `transformers` MoE block does, and shares its parameters.
 
-    It takes the blocks of Mixtral, Qwen2-MoE, Qwen3-MoE, OLMoE, Granite MoE, DeepSeek-V2 and -V3,
-    and GLM-4 MoE, and refuses any block that it can't match.
+    It takes any block that a `TopKRouter`, gated experts and a shared expert can express. It runs
+    both to compare them, and refuses a block that it can't match.
     """
-    family = class_of(block).__name__ if isinstance(block, nn.Module) else type(block).__name__
-    if family not in _ROUTER_OPTIONS:
-        raise _refusal(family, f"it knows only {', '.join(_ROUTER_OPTIONS)}")
-    if getattr(block, "jitter_noise", 0):
-        raise _refusal(family, "its jitter_noise reaches the experts, which ours never does")
+    parts = parts_of(block)
+    moe: MoE = with_options(block, parts, _router_options(StockMixture(block), parts))
+    if not moe.router.weight.is_meta and not _outputs_match(moe, block, moe.branches.down_proj):
+        raise _refusal(block, "the result computes something else than the block does")
+    return moe
+
+
+class Parts(NamedTuple):
+    """What a block holds beside its `experts`, by name."""
+
+    router: str  # the weight
+    bias: str | None  # on the scores, when the experts are chosen
+    shared: str | None
+    shared_gate: str | None
+
+
+def parts_of(block: Any) -> Parts:
+    if not isinstance(block, nn.Module) or not is_stock_mixture(block):
+        raise FlowError(
+            f"The block is {kind_of(block)}. Pass a MoE block of transformers, which has `experts`."
+        )
+    mixture = StockMixture(block)
+    _require_plain(mixture)
+    n_experts, dim, _ = weights_of(mixture.experts).down.shape
+    shared = [name for name, _ in block.named_children() if "shared" in name]
+    gate = next(
+        (x for x in shared if getattr(block.get_submodule(x), "out_features", 0) == 1), None
+    )
+    expert = next((x for x in shared if x != gate), None)
+    tensors = dict([*block.named_parameters(), *block.named_buffers()])
+    rest = [key for key in tensors if key.partition(".")[0] not in ("experts", expert, gate)]
+    router = next((key for key in rest if tensors[key].shape == (n_experts, dim)), None)
+    bias = next((key for key in rest if key != router and tensors[key].numel() == n_experts), None)
+    extra = [key for key in rest if key not in (router, bias)]
+    extra += [key for key, _ in mixture.experts.named_parameters("experts") if "_proj" not in key]
+    if router is None or extra:
+        raise _refusal(block, f"a MoE has no place for its {(extra or ['router'])[0]!r}")
+    return Parts(router, bias, expert, gate)
+
+
+def _require_plain(mixture: StockMixture) -> None:
+    block, experts = mixture.block, mixture.experts
+    if why := mixture.obstacle():
+        raise _refusal(block, why)
     if any(getattr(getattr(x, "_hf_hook", None), "offload", False) for x in block.modules()):
         raise FlowError(
-            f"The weights of this {family} are offloaded, and a MoE would not find them. Convert "
-            "the model before you offload it."
+            f"The weights of this {class_of(block).__name__} are offloaded, and a MoE would not "
+            "find them. Convert the model before you offload it."
         )
-    source: Any = block
-    gate, experts = source.gate if hasattr(source, "gate") else source.router, source.experts
-    if any(active_module(part) is not unwrap(part) for part in (gate, experts)):
-        raise FlowError(
-            f"The router or the experts of this {family} are inside an adapter. Convert the model "
-            "before you add the adapter, or merge the adapter first."
-        )
-    weights = weights_of(experts)
-    if not has_default_gate(experts) or not all(
-        w is None or type(w) is nn.Parameter for w in weights
+    if any(
+        active_module(part) is not unwrap(part) for part in (*mixture.router.modules(), experts)
     ):
-        raise _refusal(family, "its experts have a gate function or weights of another kind")
+        raise FlowError(
+            f"The router or the experts of this {class_of(block).__name__} are inside an adapter. "
+            "Convert the model before you add the adapter, or merge the adapter first."
+        )
+    if len(inspect.signature(class_of(block).forward).parameters) != 2:  # type: ignore[attr-defined]
+        raise _refusal(block, "it takes further inputs than the hidden states")
+    is_usual = getattr(experts, "has_gate", False) and experts.is_concatenated
+    if not is_usual or not has_default_gate(experts):
+        raise _refusal(block, "its experts have no gate, or a gate function of their own")
+    if experts.has_bias or any(type(x) is not nn.Parameter for x in weights_of(experts)[:2]):
+        raise _refusal(block, "its experts have biases, or transposed or quantized weights")
 
+
+def with_options(block: Any, parts: Parts, options: dict[str, Any]) -> Any:
+    """A layer with the block's own tensors and modules, and a router with these options."""
+    weights, config = weights_of(block.experts), block.experts.config
+    shared: Any = 0 if parts.shared is None else getattr(block, parts.shared)
+    if parts.shared_gate is not None:
+        shared = _GatedExpert(shared, getattr(block, parts.shared_gate))
     n_experts, dim, hidden = weights.down.shape
-    options = _ROUTER_OPTIONS[family](gate)
-    activation, shared = named_activation(experts.act_fn), _shared_experts(source)
+    activation = named_activation(block.experts.act_fn)
     moe: Any = ConvertedMoE(
-        dim,
-        hidden,
-        n_experts,
-        gate.top_k,
-        shared=shared,
-        activation=activation,
-        device="meta",
-        **options,
+        dim, hidden, n_experts, shared=shared, activation=activation, device="meta", **options
     )
-    moe.router.weight = gate.weight
+    moe.router.weight = block.get_parameter(parts.router)
     moe.branches.gate_up_proj, moe.branches.down_proj = weights.up, weights.down
-    if hasattr(type(experts.config), "router_aux_loss_coef"):
-        moe.experts_in_model_loss = n_experts
-    set_default(moe.router, "balance_coef", _balance_coef(experts.config, gate.top_k))
-    if "bias_rate" in options:
+    if parts.bias is not None and "bias_rate" in options:
         set_default(moe.router, "bias_rate", options["bias_rate"])  # so a plain loop may train it
-        moe.router.balance_bias = gate.e_score_correction_bias.detach().to(torch.float32, copy=True)
+        bias = functools.reduce(getattr, parts.bias.split("."), block)
+        moe.router.balance_bias = bias.detach().flatten().to(torch.float32, copy=True)
+    if hasattr(type(config), COEFFICIENT):
+        moe.experts_in_model_loss = n_experts
+    moe.jitter_noise = getattr(block, "jitter_noise", 0.0)
+    link(moe, config, _n_sparse_layers(config))
+    share_coefficient(moe)
+    moe.agreed = tuple(state_of(moe))
     for module in (moe, moe.router, moe.branches):
         module.training = block.training
-    if {id(p) for p in moe.parameters()} != {id(p) for p in block.parameters()}:
-        raise _refusal(family, "it has parameters that a MoE has no place for")
-    if not gate.weight.is_meta and not _outputs_match(moe, block, weights.down):
-        raise _refusal(family, "the result computes something else than the block does")
-    return moe  # type: ignore[no-any-return]
+    return moe
 
 
-def _balance_coef(config: Any, k: int) -> float:
-    """Their one loss is k at an even load. Each of our layers has a loss that is 1 there."""
+def _n_sparse_layers(config: Any) -> int:
+    """A block by itself can only go by the usual entries."""
     step = getattr(config, "decoder_sparse_step", 1)
     dense = getattr(config, "mlp_only_layers", None) or ()
-    sparse = [n for n in range(step - 1, config.num_hidden_layers, step) if n not in dense]
-    coefficient = getattr(config, "router_aux_loss_coef", None) or 0.0
-    return float(coefficient * k / max(len(sparse), 1))
+    return sum(n not in dense for n in range(step - 1, config.num_hidden_layers, step))
 
 
-def _refusal(family: str, why: str) -> FlowError:
+def _refusal(block: nn.Module, why: str) -> FlowError:
     return FlowError(
-        f"flowroute can't match this {family}: {why}. Keep the block, and speed it up with "
-        "flowroute.hf.register()."
+        f"`convert` can't match this {class_of(block).__name__}, because {why}. Keep the stock "
+        "block: only a change of its router needs a conversion."
     )
 
 
-def _deepseek_v2(gate: Any) -> dict[str, Any]:
-    options = {"normalize": False, "scale": gate.routed_scaling_factor}
-    if gate.topk_method == "group_limited_greedy":
-        options |= {"n_groups": gate.num_group, "k_groups": gate.topk_group, "group_best": 1}
-    return options
+def _router_options(mixture: StockMixture, parts: Parts) -> dict[str, Any]:
+    """The first options with which a `TopKRouter` weighs the same experts as the block does."""
+    n_experts, dim = mixture.block.get_parameter(parts.router).shape
+    with on_the_cpu(gradients=False), without_autocast("cpu"), OwnGenerator():
+        shapes = (1, _TRIAL_ROWS, dim), (n_experts, dim)
+        x, weight = (torch.randn(shape, dtype=torch.float32) for shape in shapes)
+        weight, bias = weight * dim**-0.5, 0.1 * torch.rand(n_experts, dtype=torch.float32)
+        experts = _Mark(weight)
+        try:
+            expected = _stand_in(mixture.block, parts, weight, bias, experts)(x.clone())
+        except Exception as error:
+            raise _refusal(mixture.block, f"a trial run fails: {first_line(error)}") from error
+        if not isinstance(expected, Tensor) or expected.shape != x.shape:
+            raise _refusal(mixture.block, "it returns something else than the hidden states")
+        for options in _candidates(mixture, parts):
+            try:
+                router = TopKRouter(dim, n_experts, device="meta", **options)
+            except FlowError:  # its groups are too small
+                continue
+            router.weight, router.balance_bias = nn.Parameter(weight), parts.bias and bias  # type: ignore[assignment]
+            routing = router(x)
+            errors = (experts(x, routing.index, routing.weight) - expected).norm(dim=-1)
+            if (errors <= 1e-4 * expected.norm(dim=-1)).all():
+                return options
+    raise _refusal(mixture.block, "no TopKRouter chooses and weighs the experts as it does")
 
 
-def _deepseek_v3(gate: Any) -> dict[str, Any]:
-    return {
-        "score": "sigmoid",
-        "normalize": gate.norm_topk_prob,
-        "scale": gate.routed_scaling_factor,
-        "n_groups": gate.num_group,
-        "k_groups": gate.topk_group,
-        "group_best": 2,
-        "bias_rate": 1e-3,
-    }
+def _candidates(mixture: StockMixture, parts: Parts) -> Iterator[dict[str, Any]]:
+    settings = vars(mixture.router) | vars(mixture.block)
+    scales = [x for name, x in settings.items() if "scal" in name and type(x) in (int, float)]
+    n_groups, k_groups = mixture.groups()
+    groups = [{"n_groups": n_groups, "k_groups": k_groups, "group_best": x} for x in (2, 1)]
+    fixed = {"k": mixture.k()} | ({} if parts.bias is None else {"bias_rate": _BIAS_RATE})
+    for grouping, score, normalize, scale in itertools.product(
+        [*groups * (n_groups > 1), {}], ("softmax", "sigmoid"), (True, False), [*scales, 1.0]
+    ):
+        yield fixed | grouping | {"score": score, "normalize": normalize, "scale": scale}
 
 
-_ROUTER_OPTIONS: dict[str, Any] = {
-    "MixtralSparseMoeBlock": lambda gate: {"normalize": True},
-    "GraniteMoeMoE": lambda gate: {"normalize": True},
-    "Qwen2MoeSparseMoeBlock": lambda gate: {"normalize": gate.norm_topk_prob},
-    "Qwen3MoeSparseMoeBlock": lambda gate: {"normalize": gate.norm_topk_prob},
-    "OlmoeSparseMoeBlock": lambda gate: {"normalize": gate.norm_topk_prob},
-    "DeepseekV2Moe": _deepseek_v2,
-    "DeepseekV3MoE": _deepseek_v3,
-    "Glm4MoeMoE": _deepseek_v3,
-}
+class _Mark(nn.Module):
+    """In place of the experts, each returns its row of `marks`. With none, the output is zero."""
+
+    def __init__(self, marks: Tensor | None = None) -> None:
+        super().__init__()
+        self.marks = marks
+
+    def forward(self, x: Tensor, index: Any = None, weights: Any = None) -> Tensor:
+        if self.marks is None:
+            return torch.zeros_like(x)
+        return (self.marks[index] * weights[..., None]).sum(-2).reshape(x.shape)  # type: ignore[no-any-return]
 
 
-def _shared_experts(block: Any) -> Any:
-    if hasattr(block, "shared_expert_gate"):
-        return _GatedExpert(block.shared_expert, block.shared_expert_gate)
-    return getattr(block, "shared_experts", 0)
+def _stand_in(block: Any, parts: Parts, weight: Tensor, bias: Tensor, experts: _Mark) -> Any:
+    """A copy with no hooks and made-up tensors, in training mode, where it may do more."""
+    marks = {"experts": experts, parts.shared: _Mark(), parts.shared_gate: _Mark()}
+    values = {parts.router: weight, parts.bias: bias}
+
+    def copy_of(module: Any, prefix: str) -> Any:
+        if prefix[:-1] in marks or module is None:
+            return marks.get(prefix[:-1])
+        copy = shallow_copy(module)
+        vars(copy).update({k: x for k, x in vars(nn.Module()).items() if k in HOOKS}, training=True)
+        vars(copy).pop("forward", None)
+        for table in tensor_tables(copy):
+            table.update(
+                {k: values[prefix + k].view(x.shape) for k, x in table.items() if x is not None}
+            )
+        children = children_of(copy)
+        children.update({name: copy_of(x, f"{prefix}{name}.") for name, x in children.items()})
+        return copy
+
+    stand_in = copy_of(block, "")
+    stand_in.jitter_noise = 0.0  # which a `ConvertedMoE` has too
+    return stand_in
 
 
 class _GatedExpert(nn.Module):

@@ -14,17 +14,21 @@ from ..experts.grouped import GroupedMLP
 from ..experts.moe import MoE
 from ..experts.reading import read_mlp
 from ..flow.flow import Flow
+from ..interop.mixtures import is_stock_mixture
 from ..interop.pytorch import children_of, class_of, unwrap
 from ..routers import GumbelRouter, SinkhornRouter, TopKRouter
 from ..routing.switch import Switch
-from ..saving.pretrained import is_stock_mixture
-from .blocks import _GatedExpert, from_block
+from .blocks import _GatedExpert, from_block, parts_of
 from .router_logits import ConvertedMoE
 
 Weights = dict[str, Tensor]
 
 # Qwen2-MoE always has a shared expert. Servers mishandle one of width 0, so it gets zeros.
 _WIDTH_OF_UNUSED_EXPERT = 64
+# For a gate that only halves. llama.cpp takes its sigmoid as silu(g) / g, so zeros would give NaN.
+_ALMOST_ZERO = 2.0**-24  # the least number that float16 has
+# What a subclass of a router may not override, if a stock family is to choose as it does
+_CHOOSING = ("forward", "_logits", "_choose", "_in_best_groups", "_log_scores", "weigh")
 
 
 class ObstacleError(FlowError):
@@ -62,7 +66,7 @@ class Mixture:
     balance_coef: float
 
 
-def read_feed_forward(module: nn.Module, hidden_act: str) -> Dense | Mixture:
+def read_feed_forward(module: nn.Module, hidden_act: Any) -> Dense | Mixture:
     module = unwrap(module)
     if isinstance(module, Flow):  # as `upcycle` leaves one
         nodes = list(children_of(module).values())
@@ -76,7 +80,7 @@ def read_feed_forward(module: nn.Module, hidden_act: str) -> Dense | Mixture:
     )
 
 
-def _dense(module: Any, hidden_act: str) -> Dense:
+def _dense(module: Any, hidden_act: Any) -> Dense:
     mlp = read_mlp(module)
     if mlp is None or len(mlp.ups) != 2:
         raise ObstacleError(
@@ -88,7 +92,31 @@ def _dense(module: Any, hidden_act: str) -> Dense:
     return Dense(*(x.weight for x in (*mlp.ups, mlp.down)))
 
 
-def _mixture(layer: Any, hidden_act: str) -> Mixture:
+def weights_in_place_of(block: nn.Module, layer: nn.Module) -> Weights:
+    """For the stock `block` of the family that `layer` was converted from, by its keys."""
+    parts, fresh = parts_of(block), from_block(block)
+    activation = fresh.branches.activation
+    now, wanted = (_mixture(x, activation) for x in (layer, fresh))
+    for name, a, b in zip(Rule._fields, now.rule, wanted.rule, strict=True):
+        _refuse_unless(a == b, f"{name} is {a}, and the configuration has {b}")
+    weights = {parts.router: now.router}
+    weights |= {"experts.gate_up_proj": now.gate_up_proj, "experts.down_proj": now.down_proj}
+    if parts.bias is None:
+        _refuse_unless(now.bias is None or not now.bias.any(), "the family has no balance bias")
+    else:
+        shape = block.state_dict()[parts.bias].shape
+        weights[parts.bias] = _bias_of(now).view(shape)
+    _refuse_unless(
+        (now.shared_gate is None) == (wanted.shared_gate is None), "its shared expert differs"
+    )
+    if now.shared is not None:
+        weights |= dense_weights(now.shared, f"{parts.shared}.")
+    return weights | (
+        {} if now.shared_gate is None else {f"{parts.shared_gate}.weight": now.shared_gate}
+    )
+
+
+def _mixture(layer: Any, hidden_act: Any) -> Mixture:
     if class_of(layer) not in (Switch, MoE, ConvertedMoE):
         raise ObstacleError(f"it is a {class_of(layer).__name__}, and not a plain mixture")
     experts, router = unwrap(layer.branches), unwrap(layer.router)
@@ -108,16 +136,11 @@ def _mixture(layer: Any, hidden_act: str) -> Mixture:
     mlp = None if shared is None else _dense(shared, hidden_act)
     shared_hidden = 0 if mlp is None else len(mlp.up_proj)
     rule = Rule(len(down), down.shape[2], **_choice_of(router), shared_hidden=shared_hidden)
-    if router.weight.dtype != down.dtype:
-        raise ObstacleError(
-            f"its router is {router.weight.dtype} and its experts are {down.dtype}, but a stock "
-            "model has one type for both, as after model.to(dtype)"
-        )
     bias = getattr(router, "balance_bias", None)
     return Mixture(rule, router.weight, bias, gate_up, down, mlp, shared_gate, router.balance_coef)
 
 
-def _stacks(experts: Any, hidden_act: str) -> tuple[Any, Any]:
+def _stacks(experts: Any, hidden_act: Any) -> tuple[Any, Any]:
     if class_of(experts) is not GroupedMLP:
         raise ObstacleError(f"its experts are a {class_of(experts).__name__}")
     if not experts.gated or experts.down_proj_bias is not None:
@@ -130,17 +153,23 @@ def _stacks(experts: Any, hidden_act: str) -> tuple[Any, Any]:
     return experts.gate_up_proj, experts.down_proj
 
 
-def _require_activation(activation: Any, hidden_act: str) -> None:
+def _require_activation(activation: Any, hidden_act: Any) -> None:
+    """`hidden_act` is the name that a configuration has, or the activation of stacked experts."""
     function = activations.build(activations.checked(activation), False).function
+    is_theirs = isinstance(hidden_act, str) and hidden_act in ACT2FN
+    wanted = ACT2FN[hidden_act] if is_theirs else activations.build(hidden_act, False).function
     x = torch.linspace(-12, 12, 97, dtype=torch.float32, device="cpu")[None]
     has_weights = isinstance(activation, nn.Module) and any(True for _ in activation.parameters())
-    if has_weights or not torch.allclose(function(x.clone()), ACT2FN[hidden_act](x), atol=1e-5):
+    if has_weights or not torch.allclose(function(x.clone()), wanted(x.clone()), atol=1e-5):
         raise ObstacleError(f"its activation is not the configuration's {hidden_act!r}")
 
 
 def _choice_of(router: Any) -> dict[str, Any]:
     """How it chooses in evaluation. Noise, jitter and a capacity act in training alone."""
     cls = class_of(router) if isinstance(router, nn.Module) else type(router)
+    for base in (GumbelRouter, SinkhornRouter, TopKRouter):  # a subclass may only add a loss
+        if all(getattr(cls, name, None) is getattr(base, name, None) for name in _CHOOSING):
+            cls = base
     if cls is GumbelRouter:
         return {"k": 1}
     if cls is SinkhornRouter:
@@ -169,10 +198,22 @@ class Layout(NamedTuple):
 
 
 class Family(NamedTuple):
+    name: str  # its `model_type`
     prefix: str  # of its classes
     options: Callable[[Layout], dict[str, Any]]
     weights: Callable[[Mixture], Weights]
-    block: str = "mlp"
+    block: str = "mlp."  # where in a decoder layer those weights go
+    # Whether llama.cpp normalizes the chosen scores, where it does not ask the configuration
+    llama_cpp_normalizes: bool | None = None
+    vllm_has_biases: bool = True  # in its attention
+
+    def suits_servers(self, layout: Layout) -> bool:
+        """Whether llama.cpp would weigh the experts rightly, and vLLM would load the weights."""
+        has_biases = self.options(layout).get("attention_bias")
+        return self.suits_llama_cpp(layout) and (self.vllm_has_biases or not has_biases)
+
+    def suits_llama_cpp(self, layout: Layout) -> bool:
+        return self.llama_cpp_normalizes in (None, layout.rule.normalize)
 
 
 def _refuse_unless(condition: object, obstacle: str) -> None:
@@ -206,7 +247,22 @@ def _granite(layout: Layout) -> dict[str, Any]:
     source = layout.source
     width = source.hidden_size // source.num_attention_heads
     usual = (getattr(source, "head_dim", None) or width) ** -0.5
-    return options | {"attention_multiplier": getattr(source, "attention_multiplier", usual)}
+    return options | {
+        "attention_multiplier": getattr(source, "attention_multiplier", usual),
+        "attention_bias": _has_attention_bias(source),
+    }
+
+
+def _has_attention_bias(config: Any) -> bool:
+    names = [x for x in ("attention_bias", "qkv_bias") if hasattr(type(config), x)]
+    return bool(getattr(config, names[0])) if names else config.model_type == "qwen2"
+
+
+def _granite_shared(layout: Layout) -> dict[str, Any]:
+    _refuse_unless(layout.rule.shared_hidden, "it is for shared experts")
+    _refuse_unless(not layout.has_shared_gate, "its shared experts have no gate")
+    routed = layout._replace(rule=layout.rule._replace(shared_hidden=0))
+    return _granite(routed) | {"shared_intermediate_size": layout.rule.shared_hidden}
 
 
 def _olmoe(layout: Layout) -> dict[str, Any]:
@@ -230,17 +286,27 @@ def _qwen(layout: Layout, window: int | None) -> dict[str, Any]:
 
 def _qwen2(layout: Layout) -> dict[str, Any]:
     _softmax_top_k(layout, shared=True, dense=True)
-    source, kinds = layout.source, ("full_attention", "sliding_attention")
+    kinds = ("full_attention", "sliding_attention")
     return _qwen(layout, next(filter(None, layout.windows), None)) | {
         "shared_expert_intermediate_size": layout.rule.shared_hidden or _WIDTH_OF_UNUSED_EXPERT,
         "layer_types": [kinds[window is not None] for window in layout.windows],
-        "qkv_bias": getattr(source, "qkv_bias", source.model_type == "qwen2"),
+        "qkv_bias": True,  # some releases of vLLM load them whatever this says
     }
 
 
 def _qwen3(layout: Layout) -> dict[str, Any]:
     _softmax_top_k(layout, dense=True)
     return _qwen(layout, _one_window(layout))
+
+
+def _qwen3_5(layout: Layout) -> dict[str, Any]:
+    _softmax_top_k(layout, shared=True)
+    _refuse_unless(layout.rule.normalize, "it always normalizes the chosen scores")
+    return {
+        "num_experts": layout.rule.n_experts,
+        "moe_intermediate_size": layout.rule.hidden,
+        "shared_expert_intermediate_size": layout.rule.shared_hidden or _WIDTH_OF_UNUSED_EXPERT,
+    }
 
 
 def _deepseek(layout: Layout, score: str, group_best: int) -> dict[str, Any]:
@@ -283,10 +349,18 @@ def _granite_block(mixture: Mixture) -> Weights:
     return _block(mixture, "router")
 
 
+def _granite_shared_block(mixture: Mixture) -> Weights:
+    assert mixture.shared is not None
+    gate, up, down = mixture.shared
+    shared = {"input_linear": torch.cat([gate, up]), "output_linear": down}
+    routed = {f"block_sparse_moe.{key}": x for key, x in _granite_block(mixture).items()}
+    return routed | {f"shared_mlp.{name}.weight": x for name, x in shared.items()}
+
+
 def _qwen2_block(mixture: Mixture) -> Weights:
     shared, gate = mixture.shared or _zeros(mixture, _WIDTH_OF_UNUSED_EXPERT), mixture.shared_gate
-    if gate is None:  # a gate of zeros halves the output
-        gate = shared.up_proj.new_zeros(1, shared.up_proj.shape[1])
+    if gate is None:
+        gate = shared.up_proj.new_full((1, shared.up_proj.shape[1]), _ALMOST_ZERO)
         shared = shared._replace(down_proj=2 * shared.down_proj)
     extra = dense_weights(shared, "shared_expert.") | {"shared_expert_gate.weight": gate}
     return _block(mixture) | extra
@@ -298,9 +372,12 @@ def _deepseek_v2_block(mixture: Mixture) -> Weights:
 
 
 def _deepseek_v3_block(mixture: Mixture) -> Weights:
+    return _deepseek_v2_block(mixture) | {"gate.e_score_correction_bias": _bias_of(mixture)}
+
+
+def _bias_of(mixture: Mixture) -> Tensor:
     zeros = torch.zeros_like(mixture.router[:, 0], dtype=torch.float32)
-    bias = zeros if mixture.bias is None else mixture.bias
-    return _deepseek_v2_block(mixture) | {"gate.e_score_correction_bias": bias}
+    return zeros if mixture.bias is None else mixture.bias
 
 
 def _zeros(mixture: Mixture, width: int) -> Dense:
@@ -312,25 +389,38 @@ def dense_weights(mlp: Dense, prefix: str = "") -> Weights:
     return {f"{prefix}{name}.weight": weight for name, weight in mlp._asdict().items()}
 
 
-_MIXTRAL = Family("Mixtral", _mixtral, _block)
-_QWEN2 = Family("Qwen2Moe", _qwen2, _qwen2_block)
-_QWEN3 = Family("Qwen3Moe", _qwen3, _block)
-_GRANITE = Family("GraniteMoe", _granite, _granite_block, "block_sparse_moe")
-
+_MIXTRAL = Family("mixtral", "Mixtral", _mixtral, _block)
+_QWEN2 = Family("qwen2_moe", "Qwen2Moe", _qwen2, _qwen2_block, llama_cpp_normalizes=False)
+_QWEN3 = Family("qwen3_moe", "Qwen3Moe", _qwen3, _block, llama_cpp_normalizes=True)
+_QWEN3_5 = Family("qwen3_5_moe_text", "Qwen3_5Moe", _qwen3_5, _qwen2_block)
+_OLMOE = Family("olmoe", "Olmoe", _olmoe, _block, llama_cpp_normalizes=False)
+_GRANITES = (
+    Family("granitemoe", "GraniteMoe", _granite, _granite_block, "block_sparse_moe.", None, False),
+    Family(
+        "granitemoeshared",
+        "GraniteMoeShared",
+        _granite_shared,
+        _granite_shared_block,
+        "",
+        None,
+        False,
+    ),
+)
 # By `model_type`: the families that can have the same attention and norms, the nearest first.
 # A short probe can't show what attention does over a long text, so no other pair is tried.
 FAMILIES_FOR = {
-    "llama": (_MIXTRAL, _QWEN2, _GRANITE),
-    "mistral": (_MIXTRAL, _QWEN2),
-    "mixtral": (_MIXTRAL, _QWEN2),
-    "qwen2": (_QWEN2,),
-    "qwen2_moe": (_QWEN2,),
+    "llama": (_MIXTRAL, _QWEN2, *_GRANITES),
+    "mistral": (_MIXTRAL, _QWEN2, *_GRANITES),
+    "mixtral": (_MIXTRAL, _QWEN2, *_GRANITES),
+    "qwen2": (_QWEN2, *_GRANITES),
+    "qwen2_moe": (_QWEN2, *_GRANITES),
     "qwen3": (_QWEN3,),
     "qwen3_moe": (_QWEN3,),
-    "granite": (_GRANITE,),
-    "granitemoe": (_GRANITE,),
-    "olmoe": (Family("Olmoe", _olmoe, _block),),
-    "deepseek_v2": (Family("DeepseekV2", _deepseek_v2, _deepseek_v2_block),),
-    "deepseek_v3": (Family("DeepseekV3", _deepseek_v3, _deepseek_v3_block),),
-    "glm4_moe": (Family("Glm4Moe", _deepseek_v3, _deepseek_v3_block),),
+    "qwen3_5_text": (_QWEN3_5,),
+    "granite": _GRANITES,
+    "granitemoe": _GRANITES,
+    "olmoe": (_OLMOE,),
+    "deepseek_v2": (Family("deepseek_v2", "DeepseekV2", _deepseek_v2, _deepseek_v2_block),),
+    "deepseek_v3": (Family("deepseek_v3", "DeepseekV3", _deepseek_v3, _deepseek_v3_block),),
+    "glm4_moe": (Family("glm4_moe", "Glm4Moe", _deepseek_v3, _deepseek_v3_block),),
 }

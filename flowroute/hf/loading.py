@@ -18,7 +18,8 @@ from transformers.utils.hub import cached_file
 
 from ..errors import FlowError, count_of, first_line, kind_of
 from ..flow.members import prefixes_of
-from ..patterns.upcycling import upcycle
+from ..interop.mixtures import configured
+from ..patterns.upcycling import upcycle_as_saved
 from ..routing.calibrated import HasThreshold
 from ..routing.routed import is_derived_key
 from ..saving.descriptions import Description, UnknownPartError, build
@@ -36,7 +37,7 @@ from ..saving.pretrained import (
     share,
     vacate,
 )
-from .blocks import from_block
+from .blocks import parts_of, with_options
 from .exits import folders as exit_folders
 from .exits.build import with_saved_exits
 from .router_logits import ConvertedMoE
@@ -98,7 +99,9 @@ def from_pretrained(
     exits = stored.pop(exit_folders.KEY, None)
 
     loading = {k: options.pop(k) for k in ("dtype", "quantization_config") if k in options}
+    passed = set(options)
     config, options = cls.config_class.from_dict(stored, return_unused_kwargs=True, **options)
+    edited = _edited(config, layout, passed)
     wants_info = options.pop("output_loading_info", False)
     if any("_orig_mod." in name for name in names):  # a part was wrapped by `torch.compile`
         options.setdefault("key_mapping", {r"\._orig_mod\.": "."})
@@ -118,14 +121,26 @@ def from_pretrained(
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize, remedy)
     if saved := _facts_for(model, layout):
         share(model, _shared(saved))
-        if rebuild and (difference := next(differences(saved, model), None)):
+        ignored = ("k", "balance_coef") if edited else ()
+        if rebuild and (difference := next(differences(saved, model, ignored), None)):
             raise FlowError(
                 f"`rebuild` does not make the model that was saved: {difference}. Have it make the "
                 "saved model, and change that after loading."
             )
+    ConvertedMoE.reconcile_all(model, edited)
     if exits is not None:
         model = with_saved_exits(model, folder, exits, hub)
     return (model, info) if wants_info else model
+
+
+def _edited(config: Any, layout: Any, passed: set[str]) -> set[str]:
+    """The entries that converted layers follow, and that were passed or have changed on disk."""
+    saved = layout.get("configured") if isinstance(layout, dict) else None
+    saved = saved if isinstance(saved, dict) else {}
+    now = configured(config)
+    return {
+        name for name, values in now.items() if name in passed or saved.get(name, values) != values
+    }
 
 
 def _stock_class(name: object) -> Any:
@@ -221,10 +236,11 @@ def _put_layers(model: Any, layers: dict[str, Description], flows: dict[str, Any
 
     linears = (path for path, x in model.named_modules() if hasattr(x, "weight"))
     if any(map(was_upcycled, linears)):
-        upcycle(model, 2, where=was_upcycled)
+        upcycle_as_saved(model, was_upcycled)
     for path, layer in layers.items():
         if layer.get("copy_of") == ConvertedMoE.__name__ and not _is_converted(model, path):
-            model.set_submodule(path, from_block(model.get_submodule(path)))
+            block = model.get_submodule(path)  # its router is replaced, whatever it does
+            model.set_submodule(path, with_options(block, parts_of(block), {"k": 1}))
         model.set_submodule(path, build(layer, path, functools.partial(_nearby, model, path)))
 
 

@@ -20,6 +20,7 @@ from transformers.cache_utils import Cache
 from .._callables import accepts
 from .._modules import modules_by_path
 from ..errors import FlowError, shape_or_kind
+from ..interop.mixtures import is_stock_mixture
 from ..interop.pytorch import (
     class_of,
     current_node_number,
@@ -28,7 +29,7 @@ from ..interop.pytorch import (
     never_compiled,
     next_node_number,
 )
-from ..patterns.pruning import up_to_last_label
+from ..patterns.contributions import up_to_last_label
 from ..routers.scoring import LearnedRouter
 from ..routers.unapplied import defaults_of, set_default
 from ..routing.recording.entries import stats_of
@@ -169,7 +170,7 @@ def _models_in(root: nn.Module) -> list[nn.Module]:
         if not path
         or (
             isinstance(module, PreTrainedModel)
-            and any(isinstance(x, Routed) for x in module.modules())
+            and any(isinstance(x, Routed) or is_stock_mixture(x) for x in module.modules())
         )
     ]
 

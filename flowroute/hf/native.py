@@ -8,14 +8,17 @@ comparison needs little memory.
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .._modules import evaluating, modules_by_path
 from ..errors import FlowError, kind_of
 from ..interop.pytorch import (
     class_of,
@@ -25,8 +28,7 @@ from ..interop.pytorch import (
     unwrap,
     without_autocast,
 )
-from ..patterns.pruning import evaluating
-from ..saving.pretrained import is_stock
+from ..saving.pretrained import is_stock, reconcile
 from ..trials.comparing import errors_of
 from . import families
 from .families import (
@@ -37,18 +39,21 @@ from .families import (
     Mixture,
     ObstacleError,
     Rule,
+    Weights,
     dense_weights,
 )
+from .router_logits import ConvertedMoE
 
 _KEEP = "Save the model as it is, and load it with flowroute.hf.from_pretrained."
 
 
 @torch.no_grad()
-def to_native(model: nn.Module) -> Any:
+def to_native(model: nn.Module, *, family: str | None = None) -> Any:
     """A stock `transformers` model that computes what `model` does, with copies of its weights.
 
-    It is of the nearest family that can hold the model, and its folder loads without flowroute.
-    The two models' outputs are compared. If no family fits, the error names each one's obstacle.
+    Its folder loads without flowroute. It is of the nearest family that can hold the model and that
+    servers compute rightly, unless `family` names a `model_type`. The two models' outputs are
+    compared. If no family fits, the error names each one's obstacle.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> from flowroute import patterns
@@ -58,29 +63,86 @@ def to_native(model: nn.Module) -> Any:
     (1, 'MixtralForCausalLM')
     """
     source = _checked(unwrap(model))
+    reconcile(source)
+    if source.config.model_type not in FAMILIES_FOR:
+        _candidates(source, family)
+        native = _in_its_own_family(source)
+        _require_same_output(source, native, {})
+        return native
     try:
         blocks = dict(_blocks_of(source))
         layout = _layout_of(source.config, list(blocks.values()))
     except ObstacleError as error:
         raise FlowError(f"No stock family can hold this model: {error}. {_KEEP}") from None
-    obstacles = []
-    for family in FAMILIES_FOR[source.config.model_type]:
+    fitting, obstacles = [], []
+    for candidate in _candidates(source, family):
         try:
-            native = _build(family, source, blocks, layout)
+            fitting.append((candidate, *_plan(candidate, source, blocks, layout)))
         except ObstacleError as error:
-            obstacles.append(f"Not {family.prefix}, because {error}.")
-        else:
-            factors = _factors_for(native, layout.rule.scale)
-            if (gap := output_error(source, native, factors)) is not None:
-                raise FlowError(
-                    f"A {type(native).__name__} with these weights gives other outputs than the "
-                    f"model, by {gap:.2%}. Remove any hook or changed layer that its "
-                    f"configuration does not tell of. Or else: {_KEEP}"
-                )
-            for weight, factor in factors.items():  # only now, since 16 bits round the product
-                weight.mul_(factor)
-            return native
-    raise FlowError(f"No stock family can hold this model. {' '.join(obstacles)} {_KEEP}")
+            obstacles.append(f"Not {candidate.prefix}, because {error}.")
+    if not fitting:
+        raise FlowError(f"No stock family can hold this model. {' '.join(obstacles)} {_KEEP}")
+    chosen, native, weights = max(fitting, key=lambda x: x[0].suits_servers(layout))
+    _fill(native, weights, source)
+    factors = _factors_for(native, layout.rule.scale)
+    _require_same_output(source, native, factors)
+    for weight, factor in factors.items():  # only now, since 16 bits round the product
+        weight.mul_(factor)
+    if family is None and not chosen.suits_llama_cpp(layout):
+        other = next((x.name for x, *_ in fitting if x.suits_llama_cpp(layout)), None)
+        warnings.warn(
+            f"llama.cpp would compute something else than this {chosen.prefix}, whose "
+            "norm_topk_prob it ignores. transformers and vLLM read that entry. "
+            + (f"For llama.cpp, pass family={other!r}." if other else "No family suits llama.cpp."),
+            stacklevel=3,
+        )
+    return native
+
+
+def _candidates(source: Any, name: str | None) -> list[Family]:
+    own = source.config.model_type
+    known = FAMILIES_FOR.get(own, ())
+    if name is not None and name not in (names := [x.name for x in known] or [own]):
+        raise FlowError(
+            f"`family` is {name!r}, which lacks the attention and norms of {own}. Pass one of "
+            f"{', '.join(map(repr, names))}."
+        )
+    return [x for x in known if name in (None, x.name)]
+
+
+def _require_same_output(source: Any, native: Any, factors: dict[Tensor, float]) -> None:
+    if (gap := output_error(source, native, factors)) is not None:
+        raise FlowError(
+            f"A {type(native).__name__} with these weights gives other outputs than the model, by "
+            f"{gap:.2%}. Remove any hook or changed layer that its configuration does not tell of. "
+            f"Or else: {_KEEP}"
+        )
+
+
+def _in_its_own_family(source: Any) -> Any:
+    """The way back for any converted model whose layers still do what its configuration says."""
+    modules = dict(modules_by_path(source))
+    layers = {path: x for path, x in modules.items() if isinstance(x, ConvertedMoE)}
+    if not layers:
+        raise FlowError(
+            f"No stock family of mixtures has the attention and norms of {source.config.model_type}"
+            f". to_native takes converted models, and {', '.join(FAMILIES_FOR)}. {_KEEP}"
+        )
+    with torch.device("meta"):
+        native = _stock_class(source)._from_config(copy.deepcopy(source.config), dtype=source.dtype)
+    weights, routers = _outside(source, layers), []
+    try:
+        for path, layer in layers.items():
+            own = families.weights_in_place_of(native.get_submodule(path), layer)
+            weights |= {f"{path}.{key}": x for key, x in own.items()}
+            routers.append(layer.router.weight)
+        _require_places(native, weights, routers)
+    except ObstacleError as error:
+        raise FlowError(
+            f"A {type(native).__name__} can't hold this model: at {path!r}, {error}. {_KEEP}"
+        ) from None
+    _fill(native, weights, source)
+    return native
 
 
 def _checked(model: Any) -> Any:
@@ -88,11 +150,6 @@ def _checked(model: Any) -> Any:
         raise FlowError(
             f"The model is {kind_of(model)}. Pass a model of transformers. For a peft model, pass "
             "model.merge_and_unload()."
-        )
-    if model.config.model_type not in FAMILIES_FOR:
-        raise FlowError(
-            f"No stock family of mixtures has the attention and norms of {model.config.model_type}"
-            f". to_native takes {', '.join(FAMILIES_FOR)}. {_KEEP}"
         )
     if any(x.is_meta or is_dtensor(x) for x in model.parameters()):
         raise FlowError(
@@ -153,27 +210,43 @@ def _fields_of(cls: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(cls)}
 
 
-def _build(family: Family, source: Any, blocks: dict[str, Dense | Mixture], layout: Layout) -> Any:
-    stock = next(cls.__name__ for cls in type(source).__mro__ if is_stock(cls))
-    head = stock[stock.index("For") :] if "For" in stock else "Model"
+def _stock_class(model: Any) -> Any:
+    return next(cls for cls in type(model).__mro__ if is_stock(cls))
+
+
+def _plan(
+    family: Family, source: Any, blocks: dict[str, Dense | Mixture], layout: Layout
+) -> tuple[Any, Weights]:
+    """A model on the meta device, and the tensors that fit it."""
+    stock = _stock_class(source).__name__
+    head = stock[stock.index("For") :] if "For" in stock else "Text" * ("Text" in stock) + "Model"
     if (cls := getattr(transformers, family.prefix + head, None)) is None:
         raise ObstacleError(f"it has no class {family.prefix}{head}")
     config = _config(cls.config_class, family.options(layout), layout, list(blocks.values()))
     if source.dtype == torch.float64:  # which their grouped_mm does not take
         config._experts_implementation = "eager"
     with torch.device("meta"):
-        native = cls(config)
+        native = cls._from_config(config, dtype=source.dtype)
 
-    inside = tuple(f"{path}." for path in blocks)
-    tensors = {key.replace("._orig_mod.", "."): x for key, x in _tensors_of(source)}  # if compiled
-    weights = {key: x for key, x in tensors.items() if not key.startswith(inside)}
+    weights = _outside(source, blocks)
     for path, block in blocks.items():
         own = family.weights(block) if isinstance(block, Mixture) else dense_weights(block)
-        weights |= {f"{path.rpartition('.')[0]}.{family.block}.{k}": x for k, x in own.items()}
-    _assign(native, weights)
-    if source.can_generate() and native.can_generate():
-        native.generation_config = copy.deepcopy(source.generation_config)
-    return native.train(source.training)
+        weights |= {f"{path.rpartition('.')[0]}.{family.block}{k}": x for k, x in own.items()}
+    for key, place in native.named_parameters():
+        if (
+            key.endswith("_proj.bias")
+            and (like := weights.get(key.removesuffix("bias") + "weight")) is not None
+        ):
+            weights.setdefault(key, like.new_zeros(place.shape))
+    routers = [x.router for x in blocks.values() if isinstance(x, Mixture)]
+    _require_places(native, weights, routers)
+    return native, weights
+
+
+def _outside(source: Any, paths: Iterable[str]) -> Weights:
+    inside = tuple(f"{path}." for path in paths)
+    tensors = {key.replace("._orig_mod.", "."): x for key, x in _tensors_of(source)}  # if compiled
+    return {key: x for key, x in tensors.items() if not key.startswith(inside)}
 
 
 def _config(cls: Any, options: dict[str, Any], layout: Layout, blocks: list[Any]) -> Any:
@@ -210,26 +283,49 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def _assign(native: Any, weights: dict[str, Tensor]) -> None:
-    """Copies of the weights, with those tied that were."""
+def _require_places(native: Any, weights: Weights, routers: list[Any]) -> None:
     places = dict(_tensors_of(native))
     if extra := weights.keys() - places.keys():
         raise ObstacleError(f"it has no place for {min(extra)!r}")
     for key, place in places.items():
         if key not in weights or weights[key].shape != place.shape:
             raise ObstacleError(f"it needs a tensor {key!r} of shape {tuple(place.shape)}")
-    tied = {key for pair in native.all_tied_weights_keys.items() for key in pair}
-    if len({id(weights[key]) for key in tied}) > 1:
+    if len({id(weights[key]) for key in _tied_in(native)}) > 1:
         raise ObstacleError("the configuration ties the embeddings, which in the model are apart")
-    copies: dict[object, Tensor] = {}
-    for key, place in places.items():
+    in_float32 = native._keep_in_fp32_modules_strict or ()
+    for key, x in weights.items():
+        is_kept = x.dtype == torch.float32 and any(name in key for name in in_float32)
+        if (
+            x.dtype != (dtype := places[key].dtype)
+            and not is_kept
+            and any(x is router for router in routers)
+        ):
+            raise ObstacleError(
+                f"its {key!r} is {dtype}, and that router is {x.dtype}. Give the model one type, "
+                "as with model.to(dtype)"
+            )
+
+
+def _tied_in(native: Any) -> set[str]:
+    return {key for pair in native.all_tied_weights_keys.items() for key in pair}
+
+
+def _fill(native: Any, weights: Weights, source: Any) -> None:
+    """With copies of the weights, and those tied that were."""
+    tied, copies = _tied_in(native), dict[object, Tensor]()
+    for key, place in list(_tensors_of(native)):
         identity = "tied" if key in tied else key
         if identity not in copies:
             own = weights[key].detach().clone(memory_format=torch.contiguous_format)
-            copies[identity] = nn.Parameter(own) if isinstance(place, nn.Parameter) else own
+            copies[identity] = (
+                nn.Parameter(own, place.requires_grad) if isinstance(place, nn.Parameter) else own
+            )
         holder, _, name = key.rpartition(".")
         setattr(native.get_submodule(holder), name, copies[identity])
     native.config.dtype = native.dtype
+    if source.can_generate() and native.can_generate():
+        native.generation_config = copy.deepcopy(source.generation_config)
+    native.train(source.training)
 
 
 def output_error(source: Any, native: Any, factors: dict[Tensor, float]) -> float | None:
@@ -237,7 +333,9 @@ def output_error(source: Any, native: Any, factors: dict[Tensor, float]) -> floa
     is_tf32 = native.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     generator, error = torch.Generator().manual_seed(0), torch.inf
     for _ in range(3):  # where two scores all but tie, rounding may pick another expert
-        ids = torch.randint(source.config.vocab_size, (1, 32), generator=generator, device="cpu")
+        ids = torch.randint(
+            source.config.get_text_config().vocab_size, (1, 32), generator=generator, device="cpu"
+        )
         expected, actual = _output_of(source, ids, {}), _output_of(native, ids, factors)
         errors = errors_of(actual, expected).mean(-1)
         error = min(error, float(errors.median() if is_tf32 else errors.max()))
@@ -247,7 +345,7 @@ def output_error(source: Any, native: Any, factors: dict[Tensor, float]) -> floa
 
 
 def _output_of(model: Any, ids: Tensor, factors: dict[Tensor, float]) -> Tensor:
-    layers = list(model.base_model.layers)
+    layers = [x for x in model.modules() if isinstance(x, GradientCheckpointingLayer)]
     inside = {module for layer in layers for module in layer.modules()}
     units = {layer: list(layer.modules()) for layer in layers}
     units |= {x: [x] for x in model.modules() if x not in inside and tensor_tables(x)[0]}

@@ -1,9 +1,11 @@
-"""A `MoE` that hands its router's logits to a model's `output_router_logits`."""
+"""A `MoE` in the place of a stock block, which hands its logits to `output_router_logits`."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 from transformers.utils.output_capturing import _active_collector
 
@@ -13,6 +15,7 @@ from ..interop.dynamo import untraced
 from ..interop.pytorch import in_function_forward
 from ..routing.choice import Routing, register_routing
 from ..routing.routed import Keywords
+from .configured import after_change, reconcile, state_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +35,26 @@ _NOW = untraced(collected=_collected, in_reentrant_checkpoint=in_function_forwar
 
 
 class ConvertedMoE(MoE):
-    """What `from_block` returns. In all but `output_router_logits` it is an ordinary `MoE`."""
+    """What `from_block` returns. It is a `MoE` that follows its model's configuration."""
 
     # How many experts the model's own balance loss expects. None if the model has no such loss.
     experts_in_model_loss: int | None = None
+    jitter_noise = 0.0  # in training, on the input of the router and of the experts
+    # See `configured.py`
+    config: Any = None
+    agreed: tuple[Any, ...] | None = None
+
+    @classmethod
+    def reconcile_all(cls, model: nn.Module, edited: Collection[str] | None = None) -> None:
+        reconcile(model, ConvertedMoE, edited)
+
+    def forward(self, stream: Any, **kwargs: Any) -> Any:
+        if self.config is not None and tuple(state_of(self)) != self.agreed:
+            after_change(self)
+        if self.jitter_noise and self.training:
+            noise = self.jitter_noise
+            stream = stream * torch.empty_like(stream).uniform_(1 - noise, 1 + noise)
+        return super().forward(stream, **kwargs)
 
     def _run_branches(self, stream: Any, routing: Any, given: Keywords, is_plain: bool) -> Any:
         # Dynamo can't read a context variable. In a compiled model, theirs is a plain attribute.

@@ -9,12 +9,11 @@ it. Many ignore it, such as T5, BERT, BART and the classifiers. Their losses are
 not averaged, over the micro-batches and the ranks.
 """
 
-import contextlib
 import functools
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,10 +21,10 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
+from .._modules import evaluating, wrapping
 from ..errors import FlowError, require_size
 from ..inspection.monitoring import DeadBranches, Window
 from ..interop.pytorch import is_distributed
-from ..patterns.pruning import evaluating
 from ..routing.recording.entries import stats_of
 from ..routing.recording.record import Record, record
 from ..routing.recording.stats import add
@@ -72,20 +71,6 @@ def wrap(target: Any, name: str, around: Callable[..., Any]) -> None:
     wrapped = _Wrapped(around, method)
     vars(wrapped)["__wrapped__"] = method  # for `inspect.signature`
     setattr(target, name, wrapped)
-
-
-@contextlib.contextmanager
-def wrapping(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """As `wrap`, for one block."""
-    before = vars(target).get(name)
-    setattr(target, name, functools.partial(around, getattr(target, name)))
-    try:
-        yield
-    finally:
-        if before is None:
-            delattr(target, name)
-        else:
-            setattr(target, name, before)
 
 
 def console_callbacks(trainer: Any) -> list[Any]:

@@ -446,6 +446,11 @@ def in_function_forward() -> bool:
     return not torch.is_grad_enabled() and forward_ad_is_off()
 
 
+def in_checkpoint() -> bool:
+    """Whether a checkpoint of either kind may be running its forward pass."""
+    return in_function_forward() or bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
 def forward_ad_is_off() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 

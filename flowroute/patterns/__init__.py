@@ -1,5 +1,6 @@
 """Patterns of nodes, to find in a flow and to rewrite. Import it as `P`."""
 
+from .contributions import expert_scores
 from .explanation import explain
 from .folding import fold_batch_norm, remove_fixed_switches, remove_identities
 from .grouping import group_branches
@@ -11,6 +12,7 @@ from .upcycling import upcycle
 
 __all__ = [
     "any_of",
+    "expert_scores",
     "explain",
     "find",
     "fold_batch_norm",

@@ -54,8 +54,9 @@ class MixtureOptions:
         if self.router is None:
             with on_the_cpu(gradients=False), OwnGenerator():
                 trial = self._default_router(16, self.options | {"device": "cpu"})
-            if self.split > 1:
-                _require_same_function(trial, 16, self.n_copies, self.split)
+            if self.split > 1 or self.options:  # a capacity is asked for, and acts only in training
+                modes = (False, True) if self.split > 1 else (False,)
+                _require_same_function(trial, 16, self.n_copies, self.split, modes)
         elif isinstance(self.router, nn.Module) or not callable(self.router):
             raise FlowError(
                 f"`router` is {kind_of(self.router)}, but each mixture needs its own. Pass a "
@@ -125,7 +126,9 @@ def _tie_pieces(router: LinearScorer, split: int) -> None:
         router.weight.copy_(router.weight[::split].repeat_interleave(split, 0))
 
 
-def _require_same_function(router: Any, dim: int, n_copies: int, split: int) -> None:
+def _require_same_function(
+    router: Any, dim: int, n_copies: int, split: int, modes: tuple[bool, ...] = (False, True)
+) -> None:
     """Try the router on experts that return which piece they are: each piece needs 1 / split."""
     if split > 1 and isinstance(router, TopKRouter) and router.noise:
         raise FlowError(
@@ -143,7 +146,7 @@ def _require_same_function(router: Any, dim: int, n_copies: int, split: int) -> 
     switch = Switch(router, marks * n_copies, row_dims=-1, idle="skip")
     generator = torch.Generator().manual_seed(0)
     rows = torch.randn(2, _TRIAL_ROWS // 2, dim, generator=generator, device="cpu").to(like)
-    for training in (False, True):
+    for training in modes:
         for x in (rows, rows[:1, :1].expand_as(rows)):  # equal rows fill any capacity
             try:
                 with without_autocast(x.device.type):

@@ -17,6 +17,7 @@ from ..flow.builder import FlowBuilder
 from ..flow.flow import Flow
 from ..flow.members import holder_of, member_at
 from ..flow.tracing.convert import does_more_than_forward
+from ..interop.mixtures import is_stock_mixture
 from ..routers.scoring import LearnedRouter
 from ..routing.routed import Routed
 from ..routing.switch import Switch
@@ -71,8 +72,8 @@ def upcycle(
     """Turn each dense MLP into a mixture whose experts start as copies of it. Return how many.
 
     `flow` may be any module, such as a `transformers` model. It computes the same function until
-    it trains, unless a router option, such as a capacity, changes that. A warning names each MLP
-    that was left as it is, and says why.
+    it trains, and a router option that would change that in evaluation is refused. A warning names
+    each MLP that was left as it is, and says why. Existing mixtures stay whole.
 
     Args:
         n_experts: How many copies of each MLP to make.
@@ -94,13 +95,7 @@ def upcycle(
     options = MixtureOptions(n_experts, k, router, shared, split, router_options)
     if where is not None and not callable(where):
         raise FlowError(f"`where` is {kind_of(where)}. Pass a function from a path to a bool.")
-    with Rewrite(flow, example, trace=_traced, trusted="transformers", dropout=False) as rewrite:
-        upcycler = _Upcycler(rewrite, options.mixture, where or (lambda path: True))
-        rewrite.remedy = (
-            "Leave out router options that drop or scale rows, or some MLPs by `where`."
-        )
-        upcycler.in_graphs()
-        upcycler.in_modules()
+    upcycler = _run(flow, options, where or (lambda path: True), example, is_stock_mixture)
     upcycler.left.warn("The MLP at", "upcycled")
     if upcycler.wanted and not any(upcycler.wanted.values()):
         warnings.warn(
@@ -116,14 +111,38 @@ def upcycle(
             "them into a submodule.",
             stacklevel=2,
         )
-    return rewrite.count
+    return upcycler.rewrite.count
+
+
+def upcycle_as_saved(model: nn.Module, where: Callable[[str], bool]) -> None:
+    """Make the places of a folder's mixtures. In format 1, they may be inside a stock mixture."""
+    _run(model, MixtureOptions(2, None, None, 0, 1, {}), where, None, lambda _: False)
+
+
+def _run(
+    model: nn.Module,
+    options: MixtureOptions,
+    where: Callable[[str], bool],
+    example: Any,
+    stays_whole: Callable[[nn.Module], bool],
+) -> "_Upcycler":
+    with Rewrite(model, example, trace=_traced, trusted="transformers", dropout=False) as rewrite:
+        upcycler = _Upcycler(rewrite, options.mixture, where)
+        whole = filter(stays_whole, rewrite.model.owners.modules)
+        upcycler.settled.update(id(part) for module in whole for part in module.modules())
+        rewrite.remedy = (
+            "Leave out router options that drop or scale rows, or some MLPs by `where`."
+        )
+        upcycler.in_graphs()
+        upcycler.in_modules()
+    return upcycler
 
 
 class _Upcycler:
     def __init__(
         self, rewrite: Rewrite, mixture: Callable[..., Switch], where: Callable[[str], bool]
     ) -> None:
-        self._rewrite, self._mixture, self._where = rewrite, mixture, where
+        self.rewrite, self._mixture, self._where = rewrite, mixture, where
         self.left = Skipped()
         self.wanted: dict[str, bool] = {}  # what `where` said of each MLP
         self.settled = {  # the layers that need no second look, to begin with those of experts
@@ -143,21 +162,21 @@ class _Upcycler:
             self.settled.update(map(id, mixture.modules()))
             return mixture
 
-        self._rewrite.replace_matches(MLP, make, "moe")
-        for match in self._rewrite.model.reached:
+        self.rewrite.replace_matches(MLP, make, "moe")
+        for match in self.rewrite.model.reached:
             self._take(_linears_of(match), REACHED)
 
     def in_modules(self) -> None:
         """In the other modules, by running them."""
-        owners = self._rewrite.look_again().owners
+        owners = self.rewrite.look_again().owners
         modules = [x for x in reversed(owners.modules) if _has_own_forward(x)]  # inner ones first
         changes = []  # made last, since `owners` knows the model as it was
         for module in modules:
             changes += self._as_a_whole(module, owners) or self._among_its_layers(module, owners)
         for change in changes:
             change()
-        self._rewrite.count += len(changes)
-        self.settled.update(id(x) for match in self._rewrite.out_of_reach for x in match.modules)
+        self.rewrite.count += len(changes)
+        self.settled.update(id(x) for match in self.rewrite.out_of_reach for x in match.modules)
         for module in filter(_looks_like_an_mlp, modules):
             obstacle = _UNCLEAR if owners.holders[id(module)] else _ROOT
             self._take(_below(owners.paths[id(module)], linear_layers(module)), obstacle)
@@ -183,7 +202,7 @@ class _Upcycler:
         builder = FlowBuilder().input(only_input(module) or "x").through(mixture, name="moe")
         if dense is not None and (dropout := dense[1]) is not None:
             builder.through(module.get_submodule(dropout), name=dropout)
-        return [functools.partial(self._rewrite.replace_by_flow, module, builder.build())]
+        return [functools.partial(self.rewrite.replace_by_flow, module, builder.build())]
 
     def _among_its_layers(self, module: nn.Module, owners: Owners) -> list[Change]:
         """The mixture takes the place of the first layer, and identities take the others'."""
@@ -212,15 +231,15 @@ class _Upcycler:
             return REACHED
         # The trial run took one path through the code, and another path might use a layer alone.
         is_unknown = owners.has_own_code(module) or owners.unknown_around(module) is not None
-        return _NEEDS_EXAMPLE if is_unknown and self._rewrite.model.example is None else None
+        return _NEEDS_EXAMPLE if is_unknown and self.rewrite.model.example is None else None
 
     def _join(self, module: nn.Module, paths: list[str], mixture: Switch) -> None:
         for path in paths:
             new = mixture if path == paths[0] else nn.Identity().train(mixture.training)
-            self._rewrite.assign(*holder_of(module, path), new)
+            self.rewrite.assign(*holder_of(module, path), new)
         for part in module.modules():
             if isinstance(part, nn.TransformerEncoderLayer):
-                turn_off_fused_path(part, self._rewrite.assign)
+                turn_off_fused_path(part, self.rewrite.assign)
 
     def _are_open(self, linears: Iterable[nn.Module]) -> bool:
         return self.settled.isdisjoint(map(id, linears))
@@ -237,7 +256,7 @@ class _Upcycler:
             return False
         if not all(map(is_plain, layers)):
             obstacle = _HOOKED
-        elif is_shared(self._rewrite.model, *layers):
+        elif is_shared(self.rewrite.model, *layers):
             obstacle = _SHARED
         if obstacle is not None:
             self.left.add(path, obstacle)

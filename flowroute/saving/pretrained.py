@@ -22,6 +22,7 @@ from .._modules import below, modules_by_path
 from ..errors import FlowError
 from ..flow.flow import Flow
 from ..flow.members import prefixes_of
+from ..interop.mixtures import configured
 from ..interop.pytorch import children_of, class_of, unwrap
 from ..routing.routed import Routed
 from .descriptions import Description, describe
@@ -38,6 +39,7 @@ Facts = dict[str, dict[str, Any]]  # of each module, by its path
 
 def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What `interop/transformers.py` puts around the `stock` method."""
+    reconcile(model)
     layout = layout_of(model)
     if layout is None or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter
         return stock(model, *args, **kwargs)
@@ -66,6 +68,8 @@ def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
         with _uploading_last(model, folder), writing(folder, options.get("variant")) as aside:
             stock(model, aside, **options)
             if not _builds_its_layers(model, layout):
+                if entries := configured(model.config):  # to tell later which were edited
+                    layout["configured"] = entries
                 mark(aside, KEY, layout)
                 _write_json(aside / SPARE, layout)
     else:
@@ -73,6 +77,13 @@ def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
     if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
         barrier(getattr(model.config, "distributed_config", None))  # theirs came before the move
     return None
+
+
+def reconcile(model: nn.Module) -> None:
+    """Bring the layers that `hf.convert` made and their configuration into agreement."""
+    layer = next((x for x in model.modules() if hasattr(type(x), "reconcile_all")), None)
+    if layer is not None:
+        type(layer).reconcile_all(model)  # type: ignore[attr-defined]
 
 
 def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,11 +127,6 @@ def _has_stock_type(config: Any) -> bool:
     """A subclass of a stock configuration may have kept the `model_type` of its family."""
     stock = {getattr(cls, "model_type", "") for cls in type(config).__mro__ if is_stock(cls)}
     return is_stock(type(config)) or config.model_type in stock - {""}
-
-
-def is_stock_mixture(module: nn.Module) -> bool:
-    is_theirs = any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)
-    return is_theirs and "experts" in children_of(module)
 
 
 def _changes_stock_layers(model: Any, layout: Description) -> bool:
@@ -273,7 +279,7 @@ def flows_in(layout: Description, move: Callable[[str], str]) -> Facts:
     return facts
 
 
-def differences(saved: Facts, model: Any) -> Iterator[str]:
+def differences(saved: Facts, model: Any, ignored: tuple[str, ...] = ()) -> Iterator[str]:
     made = facts_in(layout, str) if (layout := layout_of(model)) else {}
     dtype = str(model.dtype).removeprefix("torch.")
     for path in saved | made:
@@ -282,5 +288,5 @@ def differences(saved: Facts, model: Any) -> Iterator[str]:
             continue
         now = {"dtype": dtype, "names": None, "shared_with": None} | made[path]
         for name, value in ({"shared_with": None} | saved[path]).items():
-            if now.get(name, value) != value:
+            if now.get(name, value) != value and name not in ignored:
                 yield f"{path!r} was saved with {name}={value!r}, and now has {name}={now[name]!r}"

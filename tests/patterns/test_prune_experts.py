@@ -13,11 +13,11 @@ import flowroute.hf
 from flowroute import FlowError, GroupedMLP, MixtureOfDepths, MoE, Switch
 from flowroute import patterns as P
 from flowroute.experts.stacked import set_sharded_runner
-from flowroute.patterns import pruning
+from flowroute.patterns import contributions
 from flowroute.routers import ExpertChoiceRouter, HashRouter, ThresholdRouter, TopKRouter
 
 from ..helpers import linears, model_of
-from .test_upcycle import T5, built, mixtures
+from .test_upcycle import T5, built
 
 
 def stacked(router=None, n=6):
@@ -48,7 +48,7 @@ def best(scores, keep):
 
 
 def scores_of(model, batches):
-    return pruning.contributions(model, mixtures(model), batches)
+    return P.expert_scores(model, batches)
 
 
 def masked(layer, call=lambda layer, x: layer(x)):
@@ -66,7 +66,7 @@ ROUTERS = [
 @pytest.mark.parametrize("router", ROUTERS)
 @pytest.mark.parametrize("make", [stacked, listed])
 def test_an_expert_is_judged_by_its_weighted_output_in_every_layer(make, router, monkeypatch):
-    monkeypatch.setattr(pruning, "_SLOTS_AT_ONCE", 32)
+    monkeypatch.setattr(contributions, "_SLOTS_AT_ONCE", 32)
     model, x = nn.Sequential(make(router()), make(router())), torch.randn(4, 15, 8)
     inputs = x, copy.deepcopy(model[0]).eval()(x)
     expected = {str(n): slow_scores(model[n], inputs[n]) for n in range(2)}

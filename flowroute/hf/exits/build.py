@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..._modules import evaluating
 from ...calibration.answers import answers_of, fingerprints_of, require_batches, split
 from ...calibration.candidates import propose, try_out
 from ...calibration.report import choose, fewest_rows, require_levels, require_rows, warn_if_useless
 from ...errors import FlowError, kind_of, locate, require_size
-from ...patterns.pruning import evaluating
 from . import folders
 from .classifier import EarlyExitClassifier, adopt, embed, require_one_class
 from .families import family_of, layers_of, require_served

@@ -18,10 +18,11 @@ from ..choice import Routing, read_slots, real_rows, whole_batch_choice
 from ..routed import Routed
 from ..router_traits import RouterTraits
 from ..streams import Shape, describe_rows, row_shape, rows_of_batch, tensors_in
-from .log import RecordedCall, detached
+from .log import Generation, RecordedCall, detached
 from .nesting import Nesting
 from .replay import Tape, weights_for
 from .stats import Stats
+from .stock import StandIn
 
 Codes = TypeVar("Codes", int, Tensor)
 
@@ -54,7 +55,9 @@ def choices_of(stats: Stats, nesting: Nesting) -> Tensor | None:
             f"Switch {stats.path!r} gets only the rows that {holder!r} sends it, so its choices "
             f"don't line up with the batch. In place of its choices, {_USE_THE_RECORD}."
         )
-    shapes = _shapes(stats, [call.row_shape for call in calls])
+    for call in calls:
+        _require_in_order(call.generation)
+    shapes = _shapes(stats, calls)
     parts = [
         _encoded(call, len(stats.keys)).reshape(*shape, -1)
         for call, shape in zip(calls, shapes, strict=True)
@@ -68,21 +71,33 @@ def choices_of(stats: Stats, nesting: Nesting) -> Tensor | None:
     return narrowed((torch.cat(parts, -2) if parts[1:] else parts[0]).cpu(), len(stats.keys))
 
 
-def _shapes(stats: Stats, rows: list[Shape]) -> list[Shape]:
+def _require_in_order(generation: Generation | None) -> None:
+    if generation is not None and generation.reordered_by:
+        raise FlowError(
+            f"With {generation.reordered_by}, `generate` runs other tokens than it returns, so "
+            "choices can't line up with those. Record one forward pass over the returned tokens, "
+            f"or {_USE_THE_RECORD}."
+        )
+
+
+def _shapes(stats: Stats, calls: list[RecordedCall]) -> list[Shape]:
     """The calls' rows, unflattened. They must be a prompt and then one token per sequence."""
-    first, *later = rows
-    mask = None if stats.padding is None else stats.padding.mask
-    if mask is not None and first == (mask.numel(),):
-        first = tuple(mask.shape)
-        later = [(*first[:-1], 1) if x == (math.prod(first[:-1]),) else x for x in later]
+    first, *later = rows = [call.row_shape for call in calls]
+    prompt = None if stats.padding is None else stats.padding.prompt
+    if prompt is not None and first == (math.prod(prompt),):
+        first, n = prompt, math.prod(prompt[:-1])
+        later = [(*prompt[:-1], x[0] // n) if len(x) == 1 and not x[0] % n else x for x in later]
     if later and len(first) < 2:
         raise FlowError(
             f"Switch {stats.path!r} was called {len(rows)} times on rows that show no sequence to "
             "join the calls along. If the model flattens its tokens, pass the prompt's mask to "
             f"`record` as `valid`. Otherwise open a record for each pass, or {_USE_THE_RECORD}."
         )
-    for shape in later:
-        if shape != (*first[:-1], 1):
+    generation = calls[0].generation
+    chunk = None if generation is None else generation.chunk
+    for before, shape, call in zip([first, *later], later, calls[1:], strict=False):
+        is_chunk = call.generation is generation and before[-1] == chunk and shape[-1] <= chunk
+        if shape[:-1] != first[:-1] or (shape[-1] != 1 and not is_chunk):
             raise FlowError(
                 f"Switch {stats.path!r} got rows of shape {first} and later {shape}, but calls are "
                 "joined only if each adds one token to every sequence, as in `generate` with its "
@@ -131,8 +146,17 @@ class _Feed:
         self.path = path
         self._codes = codes  # None if the path is missing, which is fine until the switch runs
         self._taken = 0  # tokens of each sequence. Rows with no sequence are taken as one token.
+        self._generation: Generation | None = None
+
+    def follow(self, generation: Generation | None) -> None:
+        self._generation = generation
 
     def next_call(self, switch: Any, stream: Any, current: Any) -> RecordedCall:
+        if isinstance(switch, StandIn):  # which merges the codes with its router's choice itself
+            rows = tuple(stream.shape[:-1])
+            codes = self._next_codes(rows) if math.prod(rows) else torch.empty(0, device="cpu")
+            routing = Routing(codes.reshape(*rows, codes.shape[-1]))
+            return RecordedCall(None, routing, rows, None, False, False, False, None, True)
         is_whole = current is None or whole_batch_choice(current, switch._branch_keys()) is not None
         rows = (rows_of_batch if is_whole else row_shape)(stream, switch.row_dims, {})
         chosen: Any = Routing(torch.empty(0, device="cpu"))
@@ -172,7 +196,9 @@ class _Feed:
         is_part = len(given) > 1 and (rows[:-1] == given[:-1] or len(rows) == 1)
         if rest or not n_sequences or not (rows == given or is_part):
             self._refuse_shape(rows, "Pass [*rows, k], and slice it as you slice the batch.")
-        if self._taken and (n_tokens > 1 or len(given) < 2):
+        _require_in_order(self._generation)
+        chunk = 1 if self._generation is None else self._generation.chunk or 1
+        if self._taken and (n_tokens > chunk or len(given) < 2):
             raise FlowError(
                 f"Switch {self.path!r} is called again, on {describe_rows(rows)}, but its choices "
                 "are for one pass, or one `generate` with its cache. Open `replay` again for each."
@@ -299,7 +325,8 @@ def _checked(given: Any, path: str, module: Routed) -> Tensor:
             f"{n - 1}, or -1 in a signed type to leave a row to its router."
         )
     router = active_module(module._deciding_part())
-    if isinstance(router, RouterTraits) and hasattr(router, "weigh"):  # a user's own may repeat
+    is_ours = isinstance(router, RouterTraits) and hasattr(router, "weigh")
+    if is_ours or isinstance(module, StandIn):  # a user's own router may repeat a branch
         branches = torch.where(codes < EMPTY, toggle_dropped(codes), codes).sort(-1).values
         repeats = ((branches[..., 1:] == branches[..., :-1]) & (branches[..., 1:] >= 0)).any(-1)
         if repeats.any():

@@ -173,7 +173,7 @@ def _weightless(module: Any, copies: dict[int, Any]) -> Any:
         copy = copies[id(module)] = shallow_copy(module)
         vars(copy).update({name: nn.Identity() for name, x in vars(copy).items() if callable(x)})
         vars(copy).update({name: x for name, x in vars(nn.Module()).items() if name in HOOKS})
-        for name in ("_upstream", "_calibrated"):  # a cascade's, which hold weights too
+        for name in ("_upstream", "_calibrated", "_mixture"):  # which hold weights too
             vars(copy).pop(name, None)
         for table in tensor_tables(copy):
             for name, x in table.items():

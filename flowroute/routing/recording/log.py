@@ -34,6 +34,15 @@ _METHODS = ("losses", "weigh", "update_from_load")
 Step = Literal["route", "run"]  # of a subclass, which may never get as far as our own `run`
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generation:
+    """One call of a `transformers` model's `generate`."""
+
+    reordered_by: str  # the method, unless it runs just the tokens that it returns
+    copies: int  # of each prompt
+    chunk: int | None  # how many tokens of the prompt it runs at a time
+
+
 class RecordedCall(NamedTuple):
     """One call of a routed module. All that a record tells is computed from these when read."""
 
@@ -47,6 +56,7 @@ class RecordedCall(NamedTuple):
     states: Any  # of a loop, from step 0: the rows that were still in, and their stream
     is_fallback: bool  # what a subclass's `run` was given, which counts if it never called ours
     real: Tensor | None = None  # [*rows]: false for padding, by the record's own mask
+    generation: Generation | None = None
 
 
 class CallLog:
@@ -57,6 +67,7 @@ class CallLog:
     """
 
     _only_routed = frozenset[nn.Module]()  # those whose last step was their `route`
+    generation: Generation | None = None  # the one that is running
 
     def __init__(self, modules: Iterable[nn.Module], wants_states: bool) -> None:
         self.wants_states = wants_states
@@ -71,6 +82,20 @@ class CallLog:
 
     def calls_of(self, module: nn.Module) -> list[RecordedCall]:
         """The log's own list, which later calls make longer."""
+        self._sort_out()
+        if module in self._only_routed:
+            raise FlowError(
+                f"{type(module).__name__} called its router, and then neither Switch.forward nor "
+                "Switch.run, so the call is in no record. Call the switch, or super().forward in "
+                "its own `forward`. To look at a routing alone, call `route` outside the record."
+            )
+        return self.calls[module]
+
+    def follow(self, generation: Generation | None) -> None:
+        self._sort_out()
+        self.generation = generation
+
+    def _sort_out(self) -> None:
         link, self.chain, unsorted = self.chain, None, []
         while link is not None:
             caller, call, link = link
@@ -85,17 +110,12 @@ class CallLog:
                     self._unreported.add(caller)
             elif caller in self._unreported or not call.is_fallback:
                 self._unreported.discard(caller)
+                if self.generation is not None:
+                    call = call._replace(generation=self.generation)
                 if caller in self.calls:
                     self.calls[caller].append(self._counted_once(caller, call))
                 if call.choice is None:
                     self.chose_by_row.add(caller)
-        if module in self._only_routed:
-            raise FlowError(
-                f"{type(module).__name__} called its router, and then neither Switch.forward nor "
-                "Switch.run, so the call is in no record. Call the switch, or super().forward in "
-                "its own `forward`. To look at a routing alone, call `route` outside the record."
-            )
-        return self.calls[module]
 
     def _counted_once(self, caller: nn.Module, call: RecordedCall) -> RecordedCall:
         """A routing that several switches run gives its losses and its load to the first."""
@@ -125,6 +145,7 @@ def report(
     states: Any = None,
     has_losses: bool = True,
     is_fallback: bool = False,
+    training: bool | None = None,
 ) -> None:
     """Add one call to every open record that covers `module`. `choice` is for the whole batch."""
     logs = logs_for(module)
@@ -140,7 +161,7 @@ def report(
         routing = detached(routing)
     has_gradients = torch.is_grad_enabled()
     in_checkpoint = not has_gradients and _NOW.forward_ad_is_off  # as in an autograd.Function
-    modes = module.training, has_gradients, in_checkpoint
+    modes = module.training if training is None else training, has_gradients, in_checkpoint
     call = RecordedCall(router, routing, row_shape, choice, *modes, states, is_fallback)
     for log in logs:
         log.chain = (module, call, log.chain)

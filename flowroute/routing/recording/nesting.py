@@ -7,6 +7,7 @@ from torch import nn
 from ...interop.pytorch import modules_in
 from ..routed import Routed
 from .log import CallLog
+from .stock import StandIn
 
 
 class Nesting:
@@ -28,7 +29,13 @@ class Nesting:
     @functools.cached_property
     def _holders(self) -> dict[nn.Module, list[str]]:
         holders: dict[nn.Module, list[str]] = {}
+        stock = [x for x in self._modules.values() if isinstance(x, StandIn)]
         for path, holder in self._modules.items():
+            if isinstance(holder, StandIn):
+                continue
+            for stand_in in stock:  # which is in no model
+                if not path or stand_in.path.startswith(f"{path}."):
+                    holders.setdefault(stand_in, []).append(path)
             # A switch's router sees all rows, but a loop's condition only those that are still in.
             is_switch = holder._control_flow == "switch"
             for part in holder._called_parts().values() if is_switch else holder.children():

@@ -5,18 +5,19 @@ A mask is laid over the calls when they are read, so it can't change what the mo
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ..._modules import modules_by_path
 from ...errors import FlowError, kind_of, suggest
+from ...interop.mixtures import is_stock_mixture
 from ...interop.pytorch import require_on_device
 from ..choice import Routing, real_rows
 from ..routed import Routed
 from ..streams import Shape, describe_rows
-from .log import RecordedCall
+from .log import Generation, RecordedCall
 from .nesting import Nesting
 
 Valid = Tensor | Mapping[str, Tensor | None] | None
@@ -25,10 +26,14 @@ Valid = Tensor | Mapping[str, Tensor | None] | None
 class Padding:
     """The mask of one routed module, for each of its calls in turn."""
 
+    prompt: Shape | None = None  # of the first mask that had an entry for each row of its call
+    _generation: Generation | None = None  # of the last call
+    _prompts: Tensor  # the mask, with the copies that this generation made
+    _chunks: Sequence[Tensor] = ()  # of those prompts, that it has yet to run
+
     def __init__(self, mask: Tensor, path: str, module: Routed, nesting: Nesting) -> None:
         self.mask = mask
         self._path, self._module, self._nesting = path, module, nesting
-        self._has_had_prompt = False  # a call with a row for each entry of the mask
 
     def mark(self, call: RecordedCall) -> RecordedCall:
         if (holder := self._nesting.split_by(self._module)) is not None:
@@ -40,20 +45,40 @@ class Padding:
             )
         if not math.prod(call.row_shape):
             return call
-        return call._replace(real=self._over(call.row_shape).to(call.routing.index.device))
+        real = self._over(self._mask_for(call), call.row_shape)
+        return call._replace(real=real.to(call.routing.index.device))
 
-    def _over(self, rows: Shape) -> Tensor:
-        mask, shape = self.mask, tuple(self.mask.shape)
+    def _mask_for(self, call: RecordedCall) -> Tensor:
+        generation, mask = call.generation, self.mask
+        if generation is None or mask.ndim != 2:
+            return mask
+        if generation is not self._generation:
+            chunk = generation.chunk or mask.shape[1]
+            n_rows, n = math.prod(call.row_shape), len(mask) * generation.copies
+            if call.row_shape[:1] in ((n,), (n * mask[0, :chunk].numel(),)):  # flattened or not
+                mask = mask.repeat_interleave(generation.copies, 0)
+            is_whole = n_rows == mask.numel()  # an encoder's prompt is never cut
+            self._generation, self._prompts = generation, mask
+            self._chunks = () if is_whole else mask.split(chunk, 1)
+        if not self._chunks:
+            return self._prompts
+        first, *self._chunks = self._chunks
+        return first
+
+    def _over(self, mask: Tensor, rows: Shape) -> Tensor:
+        shape = tuple(mask.shape)
         if (real := mask_for_rows(mask, rows)) is not None:
-            self._has_had_prompt |= real.numel() == mask.numel()
+            if self.prompt is None and real.numel() == mask.numel():
+                self.prompt = shape
             return real
-        is_new_token = self._has_had_prompt and len(shape) > 1 and rows == (*shape[:-1], 1)
+        has_had_prompt = self.prompt is not None and not self._chunks
+        is_new_token = has_had_prompt and len(shape) > 1 and rows == (*shape[:-1], 1)
         if is_new_token or rows == shape[: len(rows)]:  # real unless its whole sequence is padding
             return mask.reshape(*rows, -1).any(-1)
         raise FlowError(
             f"`valid` has shape {shape}, but switch {self._path!r} got {describe_rows(rows)}. Pass "
             "a mask with one entry for each of these rows, and open a record for each batch. For "
-            "`generate`, keep the cache on, and repeat the mask for each returned sequence. If "
+            "`generate`, pass the prompt's mask, keep the cache on, and use no draft. If "
             "the model has several sequences, pass a dict such as {'encoder': mask, 'decoder': "
             "None}."
         )
@@ -85,7 +110,8 @@ def masks_by_module(model: nn.Module, valid: Valid) -> dict[nn.Module, Tensor | 
     copies = {id(x): _checked(x, f"valid[{key!r}]") for key, x in valid.items() if x is not None}
     masks: dict[nn.Module, Tensor | None] = {}
     for path, module in places.items():
-        if isinstance(module, Routed) and module._control_flow != "gate":
+        is_recorded = isinstance(module, Routed) and module._control_flow != "gate"
+        if is_recorded or is_stock_mixture(module):
             prefix = path
             while prefix and prefix not in valid:
                 prefix = prefix.rpartition(".")[0]

@@ -15,8 +15,10 @@ from ..ranks import Ranks, device_of, process_group
 from ..routed import Routed
 from ..router_traits import traits_of
 from ..streams import flatten, unflatten
+from . import stock
 from .choices import choices_of, tapes_of
 from .entries import LoopRecord, SwitchRecord, without_weights
+from .generation import following_generate
 from .log import OPEN_RECORDS, CallLog, routers_in, signing
 from .nesting import Nesting
 from .padding import Padding, Valid, masks_by_module
@@ -35,20 +37,26 @@ class Record(Mapping[str, SwitchRecord]):
         reducer: RankReducer | None,
         nesting: Nesting,
         routers: dict[nn.Module, str],
+        refusals: Mapping[str, str] | None = None,
     ) -> None:
         self._modules, self._reducer, self._nesting = modules, reducer, nesting
         self._routers = routers  # with their paths
+        self._refusals = refusals or {}  # of the mixtures of `transformers` that it leaves out
         self._by_path = {stats.path: stats for stats in modules}
 
     @property
     def aux_loss(self) -> Tensor:
-        """The sum of all routers' losses, each times its coefficient. Add it to your own loss."""
+        """The sum of all routers' losses, each times its coefficient. Add it to your own loss.
+
+        A mixture of `transformers` adds nothing, since the model has its own balance loss.
+        """
         source: Any = Stats if self._reducer is None else self._reducer.so_far()
-        if torch.is_grad_enabled() and any(stats.has_gradients() for stats in self._modules):
-            for stats in self._modules:
+        ours = [stats for stats in self._modules if not isinstance(stats.module, stock.StandIn)]
+        if torch.is_grad_enabled() and any(stats.has_gradients() for stats in ours):
+            for stats in ours:
                 if not stats.had_rows():  # as in an idle branch
                     traits_of(stats.module._deciding_part()).note_idle()
-        trained = list(filter(source.has_gradients, self._modules)) or self._modules
+        trained = list(filter(source.has_gradients, ours)) or ours
         terms = [x for stats in trained for x in source.mean_losses(stats, weighted=True).values()]
         # A CPU scalar adds to a tensor on any device.
         return functools.reduce(add, terms) if terms else torch.zeros((), device="cpu")
@@ -86,6 +94,8 @@ class Record(Mapping[str, SwitchRecord]):
 
     def __getitem__(self, path: str) -> SwitchRecord:
         if (stats := self._by_path.get(path)) is None:
+            if path in self._refusals:
+                raise MissingKeyError(self._refusals[path])
             remedy = suggest(path, self._by_path) if self._by_path else "It holds no switch."
             raise MissingKeyError(f"The model has no switch at {path!r}. {remedy}")
         return (LoopRecord if stats.is_stepwise else SwitchRecord)(stats, self._reducer)
@@ -97,7 +107,7 @@ class Record(Mapping[str, SwitchRecord]):
         return len(self._by_path)
 
     def __copy__(self) -> "Record":
-        return Record(self._modules, self._reducer, self._nesting, self._routers)
+        return Record(self._modules, self._reducer, self._nesting, self._routers, self._refusals)
 
     def __getstate__(self) -> dict[str, Any]:
         modules, nesting = without_weights(self._modules)
@@ -115,6 +125,8 @@ def record(
     model: nn.Module, *, valid: Valid = None, states: bool = False, group: Ranks = None
 ) -> Iterator[Record]:
     """Record what the switches, loops and cascades in `model` do in this block and this thread.
+
+    The mixtures of a `transformers` model count as switches, with no conversion.
 
     Read the record inside the block or after it. Open a new record for each backward pass. With
     `states=True`, the record also keeps the stream after each step of a loop.
@@ -136,20 +148,26 @@ def record(
     """
     everything = dict(modules_by_path(model))
     modules, routers = _recorded_among(everything), routers_in(everything)
+    refusals, copies = _refusals(everything, modules, "record"), inactive_copies(model)
     for router in routers:
         traits_of(router).note_recorded()
     log = CallLog(modules.values(), states)
-    _share_with_copies(log.calls, model)
+    _share_with_copies(log.calls, copies)
     masks, nesting = masks_by_module(model, valid), Nesting(modules, log)
     stats = []
     for path, module in modules.items():
-        mask = masks.get(module)
+        mask = masks.get(stock.in_model(module))
         padding = None if mask is None else Padding(mask, path, module, nesting)
         stats.append(Stats(path, module, log, padding))
     ranks = process_group(group)
     reducer = None if ranks is None else RankReducer(stats, ranks, device_of(model))
-    with opened(log, OPEN_RECORDS.logs), signing(routers, modules.values()):
-        yield Record(stats, reducer, nesting, routers)
+    with (
+        opened(log, OPEN_RECORDS.logs),
+        signing(routers, modules.values()),
+        stock.watching(modules, copies),
+        following_generate(everything.values(), [log] if modules else []),
+    ):
+        yield Record(stats, reducer, nesting, routers, refusals)
     if reducer is not None:
         reducer.close()
 
@@ -162,8 +180,8 @@ def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Itera
     its router, and so is a switch that has None in place of a tensor.
 
     The routers still run, and the chosen branches get their weights from the routers' new scores.
-    `model` may be a copy of the model that was recorded. With activation checkpointing, keep the
-    backward pass inside the block.
+    `model` may be a copy of the model that was recorded, and its mixtures may be those of
+    `transformers`. With activation checkpointing, keep the backward pass inside the block.
 
     >>> from flowroute import MoE
     >>> layer, x = MoE(8, 16, n_experts=4, k=2), torch.randn(16, 8)
@@ -178,6 +196,7 @@ def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Itera
     tapes: dict[nn.Module, Tape]
     everything = dict(modules_by_path(model))
     modules = _recorded_among(everything)
+    _refusals(everything, modules, "replay")
     if isinstance(rec, Record):
         tapes = {
             module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
@@ -190,23 +209,35 @@ def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Itera
             f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave, or a dict "
             "{path: integer tensor} such as its `choices()`."
         )
-    _share_with_copies(tapes, model)
-    with playing(tapes), signing(routers_in(everything), modules.values()):
+    copies, by_module = inactive_copies(model), {stock.in_model(k): x for k, x in tapes.items()}
+    _share_with_copies(by_module, copies)
+    with (
+        playing(by_module),
+        signing(routers_in(everything), modules.values()),
+        stock.forcing(tapes, copies),
+        following_generate(everything.values(), [x.feed for x in tapes.values() if x.feed]),
+    ):
         yield
 
 
-def _share_with_copies(by_module: dict[nn.Module, Any], model: nn.Module) -> None:
+def _share_with_copies(by_module: dict[nn.Module, Any], copies: dict[nn.Module, nn.Module]) -> None:
     """The adapter may change inside the block, and peft then calls another copy of a switch."""
-    copies = inactive_copies(model)
     by_module.update({copy: by_module[x] for copy, x in copies.items() if x in by_module})
 
 
 def _recorded_among(modules: dict[str, nn.Module]) -> dict[str, Routed]:
-    return {
-        path: module
-        for path, module in modules.items()
-        if isinstance(module, Routed) and module._control_flow != "gate"
-    }
+    found: dict[str, Any] = modules | stock.stand_ins(modules)
+    return {k: x for k, x in found.items() if isinstance(x, Routed) and x._control_flow != "gate"}
+
+
+def _refusals(
+    modules: dict[str, nn.Module], served: dict[str, Routed], step: str
+) -> dict[str, str]:
+    """Such a mixture is no obstacle to the other modules. But with no others, it is the point."""
+    refusals = stock.refusals(modules, step)
+    if refusals and not served:
+        raise FlowError(next(iter(refusals.values())))
+    return refusals
 
 
 def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:

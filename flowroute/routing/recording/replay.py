@@ -18,10 +18,11 @@ from ...interop.dynamo import never_a_start
 from ...interop.pytorch import in_backward, in_function_forward, never_compiled
 from ..choice import Routing, real_rows
 from ..streams import describe_rows, row_shape, tensors_in
+from .generation import Follower
 from .log import RecordedCall, first_with, logs_for, routers_of, with_choice_of
 
 
-class Feed(Protocol):
+class Feed(Follower, Protocol):
     """Makes each call from plain tensors, as it comes."""
 
     def next_call(self, switch: Any, stream: Any, current: Any) -> RecordedCall: ...
@@ -95,7 +96,7 @@ def refuse_late_recomputation(switch: nn.Module) -> None:
     """After its replay, a checkpoint would follow the router, and give the wrong gradients."""
     if torch.compiler.is_compiling() or not ENDED or (key := weakref.ref(switch)) not in ENDED:
         return
-    if in_backward() and _tape_of(switch) is None:
+    if in_backward() and tape_of(switch) is None:
         raise FlowError(
             f"A checkpoint's recomputation of switch {ENDED.pop(key)!r} came after its replay "
             "had ended. Keep the backward pass inside the `replay` block."
@@ -105,7 +106,7 @@ def refuse_late_recomputation(switch: nn.Module) -> None:
 
 
 def refuse_replicas(switch: Any) -> None:
-    if logs_for(switch) or _tape_of(switch) is not None:
+    if logs_for(switch) or tape_of(switch) is not None:
         raise FlowError(
             "nn.DataParallel runs copies of the model in other threads, where a record or a replay "
             "would not see them. Use DistributedDataParallel, with one process for each GPU."
@@ -118,9 +119,9 @@ def _may_be_checkpointed() -> bool:
 
 @never_compiled
 def _from_tape(switch: Any, stream: Any, current: Any) -> Any:
-    if (tape := _tape_of(switch)) is None:
+    if (tape := tape_of(switch)) is None:
         return current
-    fingerprint = _fingerprint(stream, current)
+    fingerprint = fingerprint_of(stream, current)
     call = tape.due(fingerprint, switch, stream, current)
     tape.advance(call, fingerprint)
     return _imposed(tape, call, switch, stream, current)
@@ -131,10 +132,10 @@ def around_own_run(
     switch: Any, stream: Any, current: Any, run: Callable[[Any], Any], is_readable: bool
 ) -> Any:
     """`run(routing)` for a subclass's `run`, which takes the call off the tape if it calls ours."""
-    tape = _tape_of(switch)
+    tape = tape_of(switch)
     if tape is None or not (tape.calls if tape.feed is None else is_readable):
         return run(current)
-    fingerprint, n_replayed = _fingerprint(stream, current), len(tape.fingerprints)
+    fingerprint, n_replayed = fingerprint_of(stream, current), len(tape.fingerprints)
     call = tape.due(fingerprint, switch, stream, current)
     if not call.is_fallback and tape.run is type(switch).run:  # it called ours last time
         return run(current)
@@ -144,7 +145,7 @@ def around_own_run(
     return output
 
 
-def _tape_of(switch: Any) -> Tape | None:
+def tape_of(switch: Any) -> Tape | None:
     recomputing, thread = in_backward(), threading.get_ident()
     tapes = [tapes[switch] for tapes in OPEN_REPLAYS if switch in tapes]
     tapes = [tape for tape in tapes if tape.thread == thread] or (tapes if recomputing else [])
@@ -183,7 +184,7 @@ def _imposed(tape: Tape, call: RecordedCall, switch: Any, stream: Any, current: 
     return dataclasses.replace(routing, weight=weights_for(tape.path, switch, current, routing))
 
 
-def _fingerprint(stream: Any, current: Any) -> Tensor:
+def fingerprint_of(stream: Any, current: Any) -> Tensor:
     """A few numbers per row, which a recomputation of this call gives again."""
     tensors = tensors_in(stream) + tensors_in(
         current.index if isinstance(current, Routing) else current

@@ -1,0 +1,293 @@
+"""Records and replays of the mixtures of `transformers`, on the model as it stands.
+
+While one is open, the block, its router and its experts each have a wrapper around their `forward`.
+A record notes what the experts are handed. A replay answers the block's own `topk` with the forced
+experts, so the family's own code weighs them, and then checks what the experts are handed.
+"""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..._modules import wrapping
+from ...errors import FlowError, count_of
+from ...interop.mixtures import StockMixture, first_tensor, slots_in, stock_mixtures
+from ...interop.pytorch import Intercepting, in_backward, in_checkpoint, never_compiled
+from ..choice import Key, Routing
+from ..routed import Routed
+from ..streams import describe_rows
+from . import replay
+from .log import logs_for, report
+
+Method = Callable[..., Any]
+_TOPK, _MASKED_FILL = (torch.topk, Tensor.topk), (torch.masked_fill, Tensor.masked_fill)
+_READ_LOGITS = "Read the model's own `router_logits` instead."
+
+
+class StandIn(Routed):
+    """Takes a block's place in one record or replay. It is in no model, and is never called."""
+
+    row_dims = -1
+
+    def __init__(self, path: str, mixture: StockMixture) -> None:
+        nn.Module.__init__(self)
+        vars(self).update(path=path, _mixture=mixture, _n_choices=mixture.n_choices())
+
+    path: str
+    _mixture: StockMixture  # a pickle leaves it out
+    _n_choices: int
+
+    def _called_parts(self) -> dict[str, nn.Module]:
+        return {}
+
+    def _deciding_part(self) -> Any:
+        return self
+
+    def _branch_keys(self) -> Sequence[Key]:
+        return range(self._n_choices)
+
+
+def stand_ins(modules: Mapping[str, nn.Module]) -> dict[str, StandIn]:
+    """For those that can be served."""
+    mixtures = stock_mixtures(modules).items()
+    return {path: StandIn(path, x) for path, x in mixtures if x.obstacle() is None}
+
+
+def in_model(module: nn.Module) -> nn.Module:
+    return module._mixture.block if isinstance(module, StandIn) else module
+
+
+def refusals(modules: Mapping[str, nn.Module], step: str) -> dict[str, str]:
+    """Why the others can't be served, by path."""
+    mixtures = stock_mixtures(modules).items()
+    return {
+        path: str(x.refusal(step, path, why, _READ_LOGITS))
+        for path, x in mixtures
+        if (why := x.obstacle())
+    }
+
+
+class _Watcher:
+    """The wrappers of one block. Between the calls of its parts, it holds what they have shown."""
+
+    step = "record"
+
+    def __init__(self, stand_in: StandIn, mixture: StockMixture) -> None:
+        self.stand_in, self.mixture = stand_in, mixture
+        self.rows: tuple[int, ...] | None = None  # from the block's call until that of its experts
+        self.routed: Any = None  # what the router returned
+
+    def wrap(self, stack: contextlib.ExitStack) -> None:
+        mixture = self.mixture
+        stack.enter_context(wrapping(mixture.block, "forward", self.block))
+        stack.enter_context(wrapping(mixture.router, "forward", self.router))
+        stack.enter_context(wrapping(mixture.experts, "forward", self.experts))
+        stack.enter_context(wrapping(mixture.block, "_replicate_for_data_parallel", self.replica))
+
+    def block(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if not logs_for(self.stand_in):
+            return forward(*args, **kwargs)
+        return self.watch(forward, args, kwargs)
+
+    def watch(self, forward: Method, args: Any, kwargs: Any) -> Any:
+        self.rows = tuple(first_tensor(args, kwargs).shape[:-1])
+        output = forward(*args, **kwargs)
+        if self.rows is not None:
+            self.refuse("it ran without calling its experts, as it does with a fused kernel")
+        return output
+
+    def is_due(self) -> bool:
+        return self.rows is not None and bool(logs_for(self.stand_in))
+
+    def router(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if self.is_due():
+            self.routed = output
+        return output
+
+    def experts(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_due():
+            self.saw(self.routing(*slots_in(args, kwargs)[1:]))
+        return forward(*args, **kwargs)
+
+    def saw(self, routing: Routing) -> None:
+        rows, training = tuple(routing.index.shape[:-1]), self.mixture.block.training
+        report(self.stand_in, routing, rows, has_losses=False, training=training)
+
+    def routing(self, index: Tensor, weights: Tensor) -> Routing:
+        rows, routed, n = self.rows or (), self.routed, self.stand_in._n_choices
+        self.rows = self.routed = None
+        first, *others = routed if isinstance(routed, tuple) else (routed,)
+        if index.shape != weights.shape or index.shape[:-1].numel() != math.prod(rows):
+            self.refuse("its experts do not get one row of choices for each of its rows")
+        if not isinstance(first, Tensor) or first.shape != (math.prod(rows), n):
+            self.refuse(f"its router does not first return {n} scores for each row")
+        if n > self.mixture.n_experts:
+            # A choice that runs no expert reaches the experts as some expert with a weight of 0.
+            chosen = next(x for x in others if not x.is_floating_point()).reshape(index.shape)
+            index = torch.where(weights == 0, chosen.clamp(min=self.mixture.n_experts), index)
+        first = first.detach().float().reshape(*rows, n)
+        are_shares = ((first.sum(-1) - 1).abs() < 1e-2).all() & (first >= 0).all()
+        scores = torch.where(are_shares, first, first.softmax(-1))
+        shape = (*rows, index.shape[-1])
+        return Routing(index.reshape(shape), weights.detach().reshape(shape), scores=scores)
+
+    def replica(self, replicate: Method) -> Any:
+        replay.refuse_replicas(self.stand_in if self.step == "record" else self.mixture.block)
+        return replicate()
+
+    def refuse(self, why: str) -> NoReturn:
+        self.rows = self.routed = None
+        raise self.mixture.refusal(self.step, self.stand_in.path, why, _READ_LOGITS)
+
+
+class _Forcer(_Watcher):
+    step = "replay"
+
+    def __init__(self, stand_in: StandIn, mixture: StockMixture, tape: replay.Tape) -> None:
+        super().__init__(stand_in, mixture)
+        self.tape, self.window = tape, contextlib.ExitStack()
+        self.codes = torch.empty(0, device="cpu")  # [rows, k], with -1 where the router chooses
+        self.masked: tuple[Any, Any] = None, None  # the last tensor that was masked, and before
+        self.n_to_recompute = 0
+
+    def is_due(self) -> bool:
+        return self.rows is not None and replay.tape_of(self.mixture.block) is self.tape
+
+    @never_compiled
+    def block(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if replay.tape_of(self.mixture.block) is not self.tape:
+            return forward(*args, **kwargs)
+        stream = first_tensor(args, kwargs)
+        self.codes = self.next_codes(stream).to(stream.device)
+        self.n_to_recompute += -1 if in_backward() else in_checkpoint()
+        self.tape.may_be_recomputed = self.n_to_recompute > 0
+        try:
+            with self.window:
+                return self.watch(forward, args, kwargs)
+        finally:
+            self.rows, self.routed, self.masked = None, None, (None, None)
+
+    def next_codes(self, stream: Tensor) -> Tensor:
+        rows, fingerprint = tuple(stream.shape[:-1]), replay.fingerprint_of(stream, None)
+        call = self.tape.due(fingerprint, self.stand_in, stream, None)
+        self.tape.advance(call, fingerprint)
+        if rows != call.row_shape:
+            raise FlowError(
+                f"The mixture at {self.tape.path!r} has {describe_rows(rows)}, but the record is "
+                f"of {describe_rows(call.row_shape)}. Replay on the batch that was recorded."
+            )
+        index, is_given = call.routing.index, call.routing.valid
+        if not math.prod(rows):
+            return index.new_zeros((0, 1), dtype=torch.long)
+        codes = index.long().reshape(-1, index.shape[-1] if index.ndim > len(rows) else 1)
+        if is_given is not None:
+            codes = codes.masked_fill(~is_given.reshape(codes.shape), -1)
+        is_left = (codes == -1).all(-1, keepdim=True)
+        runs = codes >= 0
+        if call.routing.keep is not None:
+            runs &= call.routing.keep.reshape(codes.shape)
+        if not (runs | is_left).all():
+            raise FlowError(
+                f"The choices for {self.tape.path!r} have a row with dropped or empty slots, but a "
+                "mixture of transformers runs every slot. Name an expert in each slot, or put -1 "
+                "in all of them to leave the row to the router."
+            )
+        return codes
+
+    def router(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_due():  # until the experts, since some blocks take the top k themselves
+            self.window.enter_context(Intercepting(self.handle))
+        return super().router(forward, *args, **kwargs)
+
+    def handle(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        output = function(*args, **kwargs)
+        if function in _MASKED_FILL:
+            self.masked = output, args[0]
+        if function not in _TOPK:
+            return output
+        ranking, own = args[0], output.indices
+        is_choice = own.shape[-1] == self.codes.shape[-1] and own.numel() == self.codes.numel()
+        if not is_choice or ranking.shape[-1] != self.stand_in._n_choices:
+            return output
+        if ranking is self.masked[0]:  # a forced expert has its score, whichever groups were best
+            ranking = self.masked[1]
+        codes = self.codes.to(own.device).view(own.shape)
+        index = torch.where(codes < 0, own, codes)
+        return torch.return_types.topk((ranking.gather(-1, index), index))
+
+    def saw(self, routing: Routing) -> None:
+        self.window.close()
+        ran, path = routing.index.flatten(0, -2), self.tape.path
+        if not len(ran):
+            return
+        if (k := ran.shape[1]) != self.codes.shape[1]:
+            raise FlowError(
+                f"The choices for {path!r} have {count_of(self.codes.shape[1], 'slot')} for each "
+                f"row, but its router fills {k}. Pass [*rows, {k}]."
+            )
+        codes = self.codes.to(ran.device).sort().values
+        if ((ran.sort().values != codes) & (codes >= 0)).any():
+            why = (
+                "other experts ran than those that were forced: its router does not choose by a "
+                "`topk`, or a hook changes its choice"
+            )
+            remedy = f"Pass {{{path!r}: None}} among the choices, to leave it to its router."
+            raise self.mixture.refusal("replay", path, why, remedy)
+
+
+def _mixtures_of(stand_in: StandIn, copies: Mapping[nn.Module, nn.Module]) -> list[StockMixture]:
+    """Its own, and those that peft calls under another adapter."""
+    own = stand_in._mixture
+    return [own, *(StockMixture(copy) for copy, x in copies.items() if x is own.block)]
+
+
+@contextlib.contextmanager
+def watching(
+    modules: Mapping[str, Routed], copies: Mapping[nn.Module, nn.Module]
+) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in modules.values():
+            for mixture in _mixtures_of(module, copies) if isinstance(module, StandIn) else ():
+                _Watcher(module, mixture).wrap(stack)  # type: ignore[arg-type]
+        yield
+
+
+@contextlib.contextmanager
+def forcing(
+    tapes: Mapping[nn.Module, replay.Tape], copies: Mapping[nn.Module, nn.Module]
+) -> Iterator[None]:
+    """`tapes` has the stand-ins as keys, among the switches."""
+    forcers = [
+        _Forcer(module, mixture, tape)
+        for module, tape in tapes.items()
+        if isinstance(module, StandIn)
+        for mixture in _mixtures_of(module, copies)
+    ]
+    with contextlib.ExitStack() as stack:
+        for forcer in forcers:
+            forcer.wrap(stack)
+        yield
+    for forcer in forcers:
+        if forcer.tape.may_be_recomputed:
+            block, undo = forcer.mixture.block, contextlib.ExitStack()
+            undo.enter_context(wrapping(block, "forward", functools.partial(_late, block, undo)))
+
+
+@never_compiled
+def _late(
+    block: nn.Module, undo: contextlib.ExitStack, forward: Method, /, *a: Any, **k: Any
+) -> Any:
+    """Stays on a block that a checkpoint has yet to recompute, until a pass with gradients."""
+    try:
+        replay.refuse_late_recomputation(block)
+    finally:
+        if weakref.ref(block) not in replay.ENDED:
+            undo.close()
+    return forward(*a, **k)
