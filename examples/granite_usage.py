@@ -18,7 +18,6 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModel, AutoTokenizer, ByT5Tokenizer, GraniteMoeConfig
 
-import flowroute.hf
 from flowroute import record
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -116,7 +115,6 @@ def main() -> None:
     torch.manual_seed(args.seed)
     tokenizer, model = load(args.model, args.quick)
     model.to(args.device).eval()
-    flowroute.hf.convert(model)  # the results stay the same, and `record` can see the routing
 
     texts = read_prose(), read_code(5 if args.quick else 60)
     prose, code = (usage(model, tokenizer, kind, args.rows, args.length) for kind in texts)

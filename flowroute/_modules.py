@@ -1,10 +1,12 @@
 """Helpers for any module: paths, first weights, and parameters that have been replaced."""
 
 import contextlib
+import copy
 import functools
 import math
 import operator
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -150,43 +152,60 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-class _Wrapped:
-    """An object's method inside a wrapper. A copy or a pickle of the object gets the method."""
+class _Link:
+    """A method inside a wrapper. A copy or a pickle of the method's object gets the method."""
 
     def __init__(self, wrapper: Callable[..., Any], method: Any, is_own: bool) -> None:
-        self.wrapper, self.__wrapped__ = wrapper, method  # that name is for `inspect.signature`
+        self.wrapper, self.method = wrapper, method
         self.is_own = is_own  # whether the method was the object's, and not its class's
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapper(self.__wrapped__, *args, **kwargs)
+    def as_method(self, like: Any) -> types.MethodType:
+        """Code that was compiled for any other kind of callable would serve only that very one."""
+
+        # A pickle looks this name up on what `__reduce__` gives.
+        def __call__(link: _Link, /, *args: Any, **kwargs: Any) -> Any:
+            return link.wrapper(link.method, *args, **kwargs)
+
+        vars(__call__)["__wrapped__"] = like  # for `inspect.signature`
+        return types.MethodType(__call__, self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Link":
+        return _Link(operator.call, copy.deepcopy(self.method, memo), self.is_own)
 
     def __reduce__(self) -> Any:
-        return functools.partial, (self.__wrapped__,)
+        return functools.partial, (self.method,)
 
 
 _WRAPPING = threading.RLock()
 
 
 @contextlib.contextmanager
-def wrapping(target: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapping(target: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """In this block, this one object's method is `wrapper`, which gets the method first.
 
     Such blocks may end in any order.
     """
     own = vars(target)
     with _WRAPPING:
-        ours = own[method] = _Wrapped(wrapper, getattr(target, method), method in own)
+        link = _Link(wrapper, getattr(target, name), name in own)
+        ours = own[name] = link.as_method(getattr(type(target), name, wrapper))
     try:
         yield
     finally:
         with _WRAPPING:
-            ours.wrapper = operator.call  # for whoever still holds it
-            outer = own.get(method)
-            while isinstance(outer, _Wrapped) and outer is not ours:
-                if outer.__wrapped__ is ours:
-                    outer.__wrapped__, outer.is_own = ours.__wrapped__, ours.is_own
-                outer = outer.__wrapped__
-            if outer is ours:
-                own[method] = ours.__wrapped__
-                if not ours.is_own:
-                    del own[method]
+            link.wrapper = operator.call  # for whoever still holds it
+            if own.get(name) is ours:
+                own[name] = link.method
+                if not link.is_own:
+                    del own[name]
+            outer = getattr(own.get(name), "__self__", None)
+            while isinstance(outer, _Link):
+                if outer.method is ours:
+                    outer.method, outer.is_own = link.method, link.is_own
+                outer = getattr(outer.method, "__self__", None)
+
+
+def innermost(target: object, name: str) -> tuple[object, str]:
+    """Where `wrapping` gets inside the wrappers that the method has already."""
+    link = getattr(vars(target).get(name), "__self__", None)
+    return innermost(link, "method") if isinstance(link, _Link) else (target, name)

@@ -14,7 +14,7 @@ from .errors import require_size
 from .inspection.monitoring import DeadBranches, Window
 from .interop.pytorch import is_distributed
 from .routing.recording.record import Record, record
-from .routing.recording.updates import Loads
+from .routing.recording.updates import Loads, require_own_routers
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -197,6 +197,7 @@ class UpdateRouters(_Recording):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if (rec := self._end()) is not None:
             self._loads.add(pl_module, rec)
+            require_own_routers(rec)
         if self._has_stepped(trainer):
             ranks = _all_ranks(trainer)
             self._loads.update(lambda *_: [] if ranks is None else [ranks])

@@ -37,6 +37,7 @@ from flowroute import (
 from flowroute.distributed import load_checkpoint, save_checkpoint
 from flowroute.flow.shapes.fakes import _Opaque
 from flowroute.graph import storage
+from flowroute.hf.blocks import _Mark
 from flowroute.lightning import RoutingMonitor
 from flowroute.routers import (
     ArgmaxRouter,
@@ -53,6 +54,7 @@ from flowroute.routers import (
     ThresholdRouter,
     TopKRouter,
 )
+from flowroute.routing.recording.stock import StandIn
 
 from .distributed.training import one_mesh, state_of
 from .helpers import model_of
@@ -269,7 +271,15 @@ def test_every_class_of_module_is_in_a_stored_flow():
     ours = {x for x in classes if issubclass(x, nn.Module) and "flowroute" in x.__module__}
     flows = [torch.load(path, weights_only=False)["flow"] for path in FOLDER.glob("*.pt")]
     kept = {cls for flow in flows for module in flow.modules() for cls in type(module).__mro__}
-    assert ours - kept == {_Opaque}  # it lives only during a pass on fake tensors
+    # The first two live only during a trial run, and the last only in a record.
+    assert ours - kept == {_Opaque, _Mark, StandIn}
+
+
+def test_a_record_of_a_stock_mixture_is_read_as_it_was_stored():
+    stored = torch.load(FOLDER / "records" / "stock_format_4.pt", weights_only=False)
+    rec = stored["record"]
+    assert_close(rec.choices(), stored["choices"])
+    assert_close({path: entry.counts for path, entry in rec.items()}, stored["counts"])
 
 
 def test_a_flow_from_a_later_version_is_refused():

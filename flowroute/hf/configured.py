@@ -89,10 +89,13 @@ def reconcile(model: nn.Module, cls: Any, edited: Collection[str] | None) -> Non
             try:
                 is_edited = _take_edits(layer, edited)
             except FlowError as error:
-                locate(error, f"the mixture at {path!r}", ", which follows the configuration")
+                locate(error, f"the mixture at {path!r}, which follows the configuration")
                 raise
         if not n_stock:
             _publish(config, list(layers.values()), cls)
+        if count := entry_of(config, COUNT_NAMES):
+            for layer in layers.values():
+                layer.experts_in_model_loss = layer.experts_in_model_loss and getattr(config, count)
         for holder in _holders(modules, config):
             entries = {
                 "num_experts": entry_of(config, COUNT_NAMES),
@@ -142,9 +145,7 @@ def _publish(config: Any, layers: list[Any], cls: Any) -> None:
             if isinstance(layer, cls) and layer.config is config and layer.agreed is not None:
                 layer.agreed = (states[0].k, *layer.agreed[1:])
     if entry := entry_of(config, COUNT_NAMES):
-        setattr(config, entry, n := max(x.n_experts for x in states))
-        for layer in layers:
-            layer.experts_in_model_loss = layer.experts_in_model_loss and n
+        setattr(config, entry, max(x.n_experts for x in states))
 
 
 class _Enrolment:

@@ -205,12 +205,16 @@ class Family(NamedTuple):
     block: str = "mlp."  # where in a decoder layer those weights go
     # Whether llama.cpp normalizes the chosen scores, where it does not ask the configuration
     llama_cpp_normalizes: bool | None = None
-    vllm_has_biases: bool = True  # in its attention
+    vllm_takes_any_attention: bool = True  # or else none with biases or a `head_dim` of its own
 
     def suits_servers(self, layout: Layout) -> bool:
         """Whether llama.cpp would weigh the experts rightly, and vLLM would load the weights."""
-        has_biases = self.options(layout).get("attention_bias")
-        return self.suits_llama_cpp(layout) and (self.vllm_has_biases or not has_biases)
+        source = layout.source
+        width = source.hidden_size // source.num_attention_heads
+        is_usual = getattr(source, "head_dim", None) in (None, width) and not _has_attention_bias(
+            source
+        )
+        return self.suits_llama_cpp(layout) and (self.vllm_takes_any_attention or is_usual)
 
     def suits_llama_cpp(self, layout: Layout) -> bool:
         return self.llama_cpp_normalizes in (None, layout.rule.normalize)
@@ -394,18 +398,23 @@ _QWEN2 = Family("qwen2_moe", "Qwen2Moe", _qwen2, _qwen2_block, llama_cpp_normali
 _QWEN3 = Family("qwen3_moe", "Qwen3Moe", _qwen3, _block, llama_cpp_normalizes=True)
 _QWEN3_5 = Family("qwen3_5_moe_text", "Qwen3_5Moe", _qwen3_5, _qwen2_block)
 _OLMOE = Family("olmoe", "Olmoe", _olmoe, _block, llama_cpp_normalizes=False)
-_GRANITES = (
-    Family("granitemoe", "GraniteMoe", _granite, _granite_block, "block_sparse_moe.", None, False),
-    Family(
-        "granitemoeshared",
-        "GraniteMoeShared",
-        _granite_shared,
-        _granite_shared_block,
-        "",
-        None,
-        False,
-    ),
+_GRANITE = Family(
+    "granitemoe",
+    "GraniteMoe",
+    _granite,
+    _granite_block,
+    "block_sparse_moe.",
+    vllm_takes_any_attention=False,
 )
+_GRANITE_SHARED = Family(
+    "granitemoeshared",
+    "GraniteMoeShared",
+    _granite_shared,
+    _granite_shared_block,
+    "",
+    vllm_takes_any_attention=False,
+)
+_GRANITES = _GRANITE, _GRANITE_SHARED
 # By `model_type`: the families that can have the same attention and norms, the nearest first.
 # A short probe can't show what attention does over a long text, so no other pair is tried.
 FAMILIES_FOR = {

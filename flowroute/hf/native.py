@@ -136,7 +136,7 @@ def _in_its_own_family(source: Any) -> Any:
             own = families.weights_in_place_of(native.get_submodule(path), layer)
             weights |= {f"{path}.{key}": x for key, x in own.items()}
             routers.append(layer.router.weight)
-        _require_places(native, weights, routers)
+        _require_places(native, weights, routers, source.dtype)
     except ObstacleError as error:
         raise FlowError(
             f"A {type(native).__name__} can't hold this model: at {path!r}, {error}. {_KEEP}"
@@ -239,7 +239,7 @@ def _plan(
         ):
             weights.setdefault(key, like.new_zeros(place.shape))
     routers = [x.router for x in blocks.values() if isinstance(x, Mixture)]
-    _require_places(native, weights, routers)
+    _require_places(native, weights, routers, source.dtype)
     return native, weights
 
 
@@ -258,6 +258,8 @@ def _config(cls: Any, options: dict[str, Any], layout: Layout, blocks: list[Any]
     kept = {name: stored[name] for name in names if stored.get(name, ...) is not ...}
     for name in ("architectures", "flowroute", "transformers_version", "_name_or_path"):
         kept.pop(name, None)
+    if kept.get("head_dim", ...) is None:  # which only the families that declare it can read
+        del kept["head_dim"]
     options = options | {"num_experts_per_tok": k}
     if "router_aux_loss_coef" in _fields_of(cls):
         total = sum(block.balance_coef for block in blocks if isinstance(block, Mixture))
@@ -283,7 +285,7 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def _require_places(native: Any, weights: Weights, routers: list[Any]) -> None:
+def _require_places(native: Any, weights: Weights, routers: list[Any], usual: torch.dtype) -> None:
     places = dict(_tensors_of(native))
     if extra := weights.keys() - places.keys():
         raise ObstacleError(f"it has no place for {min(extra)!r}")
@@ -296,7 +298,7 @@ def _require_places(native: Any, weights: Weights, routers: list[Any]) -> None:
     for key, x in weights.items():
         is_kept = x.dtype == torch.float32 and any(name in key for name in in_float32)
         if (
-            x.dtype != (dtype := places[key].dtype)
+            x.dtype not in (usual, dtype := places[key].dtype)
             and not is_kept
             and any(x is router for router in routers)
         ):

@@ -148,6 +148,8 @@ class RoutingCallback(TrainerCallback, ExportableState):
     optimizer step. It adds "routing/<module path>/<figure>" to each training log, and
     "eval_routing/<module path>/<figure>" to each evaluation. The console shows neither.
 
+    The mixtures of a stock model are logged too. Their balance loss stays the model's own.
+
     Args:
         dead_after: Warn, once, of a branch that has had no row for this many optimizer steps.
             None never warns.
@@ -170,6 +172,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
         trainer = trainer_with(state)
         for name in ("training_step", "prediction_step", "evaluation_loop", "log"):
             wrap(trainer, name, functools.partial(_through_callback, trainer, name))
+        wrap(trainer, "_issue_warnings_after_load", _require_experts)
         for callback in console_callbacks(trainer):
             wrap(callback, "on_log", _without_figures)
             wrap(callback, "on_evaluate", _without_figures)
@@ -188,8 +191,7 @@ class RoutingCallback(TrainerCallback, ExportableState):
         with record(trainer.model) as rec:
             if not rec:
                 raise FlowError(
-                    "The model has no flowroute layer, so RoutingCallback has nothing to do. Call "
-                    "flowroute.hf.convert(model) on a mixture of experts, or "
+                    "The model has no mixture, so RoutingCallback has nothing to do. Call "
                     "flowroute.patterns.upcycle(model, n_experts) on a dense model."
                 )
         self._reset()
@@ -293,6 +295,17 @@ def _through_callback(trainer: Any, name: str, method: Method, /, *args: Any, **
     if callbacks := _callbacks_of(trainer):
         return getattr(callbacks[0], f"_{name}")(trainer, method, *args, **kwargs)
     return method(*args, **kwargs)
+
+
+def _require_experts(warn: Method, loaded: Any) -> Any:
+    """A Trainer resumes with strict=False. Its optimizer's state would then meet other tensors."""
+    if missing := [key for key in loaded.missing_keys if ".branches." in key]:
+        raise FlowError(
+            f"The checkpoint lacks {missing[0]!r}, so it is from before the model was upcycled or "
+            "converted. Load it with from_pretrained, change that model, and train without "
+            "resume_from_checkpoint."
+        )
+    return warn(loaded)
 
 
 def _callbacks_of(trainer: Any) -> list[RoutingCallback]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._modules import evaluating, modules_by_path, wrapping
+from .._modules import evaluating, innermost, modules_by_path, wrapping
 from ..errors import FlowError, kind_of, locate
 from ..interop.mixtures import StockMixture, is_stock_mixture, slots_in
 from ..interop.pytorch import unwrap
@@ -124,8 +124,10 @@ class _Meter:
 
     def watching(self, batch: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         layer, mask = self._layer, batch.get(self._mask_name)
-        if isinstance(layer, StockMixture):
-            return wrapping(layer.experts, "forward", functools.partial(self._stock, mask))
+        if isinstance(layer, StockMixture):  # an open record must see the call as it was made
+            return wrapping(
+                *innermost(layer.experts, "forward"), functools.partial(self._stock, mask)
+            )
         return wrapping(layer, "_run_branches", functools.partial(self._measure, mask))
 
     def _stock(

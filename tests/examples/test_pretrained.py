@@ -82,8 +82,6 @@ def test_granite_usage_counts_the_choices_of_the_stock_routers():
     chosen = [(x @ b.router.weight.T).topk(2).indices for x, b in zip(inputs, blocks, strict=True)]
     expected = torch.stack([index.flatten().bincount(minlength=8) for index in chosen])
 
-    for layer in model.layers:
-        layer.block_sparse_moe = flowroute.hf.from_block(layer.block_sparse_moe)
     (usage,) = example["usage"](model, tokenizer, [text], n_rows=1, length=20)
     torch.testing.assert_close(usage, 100 * expected / 20)
     assert example["moved"](torch.tensor([[3.0, 1.0]]), torch.tensor([[1.0, 3.0]])) == 50

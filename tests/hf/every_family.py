@@ -56,7 +56,10 @@ def _rope(sections, **more):
     return {"rope_parameters": rope | more}
 
 
+_HYBRID = ["linear_attention", "full_attention", "linear_attention", "full_attention"]
 _PECULIAR = {
+    "bailing_hybrid": {"layer_types": _HYBRID},
+    "kimi_linear": {"layer_types": _HYBRID},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {

@@ -48,12 +48,20 @@ DENSE = {
     "opt": {"ffn_dim": 12, "word_embed_proj_dim": 16},
     "gpt_neox": {},
 }
+HYBRID = {
+    "qwen3_5_text": {
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        **{f"linear_{x}": 2 for x in ("num_key_heads", "num_value_heads")},
+        **{f"linear_{x}": 8 for x in ("key_head_dim", "value_head_dim")},
+    }
+}
 IDS = torch.randint(1, 32, (2, 11), generator=torch.Generator().manual_seed(0))
 
 
 def tiny(family, **options):
     config = transformers.AutoConfig.for_model(
-        family, **SMALL | (FAMILIES | DENSE)[family] | options
+        family, **SMALL | (FAMILIES | DENSE | HYBRID)[family] | options
     )
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, tensor in model.state_dict().items():
@@ -83,9 +91,13 @@ def shaken(model):
     return model
 
 
-def upcycled(family, n_experts=4, config=None, **options):
+def upcycled(family, n_experts=4, config=None, later=None, **options):
+    """`later` has options of the routers that `upcycle` refuses, since they change the function."""
     model = two_layers(family, **config or {})
     assert patterns.upcycle(model, n_experts, **options)
+    for layer in mixtures_in(model):
+        for name, value in (later or {}).items():
+            setattr(layer.router, name, value)
     return shaken(model)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 
 import flowroute
 from flowroute import FlowError, MoE, hf, record
@@ -50,6 +51,11 @@ def test_the_balance_loss_of_transformers_is_k_times_ours():
     assert_close(theirs, 2 * router.losses(router(inputs[0]))["balance"][0])
 
 
+class Sharper(MixtralTopKRouter):
+    def forward(self, x):
+        return super().forward(1.01 * x)
+
+
 def changed(change):
     block = block_of(tiny("mixtral"))
     change(block)
@@ -59,9 +65,9 @@ def changed(change):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: block_of(tiny("gpt_oss")), "GptOssMLP: it knows only"),
-        (lambda: nn.Linear(2, 2), "Linear: it knows only"),
-        (lambda: block_of(tiny("mixtral", router_jitter_noise=0.1)), "jitter_noise"),
+        (lambda: block_of(tiny("gpt_oss")), "GptOssMLP, because.*gate function"),
+        (lambda: nn.Linear(2, 2), "The block is a Linear"),
+        (lambda: changed(lambda b: setattr(b.gate, "__class__", Sharper)), "no TopKRouter"),
         (lambda: changed(lambda b: setattr(b.experts, "_apply_gate", abs)), "gate function"),
         (lambda: changed(lambda b: b.add_module("extra", nn.Linear(1, 1))), "no place for"),
         (
@@ -105,7 +111,9 @@ def test_the_model_keeps_its_router_logits_and_its_own_loss(family, n_converted)
     total = actual.loss + rec.aux_loss  # with the balance loss once
     assert_close(total, expected.loss, **close)
     assert_close(gradients(total, parameters), gradients(expected.loss, parameters), **close)
-    assert all(entry.losses["balance"] > 0.9 for entry in rec.values())
+    converted, stock = list(rec.values())[:n_converted], list(rec.values())[n_converted:]
+    assert all(entry.losses["balance"] > 0.9 for entry in converted)
+    assert all(not entry.losses for entry in stock)
 
 
 def test_other_losses_stay_in_the_record_while_the_model_adds_its_own():

@@ -15,20 +15,23 @@ from flowroute import FlowError, MoE, hf, patterns, routers
 
 from .models import IDS, MATCHED, mixtures_in, shaken, tiny, two_layers, upcycled
 
+RAW = {"later": {"normalize": False}}
+pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp")
+
 
 def second(path):
     return "layers.1" in path
 
 
-def assert_exported(model, family, folder):
+def assert_exported(model, model_type, folder, **options):
     before = copy.deepcopy(model.state_dict())
-    native = hf.to_native(model)
-    assert native.config.model_type == family
+    native = hf.to_native(model, **options)
+    assert native.config.model_type == model_type
     assert not any("flowroute" in type(module).__module__ for module in native.modules())
     native.save_pretrained(folder)
     assert "flowroute" not in (folder / "config.json").read_text()
-    options = {"output_loading_info": True, "experts_implementation": "eager"}
-    loaded, info = AutoModelForCausalLM.from_pretrained(folder, **options)
+    loading = {"output_loading_info": True, "experts_implementation": "eager"}
+    loaded, info = AutoModelForCausalLM.from_pretrained(folder, **loading)
     assert not any(info.values())
     assert_close(loaded(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
     for parameter in native.parameters():
@@ -56,21 +59,26 @@ def test_a_converted_model_goes_back_to_its_family_as_it_was(family, tmp_path):
     [
         ("llama", {}, "mixtral"),
         ("llama", {"k": 1}, "mixtral"),
-        ("llama", {"scale": 1.7, "noise": 0.5, "capacity_factor": 0.5}, "mixtral"),
+        ("llama", {"later": {"scale": 1.7}, "noise": 0.5, "capacity_factor": 0.5}, "mixtral"),
         ("llama", {"bias_rate": 0.1}, "mixtral"),  # that has not moved
         ("llama", {"config": {"head_dim": 6, "num_key_value_heads": 1}}, "mixtral"),
         ("llama", {"config": {"sliding_window": 3}}, "mixtral"),  # which Llama does not read
         ("llama", {"where": second}, "qwen2_moe"),
         ("llama", {"where": second, "config": {"head_dim": 6}}, "qwen2_moe"),
-        ("llama", {"normalize": False}, "qwen2_moe"),
+        ("llama", RAW, "qwen2_moe"),
+        ("llama", RAW | {"shared": 1}, "qwen2_moe"),
+        ("llama", {"shared": 1, "config": {"head_dim": 6}}, "qwen2_moe"),  # for vLLM
         ("llama", {"split": 3}, "mixtral"),
-        ("llama", {"split": 2, "shared": 1}, "qwen2_moe"),
+        ("llama", {"split": 2, "shared": 1}, "granitemoeshared"),
         ("llama", {"config": {"attention_bias": True}}, "granitemoe"),
         ("mistral", {}, "mixtral"),
         ("mistral", {"where": second}, "qwen2_moe"),
         ("qwen2", {}, "qwen2_moe"),
         ("qwen3", {"where": second}, "qwen3_moe"),
         ("granite", {}, "granitemoe"),
+        ("granite", {"shared": 2}, "granitemoeshared"),
+        ("qwen3_5_text", {}, "qwen3_5_moe_text"),
+        ("qwen3_5_text", {"shared": 1}, "qwen3_5_moe_text"),
     ],
 )
 def test_an_upcycled_model_goes_to_the_nearest_family(source, options, family, tmp_path):
@@ -93,7 +101,7 @@ def test_what_a_short_probe_would_miss_is_carried_over(tmp_path):
 @pytest.mark.parametrize(
     ("make", "family"),
     [
-        (lambda: MoE(16, 5, 3, shared=2), "qwen2_moe"),
+        (lambda: MoE(16, 5, 3, shared=2), "granitemoeshared"),
         (lambda: MoE(16, 5, 3, router=routers.SinkhornRouter(16, 3, 2)), "mixtral"),
         (lambda: MoE(16, 5, 3, router=routers.SinkhornRouter(16, 3, 1)), "qwen2_moe"),
         (lambda: MoE(16, 5, 3, router=routers.GumbelRouter(16, 3)), "mixtral"),
@@ -131,11 +139,13 @@ def test_bfloat16_stays_bfloat16(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("llama", {"scale": 1.7}), ("qwen3", {"split": 3}), ("deepseek_v3", {})]
+    ("family", "options"), [("llama", {}), ("qwen3", {"split": 3}), ("deepseek_v3", {})]
 )
 def test_the_check_in_16_bits_passes_rounding_and_notices_a_hook_of_two_percent(family, options):
     model = two_layers(family, intermediate_size=24, moe_intermediate_size=8)
     hf.convert(model) if family in MATCHED else patterns.upcycle(model, 4, **options)
+    for layer in mixtures_in(model) if family == "llama" else ():
+        layer.router.scale = 1.7
     parameters = list(shaken(model).bfloat16().parameters())
     assert {x.dtype for x in hf.to_native(model).parameters()} == {torch.bfloat16}
     hook = mixtures_in(model)[1].register_forward_hook(lambda *call: 1.02 * call[2])
@@ -203,3 +213,55 @@ def test_a_router_of_another_type_than_its_experts_is_refused():
     mixtures_in(model)[1].router.float()
     with pytest.raises(FlowError, match="layers.1.mlp.*router is torch.float32.*model.to"):
         hf.to_native(model)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "glm4_moe"])
+def test_a_bfloat16_checkpoint_goes_back_with_the_types_that_it_was_loaded_in(family, tmp_path):
+    two_layers(family, moe_intermediate_size=8).save_pretrained(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    model = copy.deepcopy(stock)
+    hf.convert(model)
+    assert_close(dict(hf.to_native(model).state_dict()), dict(stock.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shared", [0, 1])
+def test_the_shared_gate_is_one_that_llama_cpp_can_compute(shared, dtype):
+    model = upcycled("qwen2", config={"initializer_range": 0.02}, shared=shared, **RAW).to(dtype)
+    gate = hf.to_native(model).model.layers[0].mlp.shared_expert_gate.weight
+    g = 10 * torch.randn(1000, 16) @ gate.float().T
+    assert_close(nn.functional.silu(g) / g, torch.full_like(g, 0.5))
+
+
+def test_qwen2_moe_always_has_attention_biases():
+    attention = hf.to_native(upcycled("llama", where=second)).model.layers[0].self_attn
+    assert all(not x.bias.any() for x in (attention.q_proj, attention.k_proj, attention.v_proj))
+
+
+@pytest.mark.filterwarnings("error:llama.cpp")
+def test_a_family_that_llama_cpp_would_weigh_wrongly_is_told_and_another_can_be_named(tmp_path):
+    model = upcycled("qwen2", config={"use_sliding_window": False})
+    with pytest.warns(UserWarning, match="llama.cpp would compute.*family='granitemoe'") as caught:
+        hf.to_native(model)
+    assert caught[-1].filename == __file__
+    assert_exported(model, "granitemoe", tmp_path, family="granitemoe")
+    with pytest.warns(UserWarning, match="No family suits llama.cpp"):
+        hf.to_native(upcycled("qwen3", **RAW))
+    hf.to_native(upcycled("qwen2", **RAW))
+    with pytest.raises(FlowError, match="`family` is 'mixtral'.*'qwen2_moe', 'granitemoe'"):
+        hf.to_native(model, family="mixtral")
+
+
+def test_a_routers_subclass_is_exported_unless_it_chooses_in_its_own_way(tmp_path):
+    class WithLoss(routers.TopKRouter):
+        def losses(self, routing):
+            return super().losses(routing) | {"sharp": (routing.scores.square().mean(), 0.1)}
+
+    class WithWeights(routers.TopKRouter):
+        def weigh(self, routing):
+            return super().weigh(routing).flip(-1)
+
+    model = upcycled("llama", router=lambda dim, n: WithLoss(dim, n, 2))
+    assert_exported(model, "mixtral", tmp_path)
+    with pytest.raises(FlowError, match="its router is a WithWeights"):
+        hf.to_native(upcycled("llama", router=lambda dim, n: WithWeights(dim, n, 2)))

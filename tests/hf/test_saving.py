@@ -468,9 +468,23 @@ def test_a_flow_that_was_only_rewired_needs_rebuild(tmp_path):
     assert_same(hf.from_pretrained(tmp_path, rebuild=change), model)
 
 
+def upcycle_shared_expert(model):
+    """As `upcycle` did to a stock mixture in the folders of format 1."""
+    block = model.model.layers[1].mlp
+    holder = nn.Sequential(block.shared_experts)
+    assert patterns.upcycle(holder, 3) == 1
+    block.shared_experts = holder[0]
+
+
+def test_a_stock_block_whose_shared_expert_was_upcycled_loads(tmp_path):
+    model = two_layers("deepseek_v3", first_k_dense_replace=1)
+    upcycle_shared_expert(model)
+    assert_same(reloaded(shaken(model), tmp_path), model)
+
+
 def test_a_converted_block_whose_shared_expert_was_upcycled_needs_rebuild(tmp_path):
     def change(model):
-        patterns.upcycle(model, 3)
+        upcycle_shared_expert(model)
         hf.convert(model)
 
     model = two_layers("deepseek_v3", first_k_dense_replace=1)

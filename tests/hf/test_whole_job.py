@@ -38,5 +38,5 @@ def test_a_model_is_trained_pruned_saved_and_shared(family, tmp_path):
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "shared")
     actual = stock(IDS, output_router_logits=True)
     assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
-    if getattr(expected, "aux_loss", None) is not None:  # theirs is times the number of experts
-        assert_close(actual.aux_loss / 4, expected.aux_loss / 5)
+    if getattr(expected, "aux_loss", None) is not None:
+        assert_close(actual.aux_loss, expected.aux_loss)

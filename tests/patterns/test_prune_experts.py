@@ -299,10 +299,8 @@ def test_a_split_mixture_is_pruned_piece_by_piece():
     assert P.prune_experts(model, [x], 6) == {"0": expected}
 
 
-def test_a_stock_mixture_must_be_converted_first():
+def test_the_blocks_that_from_block_makes_are_pruned():
     model, ids = built("mixtral", num_key_value_heads=2).eval(), torch.randint(1, 20, (2, 9))
-    with pytest.raises(FlowError, match=r"'layers.0.mlp'.*flowroute.hf.convert\(model\)"):
-        P.prune_experts(model, [ids], 4)
     for layer in model.layers:
         layer.mlp = flowroute.hf.from_block(layer.mlp)
     assert list(P.prune_experts(model, [{"input_ids": ids}], 4)) == ["layers.0.mlp", "layers.1.mlp"]

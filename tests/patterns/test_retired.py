@@ -83,7 +83,7 @@ def test_a_rewrite_that_adds_no_parameter_or_fails_leaves_the_optimizer_alone():
     optimizer = torch.optim.AdamW(model.parameters())
     assert P.rewrite(model, P.op(nn.LayerNorm), lambda _: nn.Identity()) == 1
     with pytest.raises(FlowError, match="outputs changed"):
-        P.upcycle(model, 4, example=X, scale=2.0)
+        P.upcycle(model, 4, example=X, capacity_factor=0.1)
     before = model(X)
     step(model, optimizer)
     assert not model(X).equal(before)

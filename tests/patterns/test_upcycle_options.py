@@ -185,6 +185,8 @@ def test_any_router_whose_weights_sum_to_one_will_do(router):
         ({"router": Deep, "split": 2}, "equal weights"),
         ({"split": 2, "noise": 1e-3}, "noise would part"),
         ({"split": 2, "normalize": False}, "sum to"),
+        ({"normalize": False}, "sum to"),
+        ({"score": "sigmoid", "scale": 2.5}, "sum to 2.5"),
         ({"split": 3, "n_groups": 6, "k_groups": 3}, "hold whole copies"),
         ({"split": 5}, "24 hidden units don't split into 5"),
         ({"split": 0}, "split is 0"),

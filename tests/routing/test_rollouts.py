@@ -110,10 +110,9 @@ def test_generate_replays_joined_choices_as_one_pass_does(model):
     assert_close(torch.stack(out.logits, 1), logits[:, 3:], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"use_cache": False}, {"num_beams": 2}])
-def test_a_rollout_that_the_prompts_mask_does_not_describe_is_refused(model, options):
+def test_a_rollout_that_the_prompts_mask_does_not_describe_is_refused(model):
     with record(model, valid=MASK) as rec:
-        generate(model, **options)
+        generate(model, use_cache=False)
     with pytest.raises(FlowError, match=r"`valid` has shape \(3, 4\)"):
         rec.choices()
 
@@ -127,3 +126,47 @@ def test_an_encoder_and_a_decoder_each_get_their_own_mask():
     with record(model, valid={"encoder": MASK, "decoder": MASK * MASK.flip(1)}) as rec:
         model(PROMPTS, attention_mask=MASK, decoder_input_ids=PROMPTS)
     assert [int(entry.counts.sum()) for entry in rec.values()] == [18, 12]
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+@pytest.mark.parametrize("chunk", [None, 1, 2, 3, 9])
+@pytest.mark.parametrize("copies", [1, 2, 4])
+def test_choices_belong_to_the_returned_tokens(model, copies, chunk, has_mask):
+    options = {"do_sample": True, "num_return_sequences": copies, "prefill_chunk_size": chunk}
+    is_flat = model.config.model_type == "opt"  # only the mask shows its sequences
+    mask = pad(MASK, (0, 3), value=1).repeat_interleave(copies, 0)
+    with record(model, valid=MASK if has_mask or is_flat else None) as rollout:
+        tokens = generate(model, **options).sequences
+    with record(model, valid=mask) as one_pass:
+        model(tokens[:, :-1], attention_mask=mask)
+    for path, expected in one_pass.choices().items():
+        actual = rollout.choices()[path]
+        assert_close(actual[mask.bool()], expected[mask.bool()])
+        assert not has_mask or torch.equal(actual, expected)
+    with replay(model, one_pass.choices()), record(model, valid=MASK) as again:
+        generate(model, **options)
+    assert_close(again.choices(), one_pass.choices())
+
+
+@pytest.mark.parametrize(
+    ("options", "method"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"num_beams": 2, "num_return_sequences": 2, "do_sample": True}, "beam sample"),
+        ({"generation_config": transformers.GenerationConfig(num_beams=2)}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        ({"guidance_scale": 2.0}, "guidance"),
+    ],
+)
+def test_choices_that_are_not_of_the_returned_tokens_are_refused(model, options, method):
+    prompt, options = PROMPTS[:1].repeat(1, 2), options | {"max_new_tokens": 3}
+    with record(model) as rec:
+        tokens = model.generate(prompt, **options)
+    assert all(entry.counts.any() for entry in rec.values())
+    with pytest.raises(FlowError, match=f"With {method}, `generate` runs other tokens"):
+        rec.choices()
+    with replay(model, rec):
+        assert tokens.shape == model.generate(prompt, **options).shape
+    left = {path: torch.full((1, 11, 2), -1) for path in rec}
+    with pytest.raises(FlowError, match=f"With {method}"), replay(model, left):
+        model.generate(prompt, **options)

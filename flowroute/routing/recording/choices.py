@@ -190,13 +190,13 @@ class _Feed:
                 f"Switch {self.path!r} is called, but the choices have no such key. Add its "
                 f"tensor, or add {{{self.path!r}: None}} to leave it to its router."
             )
+        _require_in_order(self._generation)
         given, codes = tuple(self._codes.shape[:-1]), _by_sequence(self._codes)
         n_sequences, length, k = codes.shape
         n_tokens, rest = divmod(math.prod(rows), max(n_sequences, 1))
         is_part = len(given) > 1 and (rows[:-1] == given[:-1] or len(rows) == 1)
         if rest or not n_sequences or not (rows == given or is_part):
             self._refuse_shape(rows, "Pass [*rows, k], and slice it as you slice the batch.")
-        _require_in_order(self._generation)
         chunk = 1 if self._generation is None else self._generation.chunk or 1
         if self._taken and (n_tokens > chunk or len(given) < 2):
             raise FlowError(

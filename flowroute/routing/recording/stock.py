@@ -157,31 +157,44 @@ class _Forcer(_Watcher):
         self.masked: tuple[Any, Any] = None, None  # the last tensor that was masked, and before
         self.n_to_recompute = 0
 
+    def is_playing(self) -> bool:
+        return replay.tape_of(self.mixture.block) is self.tape
+
     def is_due(self) -> bool:
-        return self.rows is not None and replay.tape_of(self.mixture.block) is self.tape
+        return self.rows is not None and self.is_playing()
 
     @never_compiled
     def block(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if replay.tape_of(self.mixture.block) is not self.tape:
+        if not self.is_playing():
             return forward(*args, **kwargs)
-        stream = first_tensor(args, kwargs)
-        self.codes = self.next_codes(stream).to(stream.device)
-        self.n_to_recompute += -1 if in_backward() else in_checkpoint()
-        self.tape.may_be_recomputed = self.n_to_recompute > 0
         try:
             with self.window:
                 return self.watch(forward, args, kwargs)
         finally:
             self.rows, self.routed, self.masked = None, None, (None, None)
 
+    def router(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint inside the block's own `forward` recomputes this call, and not that one."""
+        if not (self.is_due() or (in_backward() and self.is_playing())):
+            return forward(*args, **kwargs)
+        stream = first_tensor(args, kwargs)
+        self.codes = self.next_codes(stream).to(stream.device)
+        self.n_to_recompute += -1 if in_backward() else in_checkpoint()
+        self.tape.may_be_recomputed = self.n_to_recompute > 0
+        with contextlib.ExitStack() as call:
+            # Until the experts if that can be, since some blocks take the top k themselves
+            (call if self.rows is None else self.window).enter_context(Intercepting(self.handle))
+            return super().router(forward, *args, **kwargs)
+
     def next_codes(self, stream: Tensor) -> Tensor:
-        rows, fingerprint = tuple(stream.shape[:-1]), replay.fingerprint_of(stream, None)
+        stream = stream if self.rows is None else stream.reshape(*self.rows, stream.shape[-1])
+        fingerprint = replay.fingerprint_of(stream, None)
         call = self.tape.due(fingerprint, self.stand_in, stream, None)
         self.tape.advance(call, fingerprint)
-        if rows != call.row_shape:
+        if self.rows not in (None, rows := call.row_shape):
             raise FlowError(
-                f"The mixture at {self.tape.path!r} has {describe_rows(rows)}, but the record is "
-                f"of {describe_rows(call.row_shape)}. Replay on the batch that was recorded."
+                f"The mixture at {self.tape.path!r} has {describe_rows(self.rows or ())}, but the "
+                f"record is of {describe_rows(rows)}. Replay on the batch that was recorded."
             )
         index, is_given = call.routing.index, call.routing.valid
         if not math.prod(rows):
@@ -200,11 +213,6 @@ class _Forcer(_Watcher):
                 "in all of them to leave the row to the router."
             )
         return codes
-
-    def router(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_due():  # until the experts, since some blocks take the top k themselves
-            self.window.enter_context(Intercepting(self.handle))
-        return super().router(forward, *args, **kwargs)
 
     def handle(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         output = function(*args, **kwargs)
@@ -277,14 +285,15 @@ def forcing(
     for forcer in forcers:
         if forcer.tape.may_be_recomputed:
             block, undo = forcer.mixture.block, contextlib.ExitStack()
-            undo.enter_context(wrapping(block, "forward", functools.partial(_late, block, undo)))
+            late = functools.partial(_late, block, undo)
+            undo.enter_context(wrapping(forcer.mixture.router, "forward", late))
 
 
 @never_compiled
 def _late(
     block: nn.Module, undo: contextlib.ExitStack, forward: Method, /, *a: Any, **k: Any
 ) -> Any:
-    """Stays on a block that a checkpoint has yet to recompute, until a pass with gradients."""
+    """Stays on a router that a checkpoint has yet to recompute, until a pass with gradients."""
     try:
         replay.refuse_late_recomputation(block)
     finally:

@@ -16,6 +16,7 @@ from ..router_traits import traits_of
 from .log import RecordedCall, first_with, routers_in
 from .record import Record, paired
 from .stats import Stats, add
+from .stock import StandIn
 
 
 class Loads:
@@ -128,12 +129,21 @@ def update_routers(
     ranks = None if isinstance(group, str) and group == "local" else process_group(group)
     for one in records:
         loads.add(model, one)
+        require_own_routers(one)
         if group is None and one._reducer is not None:
             ranks = one._reducer.group
     if group is None and ranks is None and is_distributed() and dist.get_world_size() > 1:
         loads.update(_from_wrappers(model, records))
     else:
         loads.update(lambda *_: [] if ranks is None else [ranks])
+
+
+def require_own_routers(rec: Record) -> None:
+    if rec._modules and all(isinstance(stats.module, StandIn) for stats in rec._modules):
+        raise FlowError(
+            "The model's routers are those of transformers, which follow no load. To update their "
+            "biases, call flowroute.hf.convert(model) first."
+        )
 
 
 def _from_wrappers(
