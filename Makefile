@@ -44,6 +44,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.from_module
 	$(BIN)/python -m benchmarks.distributed
 	$(BIN)/python -m benchmarks.monitor
+	$(BIN)/python -m benchmarks.stock
 
 # Installs nothing: a GPU machine has its own build of torch, and may have no network.
 gpu-check:

@@ -4,6 +4,7 @@ Nearly all of them are a block that calls a router, and then hands `(rows, index
 module that holds the stacked experts. What is read here is checked by each user of it, in a run.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -86,6 +87,7 @@ class StockMixture:
         return self.setting("num_group", "n_group") or 1, self.setting("topk_group") or 1
 
 
+@functools.cache
 def _takes_slots(cls: Any) -> bool:
     """A container has one module for each expert, and gets masks."""
     if issubclass(cls, (nn.ModuleList, nn.ModuleDict)):

@@ -7,7 +7,8 @@ import torch
 
 from flowroute import patterns
 
-from .running import names_in, run_here
+from .running import run_here
+from .test_pretrained import names_in
 
 SMALL = ("--quick", "--rows=2", "--length=32", "--sums=2")
 

@@ -120,6 +120,19 @@ def test_a_checkpoint_recomputes_the_forced_experts_or_is_refused(family, use_re
     assert attributes(model) == before
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4"])
+def test_the_entropy_is_that_of_the_routers_probabilities(family):
+    model, outputs = tiny(family), []
+    block = next(x for x in model.modules() if hasattr(x, "experts"))
+    router = block.router if family == "gemma4" else block.gate
+    router.register_forward_hook(lambda *call: outputs.append(call[2][0]))
+    with record(model) as rec:
+        output(model)
+    shares = outputs[0] if family == "gemma4" else outputs[0].softmax(-1)
+    expected = torch.special.entr(shares).sum(-1).mean().item()
+    assert next(iter(rec.values())).entropy == pytest.approx(expected, rel=1e-5)
+
+
 def test_records_may_end_in_any_order_and_the_inner_replay_wins():
     model = tiny("mixtral")
     before, own, other = attributes(model), choices_on(model), choices_on(model, IDS.flip(1))

@@ -29,6 +29,7 @@ from ..routed import Routed
 from ..router_traits import traits_of
 from .log import CallLog, RecordedCall
 from .padding import Padding, real_rows_of, without_padding
+from .stock import StandIn, with_scores
 
 # "kept"     [n]: the slots that ran, by branch; or the rows, by their number of steps or their exit
 # "asked"    [n + 1]: the same with the dropped slots. The last are those that name no branch.
@@ -130,6 +131,8 @@ class Stats:
         """The figure over these calls."""
         n = len(self.keys)
         if figure == "entropy":
+            if isinstance(self.module, StandIn):
+                calls = [call._replace(routing=with_scores(call.routing)) for call in calls]
             scored = [call for call in calls if call.routing.scores is not None]
             sums = [_entropy_of(without_padding(call)) for call in scored]
             return functools.reduce(add, sums or [torch.zeros(2, device="cpu")])

@@ -6,6 +6,7 @@ experts, so the family's own code weighs them, and then checks what the experts 
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import weakref
@@ -51,6 +52,14 @@ class StandIn(Routed):
 
     def _branch_keys(self) -> Sequence[Key]:
         return range(self._n_choices)
+
+
+def with_scores(routing: Routing) -> Routing:
+    """Some families call their probabilities `router_logits`."""
+    assert routing.logits is not None
+    logits = routing.logits.float()
+    are_shares = ((logits.sum(-1) - 1).abs() < 1e-2).all() & (logits >= 0).all()
+    return dataclasses.replace(routing, scores=torch.where(are_shares, logits, logits.softmax(-1)))
 
 
 def stand_ins(modules: Mapping[str, nn.Module]) -> dict[str, StandIn]:
@@ -132,11 +141,8 @@ class _Watcher:
             # A choice that runs no expert reaches the experts as some expert with a weight of 0.
             chosen = next(x for x in others if not x.is_floating_point()).reshape(index.shape)
             index = torch.where(weights == 0, chosen.clamp(min=self.mixture.n_experts), index)
-        first = first.detach().float().reshape(*rows, n)
-        are_shares = ((first.sum(-1) - 1).abs() < 1e-2).all() & (first >= 0).all()
-        scores = torch.where(are_shares, first, first.softmax(-1))
-        shape = (*rows, index.shape[-1])
-        return Routing(index.reshape(shape), weights.detach().reshape(shape), scores=scores)
+        index, weights, logits = (x.reshape(*rows, x.shape[-1]) for x in (index, weights, first))
+        return Routing(index, weights.detach(), logits=logits.detach())
 
     def replica(self, replicate: Method) -> Any:
         replay.refuse_replicas(self.stand_in if self.step == "record" else self.mixture.block)
