@@ -94,12 +94,12 @@ STEPS = {
 )
 def test_a_family_that_is_not_served_is_told_the_step_and_why(step, family):
     model = tiny(family)
-    expected, before = output(model), attributes(model)
+    expected, before = copy.deepcopy(model.state_dict()), attributes(model)
     first = "record" if step == "replay" and family in _NO_SLOTS else step
     with pytest.raises(FlowError, match=f"`{first}` can't .*because.*{UNSERVED[step][family]}"):
         STEPS[step](model)
     assert attributes(model) == before
-    assert torch.equal(output(model), expected)
+    assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(not transformers.__version__.startswith("5.27."), reason="another release")

@@ -48,8 +48,9 @@ def gradients(model, forced, backward_inside=True):
         if backward_inside:
             loss.backward()
     if not backward_inside:
-        with torch.no_grad():
-            output(model)
+        with torch.no_grad():  # as for a reference model
+            output(model.eval())
+        model.train()
         loss.backward()
     return {key: x.grad for key, x in model.named_parameters() if x.grad is not None}
 

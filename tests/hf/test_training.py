@@ -469,7 +469,7 @@ def test_the_callback_can_be_added_and_removed_later(tmp_path):
 
 
 def test_a_model_without_a_routed_layer_is_refused(check):
-    with pytest.raises(FlowError, match=r"flowroute.hf.convert\(model\).*upcycle"):
+    with pytest.raises(FlowError, match="has no mixture.*upcycle"):
         check(dense_llama)
 
 

@@ -112,7 +112,7 @@ class _Watcher:
         return output
 
     def is_due(self) -> bool:
-        return self.rows is not None and bool(logs_for(self.stand_in))
+        return self.rows is not None and len(logs_for(self.stand_in)) > 0
 
     def router(self, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
@@ -132,16 +132,22 @@ class _Watcher:
     def routing(self, index: Tensor, weights: Tensor) -> Routing:
         rows, routed, n = self.rows or (), self.routed, self.stand_in._n_choices
         self.rows = self.routed = None
-        first, *others = routed if isinstance(routed, tuple) else (routed,)
+        outputs = (
+            routed if isinstance(routed, tuple) else (routed,)
+        )  # releases order them otherwise
+        others = [x for x in outputs if isinstance(x, Tensor) and x is not weights]
+        scores = [x for x in others if x.is_floating_point() and x.shape == (math.prod(rows), n)]
         if index.shape != weights.shape or index.shape[:-1].numel() != math.prod(rows):
             self.refuse("its experts do not get one row of choices for each of its rows")
-        if not isinstance(first, Tensor) or first.shape != (math.prod(rows), n):
-            self.refuse(f"its router does not first return {n} scores for each row")
+        if not scores:
+            self.refuse(f"its router does not return {n} scores for each row")
         if n > self.mixture.n_experts:
             # A choice that runs no expert reaches the experts as some expert with a weight of 0.
             chosen = next(x for x in others if not x.is_floating_point()).reshape(index.shape)
             index = torch.where(weights == 0, chosen.clamp(min=self.mixture.n_experts), index)
-        index, weights, logits = (x.reshape(*rows, x.shape[-1]) for x in (index, weights, first))
+        index, weights, logits = (
+            x.reshape(*rows, x.shape[-1]) for x in (index, weights, scores[0])
+        )
         return Routing(index, weights.detach(), logits=logits.detach())
 
     def replica(self, replicate: Method) -> Any:
