@@ -5,7 +5,7 @@ was. So a layer compares a few numbers before each call, and has them reconciled
 """
 
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,9 +18,11 @@ from ..interop.mixtures import (
     COEFFICIENT,
     COUNT_NAMES,
     K_NAMES,
+    StockMixture,
+    config_to_change,
     configs_in,
     entry_of,
-    stock_mixtures,
+    is_stock_mixture,
 )
 from ..interop.pytorch import never_compiled
 from ..interop.wrappers import active_module
@@ -35,7 +37,6 @@ class State(NamedTuple):
     configured_k: int | None
     coefficient: float | None
     k: int | None
-    n_experts: int
 
 
 def state_of(layer: Any) -> State:
@@ -43,7 +44,6 @@ def state_of(layer: Any) -> State:
         getattr(layer.config, layer.k_entry, None),
         getattr(layer.config, COEFFICIENT, None),
         getattr(active_module(layer.router), "k", None),
-        len(branch_keys_of(layer)),
     )
 
 
@@ -68,51 +68,56 @@ def after_change(layer: Any) -> None:
         _take_edits(layer, None)
 
 
-def reconcile(model: nn.Module, cls: Any, edited: Collection[str] | None) -> None:
+def reconcile(model: nn.Module, cls: type, edited: Collection[str] | None) -> None:
     """For the layers of class `cls`. `edited` is for a new model: the entries that must act."""
-    modules = dict(modules_by_path(model))
-    groups: dict[int, tuple[Any, dict[str, Any]]] = {}
+    modules: dict[str, Any] = dict(modules_by_path(model))
+    groups: dict[tuple[str, str], dict[str, Any]] = {}  # by the outermost and the innermost model
     for path, module in modules.items():
         if isinstance(module, cls):
-            around = [modules[x] for x in ("", *prefixes_of(path)[:-1]) if path]
-            models = [x for x in around if isinstance(x, PreTrainedModel)]
-            if models and models[0] not in _MODELS:
-                models[0].register_load_state_dict_pre_hook(_Enrolment(models[0]))
-            configs = [x.config for x in models if entry_of(x.config, K_NAMES)]
-            if (config := configs[-1] if configs else getattr(module, "config", None)) is not None:
-                groups.setdefault(id(config), (config, {}))[1][path] = module
-    stock = [x.config() for x in stock_mixtures(modules).values()]
-    for config, layers in groups.values():
-        n_stock = sum(x is config for x in stock)
-        for path, layer in layers.items():
-            link(layer, config, len(layers) + n_stock)
-            try:
-                is_edited = _take_edits(layer, edited)
-            except FlowError as error:
-                locate(error, f"the mixture at {path!r}, which follows the configuration")
-                raise
-        if not n_stock:
-            _publish(config, list(layers.values()), cls)
-        if count := entry_of(config, COUNT_NAMES):
-            for layer in layers.values():
-                layer.experts_in_model_loss = layer.experts_in_model_loss and getattr(config, count)
-        for holder in _holders(modules, config):
-            entries = {
-                "num_experts": entry_of(config, COUNT_NAMES),
-                "num_experts_per_tok": entry_of(config, K_NAMES),
-                COEFFICIENT: COEFFICIENT if is_edited else None,  # the user may have set its own
-            }
-            for name, entry in entries.items():
-                if name in vars(holder) and entry is not None:  # it read them when it was built
-                    setattr(holder, name, getattr(config, entry))
+            around = [
+                x for x in ("", *prefixes_of(path)) if isinstance(modules[x], PreTrainedModel)
+            ]
+            if around := [
+                x for x in around if any(_has_k(y) for y in configs_in(modules[x].config))
+            ]:
+                groups.setdefault((around[0], around[-1]), {})[path] = module
+    for (outer, inner), layers in groups.items():
+        config = next(filter(_has_k, configs_in(modules[inner].config)))
+        _reconcile_group(modules[outer], config, layers, edited, is_root=not outer)
 
 
-def _holders(modules: dict[str, nn.Module], config: Any) -> Iterator[nn.Module]:
-    for module in modules.values():
-        if isinstance(module, PreTrainedModel) and any(
-            x is config for x in configs_in(module.config)
-        ):
-            yield module
+def _has_k(config: Any) -> bool:
+    return entry_of(config, K_NAMES) is not None
+
+
+def _reconcile_group(
+    model: Any, config: Any, layers: dict[str, Any], edited: Collection[str] | None, is_root: bool
+) -> None:
+    if model not in _MODELS:
+        model.register_load_state_dict_pre_hook(_Enrolment(model))
+    n_stock = sum(
+        is_stock_mixture(x) and StockMixture(x).config() is config for x in model.modules()
+    )
+    for path, layer in layers.items():
+        link(layer, config, len(layers) + n_stock)
+        try:
+            has_new_coefficient = _take_edits(layer, edited)
+        except FlowError as error:
+            locate(error, f"the mixture at {path!r}, which follows the configuration")
+            raise
+    if not n_stock and (changes := _expressible(config, list(layers.values()))):
+        config = config_to_change(model, config, is_root=is_root)
+        config.update(changes)
+    k, n = (getattr(config, entry_of(config, x) or "", None) for x in (K_NAMES, COUNT_NAMES))
+    for layer in layers.values():
+        layer.agreed = tuple(state_of(layer))
+        layer.experts_in_model_loss = layer.experts_in_model_loss and n
+    # A head reads these when it is built. The user may have given it a coefficient of its own.
+    read = {"num_experts": n, "num_experts_per_tok": k}
+    read |= {COEFFICIENT: getattr(config, COEFFICIENT, None)} if has_new_coefficient else {}
+    for head in model.modules():
+        if isinstance(head, PreTrainedModel) and any(x is config for x in configs_in(head.config)):
+            vars(head).update({k: x for k, x in read.items() if k in vars(head) and x is not None})
 
 
 def _take_edits(layer: Any, edited: Collection[str] | None) -> bool:
@@ -135,17 +140,14 @@ def _take_edits(layer: Any, edited: Collection[str] | None) -> bool:
     return is_edited
 
 
-def _publish(config: Any, layers: list[Any], cls: Any) -> None:
-    """Write into the configuration what it can express of these layers."""
-    states = [state_of(layer) for layer in layers]
-    if len({x.k for x in states}) == 1 and states[0].k not in (None, states[0].configured_k):
-        setattr(config, layers[0].k_entry or K_NAMES[0], states[0].k)
-        # Another model may have been built from the same object. To it, this is no edit.
-        for layer in [*layers, *(x for model in _MODELS for x in model.modules())]:
-            if isinstance(layer, cls) and layer.config is config and layer.agreed is not None:
-                layer.agreed = (states[0].k, *layer.agreed[1:])
-    if entry := entry_of(config, COUNT_NAMES):
-        setattr(config, entry, max(x.n_experts for x in states))
+def _expressible(config: Any, layers: list[Any]) -> dict[str, int]:
+    """The entries that must change for the configuration to say what it can of these layers."""
+    k, *others = {state_of(layer).k for layer in layers}
+    entries = {
+        entry_of(config, K_NAMES): None if others else k,
+        entry_of(config, COUNT_NAMES): max(len(branch_keys_of(layer)) for layer in layers),
+    }
+    return {name: x for name, x in entries.items() if name and x and x != getattr(config, name)}
 
 
 class _Enrolment:
@@ -160,8 +162,14 @@ class _Enrolment:
 
     def __call__(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """A `Trainer` resumes with strict=False, and would go on with the experts that it had."""
-        stock = {key for key in state if key.startswith(prefix) and ".experts." in key}
-        if stock and (stock := stock - model.state_dict(prefix=prefix).keys()):
+        own = model.state_dict(prefix=prefix)
+        layers = tuple({key.partition(".branches.")[0] + "." for key in own if ".branches." in key})
+        others = [key for key in state if key.startswith(prefix) and key not in own]
+        # A family's files may have other names than its modules, for the block or for the stacks.
+        stacks = [x for x in others if x.startswith(layers) and getattr(state[x], "ndim", 0) == 3]
+        if stock := [x for x in others if ".experts." in x] or [
+            x for x in stacks if ".branches." not in x
+        ]:
             raise FlowError(
                 f"These weights are of the model before it was converted, and {min(stock)!r} has "
                 "no place in it now. Load or resume first and convert afterwards, with a new "

@@ -59,6 +59,7 @@ class MicroBatch:
         self._history: list[tuple[int, Tensor | None]] = []
         self._repeated: list[Tensor | None] = []  # of the calls in progress in a backward pass
         self._compares_rows = False
+        self._is_stock = not any(isinstance(x, Routed) for x in model.modules())  # so only logged
         self._open = contextlib.ExitStack()
         self._records: list[Record] = []
         self._own_losses: list[Tensor] = []
@@ -146,7 +147,7 @@ class MicroBatch:
             arguments = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
             masks[-1] = real_tokens(arguments, self._batch.get("labels"))
         if not in_backward():
-            self._has_new_pass |= counts
+            self._has_new_pass |= counts and not self._is_stock
             self._start_record()
 
     def _leave(self, module: nn.Module, output: Any) -> None:

@@ -34,6 +34,12 @@ def _collected() -> Any:
 _NOW = untraced(collected=_collected, in_reentrant_checkpoint=in_function_forward)
 
 
+def _collecting() -> Any:
+    """Dynamo can't read a context variable. In a compiled model, theirs is a plain attribute."""
+    is_traceable = _active_collector.compiling or not torch.compiler.is_compiling()
+    return _collected() if is_traceable else _NOW.collected
+
+
 class ConvertedMoE(MoE):
     """What `from_block` returns. It is a `MoE` that follows its model's configuration."""
 
@@ -49,17 +55,18 @@ class ConvertedMoE(MoE):
         reconcile(model, ConvertedMoE, edited)
 
     def forward(self, stream: Any, **kwargs: Any) -> Any:
-        if self.config is not None and tuple(state_of(self)) != self.agreed:
-            after_change(self)
+        if self.config is not None and (state := tuple(state_of(self))) != self.agreed:
+            # Reconciling breaks a graph. A new `k` of the router acts without that.
+            has_edit = self.agreed is None or state[:2] != self.agreed[:2]
+            if not torch.compiler.is_compiling() or has_edit or _collecting() is not None:
+                after_change(self)
         if self.jitter_noise and self.training:
             noise = self.jitter_noise
             stream = stream * torch.empty_like(stream).uniform_(1 - noise, 1 + noise)
         return super().forward(stream, **kwargs)
 
     def _run_branches(self, stream: Any, routing: Any, given: Keywords, is_plain: bool) -> Any:
-        # Dynamo can't read a context variable. In a compiled model, theirs is a plain attribute.
-        is_traceable = _active_collector.compiling or not torch.compiler.is_compiling()
-        collected = _collected() if is_traceable else _NOW.collected
+        collected = _collecting()
         if collected is not None:
             if not isinstance(routing, Routing) or routing.logits is None:
                 raise FlowError(

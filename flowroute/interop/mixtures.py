@@ -4,6 +4,7 @@ Nearly all of them are a block that calls a router, and then hands `(rows, index
 module that holds the stacked experts. What is read here is checked by each user of it, in a run.
 """
 
+import copy
 import functools
 import inspect
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import FlowError
-from .pytorch import children_of, class_of, tensor_tables
+from .pytorch import children_of, class_of, is_instance, tensor_tables
 from .wrappers import active_module
 
 # What the configurations call the number of experts, and how many of them a token takes
@@ -27,11 +28,12 @@ _ROUTER_NAMES = ("gate", "router")
 
 
 def is_stock_mixture(module: nn.Module) -> bool:
-    """Its class, or a base of that, is of `transformers` or of a checkpoint's own code."""
+    """Its `forward`, or one that it overrides, is of `transformers` or of a checkpoint's code."""
     children = children_of(module)
     if "experts" not in children and not ("router_gate" in children and "top_k" in vars(module)):
         return False
-    return any(cls.__module__.startswith("transformers") for cls in type(module).__mro__)
+    classes = [cls for cls in type(module).__mro__ if "forward" in vars(cls)]
+    return any(cls.__module__.startswith("transformers") for cls in classes)
 
 
 def stock_mixtures(modules: Mapping[str, nn.Module]) -> dict[str, "StockMixture"]:
@@ -122,6 +124,23 @@ def configs_in(config: Any) -> Iterator[Any]:
     for name in getattr(config, "sub_configs", ()):
         if (inner := getattr(config, name, None)) is not None:
             yield from configs_in(inner)
+
+
+def config_to_change(model: Any, config: Any, *, is_root: bool) -> Any:
+    """Give the model its own copy of its configuration, and return the copy of the part `config`.
+
+    Another model may have been built from the same object. But a base model that the user has
+    passed by itself may be inside a head, which must go on sharing it.
+    """
+    if is_root and model.base_model is model:
+        return config
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if is_instance(
+            vars(module).get("config"), "transformers.configuration_utils", "PreTrainedConfig"
+        ):
+            vars(module)["config"] = copy.deepcopy(module.config, copies)
+    return copies.get(id(config), config)
 
 
 def configured(config: Any) -> dict[str, list[Any]]:

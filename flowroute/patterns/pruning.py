@@ -67,6 +67,7 @@ def prune_experts(
     {'': [0, 2]}
     """
     mixtures = mixtures_in(model, where, "prune_experts")
+    reconcile(model)  # an edit of the configuration may have changed k
     wishes = _wishes(mixtures, keep)
     if not wishes:
         return {}
@@ -159,7 +160,7 @@ def _require_prunable(
                 )
             if isinstance(layer, Switch):
                 _require_own_weights(layer, uses)
-            elif wishes[path].named is None and _has_no_weights(layer):
+            elif wishes[path].named is None and _has_no_weights(layer, modules):
                 raise FlowError("Its weights are on the meta device. Load them first.")
             _require_room(layer, wishes[path])
             if isinstance(layer, Switch):
@@ -173,8 +174,8 @@ def _require_prunable(
     return resizing
 
 
-def _has_no_weights(layer: StockMixture) -> bool:
-    is_offloaded = any(HOOK in vars(x) for x in layer.block.modules())
+def _has_no_weights(layer: StockMixture, modules: list[nn.Module]) -> bool:
+    is_offloaded = any(HOOK in vars(x) for x in modules)
     return not is_offloaded and any(x.is_meta for x in layer.experts.parameters())
 
 

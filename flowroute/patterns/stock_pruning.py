@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._modules import below, modules_by_path
 from ..errors import first_line
 from ..flow.members import prefixes_of
-from ..interop.mixtures import COUNT_NAMES, StockMixture, configs_in
+from ..interop.mixtures import COUNT_NAMES, StockMixture, config_to_change, configs_in
 from ..interop.pytorch import is_instance, tensor_tables
 from ..interop.wrappers import HOOK
 
@@ -40,7 +40,8 @@ class Resizing:
     ) -> None:
         self._modules, self._mixtures = dict(modules_by_path(model)), mixtures
         self._cuts: list[_Cut] = []
-        self._numbers: list[tuple[Any, str, Any]] = []  # a module or a configuration gets each
+        self._numbers: list[tuple[Any, str, Any]] = []  # a module, and its new attribute
+        self._counts: dict[str, dict[int, int]] = {}  # the new number for each old one, by model
         by_owner: dict[str, dict[str, int]] = {}
         for path, size in sizes.items():
             by_owner.setdefault(self._owner_of(path), {})[path] = size
@@ -55,7 +56,6 @@ class Resizing:
         self._refuse(path, "it is in no model of transformers", "Pass the whole model.")
 
     def _compare(self, owner: str, sizes: dict[str, int]) -> None:
-        model: Any = self._modules[owner]
         counts = {self._mixtures[path].n_experts: size for path, size in sizes.items()}
         before, after = (self._twin(owner, x, next(iter(sizes))) for x in ({}, counts))
         for path, mixture in self._mixtures.items():
@@ -63,8 +63,7 @@ class Resizing:
                 self._require_like(path, before, after, sizes.get(path, mixture.n_experts))
             elif path in sizes:
                 self._refuse(path, "its configuration does not build it", _CONVERT)
-        configs = [vars(x)["config"] for x in model.modules() if "config" in vars(x)]
-        self._numbers += [entry for config in configs for entry in _recounted(config, counts)]
+        self._counts[owner] = counts
         for path, new in after.items():
             if path not in self._modules:
                 continue
@@ -141,26 +140,38 @@ class Resizing:
             new = old.index_select(cut.dim, index.to(old.device))
             is_parameter = isinstance(old, nn.Parameter)
             setattr(module, cut.name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
-            self._slice_offloaded(cut, index)
+            self._slice_offloaded(cut, len(places), index)
         for entry in self._numbers:
             setattr(*entry)
+        for owner, counts in self._counts.items():
+            model: Any = self._modules[owner]
+            config_to_change(model, model.config, is_root=not owner)
+            configs = [vars(x)["config"] for x in model.modules() if "config" in vars(x)]
+            for entry in [x for config in configs for x in _recounted(config, counts)]:
+                setattr(*entry)
 
-    def _slice_offloaded(self, cut: _Cut, index: Tensor) -> None:
+    def _slice_offloaded(self, cut: _Cut, size: int, index: Tensor) -> None:
         """accelerate's files stay as they are, and are sliced each time that they are read."""
         for path in ("", *prefixes_of(cut.holder)):
             hook = vars(self._modules[path]).get(HOOK)
             if getattr(hook, "offload", False):
                 key = below(cut.holder, cut.name)[len(path) :].lstrip(".")
-                hook.weights_map = _Sliced(hook.weights_map, key, cut.dim, index)  # type: ignore[union-attr]
+                hook.weights_map = _Sliced(hook.weights_map, key, cut.dim, size, index)  # type: ignore[union-attr]
 
 
 class _Sliced(Mapping[str, Tensor]):
-    def __init__(self, whole: Mapping[str, Tensor], key: str, dim: int, index: Tensor) -> None:
-        self._whole, self._key, self._dim, self._index = whole, key, dim, index
+    def __init__(
+        self, whole: Mapping[str, Tensor], key: str, dim: int, size: int, index: Tensor
+    ) -> None:
+        self._whole, self._key, self._dim, self._size, self._index = whole, key, dim, size, index
 
     def __getitem__(self, key: str) -> Tensor:
         x = self._whole[key]
-        return x.index_select(self._dim, self._index.to(x.device)) if key == self._key else x
+        if (
+            key != self._key or x.shape[self._dim] != self._size
+        ):  # a save may have replaced the file
+            return x
+        return x.index_select(self._dim, self._index.to(x.device))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._whole)

@@ -107,15 +107,39 @@ def test_what_the_configuration_cannot_express_stays_with_the_layers(tmp_path):
     assert [x.k for x in mixtures_in(hf.from_pretrained(tmp_path, num_experts_per_tok=2))] == [2, 2]
 
 
-def test_a_model_that_shares_the_configuration_keeps_its_own_k():
-    student = converted()
-    teacher = type(student)(student.config).eval()
-    hf.convert(teacher)
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_model_that_was_built_from_the_same_configuration_stays_as_it_is(is_converted):
+    student = stock()
+    teacher, entries = type(student)(student.config).eval(), student.config.to_dict()
+    for model in (student, teacher) if is_converted else ():
+        hf.convert(model)
     expected = results(teacher)
     for layer in mixtures_in(student):
         layer.k = 1
     results(student)
+    patterns.prune_experts(student, [IDS], 4)
+    assert student.config.num_experts == 4
+    assert all(vars(x).get("config", student.config) is student.config for x in student.modules())
     assert_close(results(teacher), expected)
+    assert teacher.config.to_dict() == entries
+
+
+def test_an_edit_that_has_not_acted_yet_stops_a_pruning_before_it_starts():
+    model = converted()
+    model.config.num_experts_per_tok = 4
+    with pytest.raises(FlowError, match="each row goes to 4"):
+        patterns.prune_experts(model, keep={"model.layers.0.mlp": [0, 1, 2]})
+    assert [len(layer.branches) for layer in mixtures_in(model)] == [5, 5]
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_converted_model_is_one_graph_also_after_a_change_of_its_routers(k):
+    torch.compiler.reset()
+    model = converted()
+    for layer in mixtures_in(model):
+        layer.k = k
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(compiled(IDS).logits, stock(num_experts_per_tok=k)(IDS).logits, **CLOSE)
 
 
 def test_an_entry_that_the_router_cannot_follow_is_refused():
@@ -175,7 +199,7 @@ def train(model, folder, callbacks=(), resume=None):
     trainer.train(resume_from_checkpoint=resume)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe"])
 def test_a_stock_checkpoint_does_not_resume_into_a_converted_model(family, tmp_path):
     train(stock(family), tmp_path)
     model = converted(family)

@@ -175,6 +175,7 @@ def test_the_carried_coefficient_does_not_stop_a_loop_that_never_applies_it():
 
 @pytest.mark.parametrize("how", ["checkpointed", "pickled", "compiled", "compiled layers"])
 def test_the_models_own_loss_survives_wrappers(how):
+    torch.compiler.reset()
     model = two_layers("mixtral").train()
     hf.convert(model)
     run, routers = model, [layer.router.weight for layer in mixtures_in(model)]

@@ -292,6 +292,8 @@ def test_a_model_on_disk_is_recorded_replayed_pruned_and_saved(family, tmp_path)
     model.save_pretrained(tmp_path / "pruned")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "pruned")
     assert_close(dict(loaded.state_dict()), dict(whole.state_dict()), rtol=0, atol=0)
+    model.save_pretrained(tmp_path / "whole")  # which it reads its weights from
+    assert_close(output(model), output(whole))
 
 
 def test_scores_leave_padding_out_and_kept_experts_can_be_named():
@@ -383,6 +385,7 @@ def test_the_trainers_log_has_the_load_and_its_training_is_that_of_the_stock_mod
     mask = (torch.arange(12) < 9).long()
     data = [{"input_ids": x, "labels": x, "attention_mask": mask} for x in IDS]
     quiet = {"disable_tqdm": True, "report_to": [], "use_cpu": True, "save_strategy": "no"}
+    quiet |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
     args = TrainingArguments(
         tmp_path, max_steps=2, logging_steps=1, optim="sgd", learning_rate=0.5, **quiet
     )

@@ -235,7 +235,7 @@ def test_a_switch_with_some_of_the_rows_has_no_choices_to_slice(x):
         ([(2, 5)], "slice it as you slice the batch"),
         ([(5, 3)], "slice it as you slice the batch"),
         ([(14,)], "slice it as you slice the batch"),
-        ([(3, 6)], "Pad the choices with -1"),
+        ([(3, 7)], "Pad the choices with -1"),
         ([(3, 5), (3, 1)], "Pad the choices with -1"),
         ([(3, 4)], "ran only 4 tokens of each sequence"),
         ([(3, 5), (3, 5)], "Open `replay` again"),

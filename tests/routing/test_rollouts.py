@@ -170,3 +170,17 @@ def test_choices_that_are_not_of_the_returned_tokens_are_refused(model, options,
     left = {path: torch.full((1, 11, 2), -1) for path in rec}
     with pytest.raises(FlowError, match=f"With {method}"), replay(model, left):
         model.generate(prompt, **options)
+
+
+def test_a_replay_of_all_the_returned_tokens_leaves_the_last_to_the_routers(model):
+    with record(model, valid=MASK) as rec:
+        tokens = generate(model).sequences
+    forced = {path: x.roll(1, 1).where(x.roll(1, 1) >= 0, x) for path, x in rec.choices().items()}
+    padded = {path: pad(x, (0, 0, 0, 1), value=-1) for path, x in forced.items()}
+    with replay(model, padded):
+        expected = model(tokens).logits
+    with replay(model, forced):
+        assert torch.equal(model(tokens).logits, expected)
+    assert not torch.equal(model(tokens).logits, expected)
+    with pytest.raises(FlowError, match="Pad the choices with -1"), replay(model, forced):
+        model(pad(tokens, (0, 1)))

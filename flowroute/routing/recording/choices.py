@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ...errors import FlowError, count_of, kind_of, suggest
 from ...interop.wrappers import active_module
@@ -203,11 +204,15 @@ class _Feed:
                 f"Switch {self.path!r} is called again, on {describe_rows(rows)}, but its choices "
                 "are for one pass, or one `generate` with its cache. Open `replay` again for each."
             )
-        if self._taken + n_tokens > length:
+        if not self._taken and n_tokens == length + 1 and len(given) > 1:
+            codes = functional.pad(
+                codes, (0, 0, 0, 1), value=EMPTY
+            )  # `generate` never ran its last
+        elif self._taken + n_tokens > length:
             self._refuse_shape(
                 rows,
                 f"That makes {self._taken + n_tokens} tokens for each sequence. Pad the choices "
-                "with -1 for the tokens that have no route, such as the last one of a rollout.",
+                "with -1 for the tokens that have no route.",
             )
         return codes[:, self._taken : self._taken + n_tokens].reshape(-1, k)
 
