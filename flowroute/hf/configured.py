@@ -24,7 +24,7 @@ from ..interop.mixtures import (
     entry_of,
     is_stock_mixture,
 )
-from ..interop.pytorch import never_compiled
+from ..interop.pytorch import children_of, never_compiled
 from ..interop.wrappers import active_module
 from ..routers.options import has_option, is_ours
 from ..routers.unapplied import defaults_of, set_default
@@ -43,7 +43,7 @@ def state_of(layer: Any) -> State:
     return State(
         getattr(layer.config, layer.k_entry, None),
         getattr(layer.config, COEFFICIENT, None),
-        getattr(active_module(layer.router), "k", None),
+        getattr(active_module(children_of(layer).get("router")), "k", None),
     )
 
 
