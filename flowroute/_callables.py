@@ -250,3 +250,8 @@ def _operation(function: Any) -> str | None:
         return None
     name = name_of(function).strip("_")
     return _SPELLINGS.get(name, name)
+
+
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]

@@ -4,7 +4,6 @@ A block's parts are found by their shapes. Its rule of routing is found by runni
 weights in float32: real ones may be zeros, on the meta device, or too coarse to tell rules apart.
 """
 
-import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -16,13 +15,16 @@ from torch import Tensor, nn
 from .._modules import modules_by_path
 from ..errors import FlowError, first_line, kind_of, locate
 from ..experts.moe import MoE
+from ..flow.members import member_at
 from ..interop.mixtures import COEFFICIENT, StockMixture, is_stock_mixture
 from ..interop.pytorch import (
     HOOKS,
     children_of,
     class_of,
+    drop_hooks,
     shallow_copy,
     tensor_tables,
+    tensors_by_key,
     unwrap,
     without_autocast,
 )
@@ -123,7 +125,7 @@ def parts_of(block: Any) -> Parts:
         (x for x in shared if getattr(block.get_submodule(x), "out_features", 0) == 1), None
     )
     expert = next((x for x in shared if x != gate), None)
-    tensors = dict([*block.named_parameters(), *block.named_buffers()])
+    tensors = tensors_by_key(block)
     rest = [key for key in tensors if key.partition(".")[0] not in ("experts", expert, gate)]
     router = next((key for key in rest if tensors[key].shape == (n_experts, dim)), None)
     bias = next((key for key in rest if key != router and tensors[key].numel() == n_experts), None)
@@ -174,7 +176,7 @@ def with_options(block: Any, parts: Parts, options: dict[str, Any]) -> Any:
     moe.branches.gate_up_proj, moe.branches.down_proj = weights.up, weights.down
     if parts.bias is not None and "bias_rate" in options:
         set_default(moe.router, "bias_rate", options["bias_rate"])  # so a plain loop may train it
-        bias = functools.reduce(getattr, parts.bias.split("."), block)
+        bias = member_at(block, parts.bias)
         moe.router.balance_bias = bias.detach().flatten().to(torch.float32, copy=True)
     if hasattr(type(config), COEFFICIENT):
         moe.experts_in_model_loss = n_experts
@@ -262,7 +264,8 @@ def _stand_in(block: Any, parts: Parts, weight: Tensor, bias: Tensor, experts: _
         if prefix[:-1] in marks or module is None:
             return marks.get(prefix[:-1])
         copy = shallow_copy(module)
-        vars(copy).update({k: x for k, x in vars(nn.Module()).items() if k in HOOKS}, training=True)
+        drop_hooks(copy)
+        copy.training = True
         vars(copy).pop("forward", None)
         for table in tensor_tables(copy):
             table.update(

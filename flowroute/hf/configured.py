@@ -71,23 +71,21 @@ def after_change(layer: Any) -> None:
 def reconcile(model: nn.Module, cls: type, edited: Collection[str] | None) -> None:
     """For the layers of class `cls`. `edited` is for a new model: the entries that must act."""
     modules: dict[str, Any] = dict(modules_by_path(model))
+    models = {path for path, module in modules.items() if _config_with_k(module) is not None}
     groups: dict[tuple[str, str], dict[str, Any]] = {}  # by the outermost and the innermost model
     for path, module in modules.items():
-        if isinstance(module, cls):
-            around = [
-                x for x in ("", *prefixes_of(path)) if isinstance(modules[x], PreTrainedModel)
-            ]
-            if around := [
-                x for x in around if any(_has_k(y) for y in configs_in(modules[x].config))
-            ]:
-                groups.setdefault((around[0], around[-1]), {})[path] = module
+        if isinstance(module, cls) and (
+            around := [x for x in ("", *prefixes_of(path)) if x in models]
+        ):
+            groups.setdefault((around[0], around[-1]), {})[path] = module
     for (outer, inner), layers in groups.items():
-        config = next(filter(_has_k, configs_in(modules[inner].config)))
+        config = _config_with_k(modules[inner])  # anew, since an earlier group may have copied it
         _reconcile_group(modules[outer], config, layers, edited, is_root=not outer)
 
 
-def _has_k(config: Any) -> bool:
-    return entry_of(config, K_NAMES) is not None
+def _config_with_k(module: nn.Module) -> Any:
+    configs = configs_in(module.config) if isinstance(module, PreTrainedModel) else ()
+    return next((x for x in configs if entry_of(x, K_NAMES)), None)
 
 
 def _reconcile_group(

@@ -8,7 +8,6 @@ Where the Trainer computes the loss from the logits, as with label smoothing, it
 import bisect
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
-from .._callables import accepts
+from .._callables import accepts, positional_names
 from .._modules import modules_by_path
 from ..errors import FlowError, shape_or_kind
 from ..interop.mixtures import is_stock_mixture
@@ -178,8 +177,7 @@ def _models_in(root: nn.Module) -> list[nn.Module]:
 
 @functools.cache
 def _argument_names(cls: Any) -> list[str]:
-    parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
-    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    return positional_names(cls.forward)[1:]
 
 
 def real_tokens(arguments: Mapping[str, Any], labels: Any) -> Tensor | None:

@@ -25,10 +25,11 @@ from ..interop.pytorch import (
     is_dtensor,
     never_compiled,
     tensor_tables,
+    tensors_by_key,
     unwrap,
     without_autocast,
 )
-from ..saving.pretrained import is_stock, reconcile
+from ..saving.pretrained import is_stock, reconcile, tied_keys
 from ..trials.comparing import errors_of
 from . import families
 from .families import (
@@ -64,8 +65,8 @@ def to_native(model: nn.Module, *, family: str | None = None) -> Any:
     """
     source = _checked(unwrap(model))
     reconcile(source)
-    if source.config.model_type not in FAMILIES_FOR:
-        _candidates(source, family)
+    candidates = _candidates(source, family)
+    if not candidates:
         native = _in_its_own_family(source)
         _require_same_output(source, native, {})
         return native
@@ -74,22 +75,15 @@ def to_native(model: nn.Module, *, family: str | None = None) -> Any:
         layout = _layout_of(source.config, list(blocks.values()))
     except ObstacleError as error:
         raise FlowError(f"No stock family can hold this model: {error}. {_KEEP}") from None
-    fitting, obstacles = [], []
-    for candidate in _candidates(source, family):
-        try:
-            fitting.append((candidate, *_plan(candidate, source, blocks, layout)))
-        except ObstacleError as error:
-            obstacles.append(f"Not {candidate.prefix}, because {error}.")
-    if not fitting:
-        raise FlowError(f"No stock family can hold this model. {' '.join(obstacles)} {_KEEP}")
-    chosen, native, weights = max(fitting, key=lambda x: x[0].suits_servers(layout))
+    plans = _plans(candidates, source, blocks, layout)
+    chosen, native, weights = next(plans)
     _fill(native, weights, source)
     factors = _factors_for(native, layout.rule.scale)
     _require_same_output(source, native, factors)
     for weight, factor in factors.items():  # only now, since 16 bits round the product
         weight.mul_(factor)
     if family is None and not chosen.suits_llama_cpp(layout):
-        other = next((x.name for x, *_ in fitting if x.suits_llama_cpp(layout)), None)
+        other = next((x.name for x, *_ in plans if x.suits_llama_cpp(layout)), None)
         warnings.warn(
             f"llama.cpp would compute something else than this {chosen.prefix}, whose "
             "norm_topk_prob it ignores. transformers and vLLM read that entry. "
@@ -99,7 +93,23 @@ def to_native(model: nn.Module, *, family: str | None = None) -> Any:
     return native
 
 
+def _plans(
+    candidates: list[Family], source: Any, blocks: dict[str, Dense | Mixture], layout: Layout
+) -> Iterator[tuple[Family, Any, Weights]]:
+    """At least one, and first those that suit the servers. Each costs a copy of some weights."""
+    obstacles = {}
+    for family in sorted(candidates, key=lambda x: not x.suits_servers(layout)):
+        try:
+            yield family, *_plan(family, source, blocks, layout)
+        except ObstacleError as error:
+            obstacles[family] = f"Not {family.prefix}, because {error}."
+    if len(obstacles) == len(candidates):
+        said = " ".join(obstacles[family] for family in candidates)
+        raise FlowError(f"No stock family can hold this model. {said} {_KEEP}")
+
+
 def _candidates(source: Any, name: str | None) -> list[Family]:
+    """None for a model that can only go back to its own family."""
     own = source.config.model_type
     known = FAMILIES_FOR.get(own, ())
     if name is not None and name not in (names := [x.name for x in known] or [own]):
@@ -245,7 +255,9 @@ def _plan(
 
 def _outside(source: Any, paths: Iterable[str]) -> Weights:
     inside = tuple(f"{path}." for path in paths)
-    tensors = {key.replace("._orig_mod.", "."): x for key, x in _tensors_of(source)}  # if compiled
+    tensors = {
+        key.replace("._orig_mod.", "."): x for key, x in tensors_by_key(source).items()
+    }  # if compiled
     return {key: x for key, x in tensors.items() if not key.startswith(inside)}
 
 
@@ -280,42 +292,28 @@ def _factors_for(native: Any, scale: float) -> dict[Tensor, float]:
     return {x: scale for key, x in native.named_parameters() if key.endswith(".experts.down_proj")}
 
 
-def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_parameters(remove_duplicate=False)
-    yield from model.named_buffers(remove_duplicate=False)
-
-
 def _require_places(native: Any, weights: Weights, routers: list[Any], usual: torch.dtype) -> None:
-    places = dict(_tensors_of(native))
+    places = tensors_by_key(native)
     if extra := weights.keys() - places.keys():
         raise ObstacleError(f"it has no place for {min(extra)!r}")
     for key, place in places.items():
         if key not in weights or weights[key].shape != place.shape:
             raise ObstacleError(f"it needs a tensor {key!r} of shape {tuple(place.shape)}")
-    if len({id(weights[key]) for key in _tied_in(native)}) > 1:
+    if len({id(weights[key]) for key in tied_keys(native)}) > 1:
         raise ObstacleError("the configuration ties the embeddings, which in the model are apart")
-    in_float32 = native._keep_in_fp32_modules_strict or ()
     for key, x in weights.items():
-        is_kept = x.dtype == torch.float32 and any(name in key for name in in_float32)
-        if (
-            x.dtype not in (usual, dtype := places[key].dtype)
-            and not is_kept
-            and any(x is router for router in routers)
-        ):
+        dtype = places[key].dtype  # float32 where the family keeps its routers so
+        if x.dtype not in (usual, dtype) and any(x is router for router in routers):
             raise ObstacleError(
                 f"its {key!r} is {dtype}, and that router is {x.dtype}. Give the model one type, "
                 "as with model.to(dtype)"
             )
 
 
-def _tied_in(native: Any) -> set[str]:
-    return {key for pair in native.all_tied_weights_keys.items() for key in pair}
-
-
 def _fill(native: Any, weights: Weights, source: Any) -> None:
     """With copies of the weights, and those tied that were."""
-    tied, copies = _tied_in(native), dict[object, Tensor]()
-    for key, place in list(_tensors_of(native)):
+    tied, copies = tied_keys(native), dict[object, Tensor]()
+    for key, place in tensors_by_key(native).items():
         identity = "tied" if key in tied else key
         if identity not in copies:
             own = weights[key].detach().clone(memory_format=torch.contiguous_format)

@@ -160,6 +160,18 @@ def shallow_copy(module: M) -> M:
     return copy
 
 
+def drop_hooks(module: nn.Module) -> None:
+    """For a copy: it gets empty tables, and the original keeps its own."""
+    state = vars(module)
+    state.update({name: type(state[name])() for name in HOOKS & state.keys()})
+
+
+def tensors_by_key(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and buffers, with those of its children. A shared one is under each key."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
 def is_persistent(module: nn.Module, name: str) -> bool:
     """Whether a tensor attribute is in the `state_dict`."""
     is_buffer = name in module._buffers and name not in module._non_persistent_buffers_set

@@ -6,7 +6,6 @@ weighted output. Each expert runs once on each of its rows.
 
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._callables import positional_names
 from .._modules import evaluating, innermost, modules_by_path, wrapping
 from ..errors import FlowError, kind_of, locate
 from ..interop.mixtures import StockMixture, is_stock_mixture, slots_in
@@ -241,9 +241,7 @@ def _squares(output: Any) -> Tensor:
 
 def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
     """The positional inputs, under the names that `forward` has for them."""
-    parameters = inspect.signature(unwrap(model).forward).parameters.values()
-    names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-    return dict(zip(names, args, strict=False))
+    return dict(zip(positional_names(unwrap(model).forward), args, strict=False))
 
 
 def _with_decoder_mask(batch: dict[str, Any]) -> dict[str, Any]:

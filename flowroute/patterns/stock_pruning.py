@@ -16,7 +16,7 @@ from .._modules import below, modules_by_path
 from ..errors import first_line
 from ..flow.members import prefixes_of
 from ..interop.mixtures import COUNT_NAMES, StockMixture, config_to_change, configs_in
-from ..interop.pytorch import is_instance, tensor_tables
+from ..interop.pytorch import is_instance, tensor_tables, tensors_by_key
 from ..interop.wrappers import HOOK
 
 _CONVERT = "To prune each layer by itself, call flowroute.hf.convert(model) first."
@@ -97,9 +97,9 @@ class Resizing:
         if size == mixture.n_experts:
             return
         for real, twin in ((mixture.router, fresh.router), (mixture.experts, fresh.experts)):
-            tensors = _all_tensors(real)
+            tensors = tensors_by_key(real)
             is_plain = all(type(x) in (Tensor, nn.Parameter) for x in tensors.values())
-            shapes = [{k: x.shape for k, x in y.items()} for y in (tensors, _all_tensors(twin))]
+            shapes = [{k: x.shape for k, x in y.items()} for y in (tensors, tensors_by_key(twin))]
             if not is_plain or shapes[0] != shapes[1]:
                 why = "its router or its experts are quantized, sharded, or inside an adapter"
                 self._refuse(path, why, "Prune the plain model, or merge the adapter first.")
@@ -167,9 +167,8 @@ class _Sliced(Mapping[str, Tensor]):
 
     def __getitem__(self, key: str) -> Tensor:
         x = self._whole[key]
-        if (
-            key != self._key or x.shape[self._dim] != self._size
-        ):  # a save may have replaced the file
+        # A save into the model's own folder replaces the file by one that is sliced already.
+        if key != self._key or x.shape[self._dim] != self._size:
             return x
         return x.index_select(self._dim, self._index.to(x.device))
 
@@ -198,7 +197,3 @@ def _recounted(config: Any, counts: dict[int, int]) -> Iterator[tuple[Any, str, 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {k: x for table in tensor_tables(module) for k, x in table.items() if x is not None}
-
-
-def _all_tensors(part: Any) -> dict[str, Tensor]:
-    return dict([*part.named_parameters(), *part.named_buffers()])

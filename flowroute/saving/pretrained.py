@@ -11,7 +11,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -192,7 +192,7 @@ def shared_in(model: Any, layers: list[str]) -> dict[str, str]:
     """
     modules = dict(modules_by_path(model))
     first, shared = {id(module): path for path, module in modules.items()}, {}
-    tied = [key for pair in getattr(model, "all_tied_weights_keys", {}).items() for key in pair]
+    tied = tied_keys(model)
     for path, module in modules.items():
         children = [(name, unwrap(x)) for name, x in children_of(module).items() if x is not None]
         for name, x in (*module.named_parameters(recurse=False, remove_duplicate=False), *children):
@@ -207,7 +207,11 @@ def shared_in(model: Any, layers: list[str]) -> dict[str, str]:
     return shared
 
 
-def _overlaps(path: str, others: list[str]) -> bool:
+def tied_keys(model: Any) -> set[str]:
+    return {key for pair in getattr(model, "all_tied_weights_keys", {}).items() for key in pair}
+
+
+def _overlaps(path: str, others: Iterable[str]) -> bool:
     return any(f"{path}.".startswith(f"{x}.") or x.startswith(f"{path}.") for x in others)
 
 

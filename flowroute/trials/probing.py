@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .._callables import as_module
 from .._modules import below
-from ..interop.pytorch import HOOKS, children_of, view_base
+from ..interop.pytorch import children_of, drop_hooks, view_base
 from ..routing.streams import cloned, tensors_in
 from .interrupts import deferring_interrupts
 from .model_copy import ModelCopy
@@ -62,9 +62,9 @@ def made_up_copy(module: nn.Module, make: Callable[..., Tensor]) -> nn.Module:
         return nn.Parameter(made, False) if isinstance(tensor, nn.Parameter) else made
 
     own = ModelCopy(made_up).module(module)
-    for state in map(vars, own.modules()):
-        state.update({name: type(state[name])() for name in HOOKS & state.keys()})
-        state.pop("forward", None)
+    for part in own.modules():
+        drop_hooks(part)
+        vars(part).pop("forward", None)
     return own
 
 

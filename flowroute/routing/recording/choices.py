@@ -205,9 +205,8 @@ class _Feed:
                 "are for one pass, or one `generate` with its cache. Open `replay` again for each."
             )
         if not self._taken and n_tokens == length + 1 and len(given) > 1:
-            codes = functional.pad(
-                codes, (0, 0, 0, 1), value=EMPTY
-            )  # `generate` never ran its last
+            # `generate` returns one token that it never ran.
+            codes = functional.pad(codes, (0, 0, 0, 1), value=EMPTY)
         elif self._taken + n_tokens > length:
             self._refuse_shape(
                 rows,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import FlowError
-from ...interop.pytorch import HOOKS, children_of, shallow_copy, tensor_tables
+from ...interop.pytorch import children_of, drop_hooks, shallow_copy, tensor_tables
 from .. import columns, streams
 from ..choice import Routing
 from .log import CallLog, RecordedCall, detached
@@ -172,7 +172,7 @@ def _weightless(module: Any, copies: dict[int, Any]) -> Any:
     if id(module) not in copies:
         copy = copies[id(module)] = shallow_copy(module)
         vars(copy).update({name: nn.Identity() for name, x in vars(copy).items() if callable(x)})
-        vars(copy).update({name: x for name, x in vars(nn.Module()).items() if name in HOOKS})
+        drop_hooks(copy)
         for name in ("_upstream", "_calibrated", "_mixture"):  # which hold weights too
             vars(copy).pop(name, None)
         for table in tensor_tables(copy):

@@ -147,8 +147,8 @@ def record(
     >>> (out.square().mean() + rec.aux_loss).backward()
     """
     everything = dict(modules_by_path(model))
-    modules, routers = _recorded_among(everything), routers_in(everything)
-    refusals, copies = _refusals(everything, modules, "record"), inactive_copies(model)
+    modules, refusals = _recorded_among(everything, "record")
+    routers, copies = routers_in(everything), inactive_copies(model)
     for router in routers:
         traits_of(router).note_recorded()
     log = CallLog(modules.values(), states)
@@ -195,12 +195,11 @@ def replay(model: nn.Module, rec: Record | Mapping[str, Tensor | None]) -> Itera
     """
     tapes: dict[nn.Module, Tape]
     everything = dict(modules_by_path(model))
-    modules = _recorded_among(everything)
-    _refusals(everything, modules, "replay")
+    modules, _ = _recorded_among(everything, "replay")
     if isinstance(rec, Record):
         tapes = {
             module: Tape(stats.path, list(stats.calls()), getattr(type(stats.module), "run", None))
-            for module, stats in paired(model, rec)
+            for module, stats in _paired(modules, rec)
         }
     elif isinstance(rec, Mapping):
         tapes = tapes_of(modules, rec)
@@ -225,26 +224,30 @@ def _share_with_copies(by_module: dict[nn.Module, Any], copies: dict[nn.Module, 
     by_module.update({copy: by_module[x] for copy, x in copies.items() if x in by_module})
 
 
-def _recorded_among(modules: dict[str, nn.Module]) -> dict[str, Routed]:
-    found: dict[str, Any] = modules | stock.stand_ins(modules)
-    return {k: x for k, x in found.items() if isinstance(x, Routed) and x._control_flow != "gate"}
-
-
-def _refusals(
-    modules: dict[str, nn.Module], served: dict[str, Routed], step: str
-) -> dict[str, str]:
-    """Such a mixture is no obstacle to the other modules. But with no others, it is the point."""
-    refusals = stock.refusals(modules, step)
-    if refusals and not served:
+def _recorded_among(
+    modules: dict[str, nn.Module], step: str
+) -> tuple[dict[str, Routed], dict[str, str]]:
+    """And why a stock mixture is left out, which is an error only if nothing else is there."""
+    stand_ins, refusals = stock.stand_ins(modules, step)
+    found = {
+        path: module
+        for path, module in (modules | stand_ins).items()
+        if isinstance(module, Routed) and module._control_flow != "gate"
+    }
+    if refusals and not found:
         raise FlowError(next(iter(refusals.values())))
-    return refusals
+    return found, refusals
 
 
 def paired(model: nn.Module, rec: Record) -> list[tuple[Routed, Stats]]:
     """Each routed module of `model`, with what `rec` has at its path."""
     if not isinstance(rec, Record):
         raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
-    modules, recorded = _recorded_among(dict(modules_by_path(model))), rec._by_path
+    return _paired(_recorded_among(dict(modules_by_path(model)), "record")[0], rec)
+
+
+def _paired(modules: dict[str, Routed], rec: Record) -> list[tuple[Routed, Stats]]:
+    recorded = rec._by_path
     for path in [*modules, *recorded]:
         if path not in modules or path not in recorded:
             fault = f"only the {'model' if path in modules else 'record'} has a switch at {path!r}"

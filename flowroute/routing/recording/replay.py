@@ -17,7 +17,7 @@ from ...errors import FlowError, count_of
 from ...interop.dynamo import never_a_start
 from ...interop.pytorch import in_backward, in_function_forward, never_compiled
 from ..choice import Routing, real_rows
-from ..streams import describe_rows, row_shape, tensors_in
+from ..streams import Shape, describe_rows, row_shape, tensors_in
 from .generation import Follower
 from .log import RecordedCall, first_with, logs_for, routers_of, with_choice_of
 
@@ -58,6 +58,13 @@ class Tape:
                 "recorded, or open `replay` again for each."
             )
         return self.calls[len(self.fingerprints)]
+
+    def require_rows(self, call: RecordedCall, rows: Shape) -> None:
+        if rows != call.row_shape:
+            raise FlowError(
+                f"Switch {self.path!r} has {describe_rows(rows)}, but the record is of "
+                f"{describe_rows(call.row_shape)}. Replay on the batch that was recorded."
+            )
 
     def advance(self, call: RecordedCall, fingerprint: Tensor) -> None:
         if not in_backward():
@@ -159,11 +166,7 @@ def _imposed(tape: Tape, call: RecordedCall, switch: Any, stream: Any, current: 
     if tape.feed is not None and not math.prod(call.row_shape):
         return current
     rows = call.row_shape if tape.feed else row_shape(stream, switch.row_dims, {})
-    if rows != call.row_shape:
-        raise FlowError(
-            f"Switch {tape.path!r} has {describe_rows(rows)}, but the record is of "
-            f"{describe_rows(call.row_shape)}. Replay on the batch that was recorded."
-        )
+    tape.require_rows(call, rows)
     recorded = call.routing
     device = next((x.device for x in tensors_in(stream)), recorded.index.device)
     if not isinstance(current, Routing):

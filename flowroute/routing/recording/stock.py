@@ -22,7 +22,6 @@ from ...interop.mixtures import StockMixture, first_tensor, slots_in, stock_mixt
 from ...interop.pytorch import Intercepting, in_backward, in_checkpoint, never_compiled
 from ..choice import Key, Routing
 from ..routed import Routed
-from ..streams import describe_rows
 from . import replay
 from .log import logs_for, report
 
@@ -34,15 +33,13 @@ _READ_LOGITS = "Read the model's own `router_logits` instead."
 class StandIn(Routed):
     """Takes a block's place in one record or replay. It is in no model, and is never called."""
 
-    row_dims = -1
+    path: str
+    _mixture: StockMixture  # a pickle leaves it out
+    _n_choices: int
 
     def __init__(self, path: str, mixture: StockMixture) -> None:
         nn.Module.__init__(self)
         vars(self).update(path=path, _mixture=mixture, _n_choices=mixture.n_choices())
-
-    path: str
-    _mixture: StockMixture  # a pickle leaves it out
-    _n_choices: int
 
     def _called_parts(self) -> dict[str, nn.Module]:
         return {}
@@ -62,24 +59,21 @@ def with_scores(routing: Routing) -> Routing:
     return dataclasses.replace(routing, scores=torch.where(are_shares, logits, logits.softmax(-1)))
 
 
-def stand_ins(modules: Mapping[str, nn.Module]) -> dict[str, StandIn]:
-    """For those that can be served."""
-    mixtures = stock_mixtures(modules).items()
-    return {path: StandIn(path, x) for path, x in mixtures if x.obstacle() is None}
+def stand_ins(
+    modules: Mapping[str, nn.Module], step: str
+) -> tuple[dict[str, StandIn], dict[str, str]]:
+    """By path: one for each mixture that can be served, and why each of the others can't."""
+    served, refusals = {}, {}
+    for path, mixture in stock_mixtures(modules).items():
+        if why := mixture.obstacle():
+            refusals[path] = str(mixture.refusal(step, path, why, _READ_LOGITS))
+        else:
+            served[path] = StandIn(path, mixture)
+    return served, refusals
 
 
 def in_model(module: nn.Module) -> nn.Module:
     return module._mixture.block if isinstance(module, StandIn) else module
-
-
-def refusals(modules: Mapping[str, nn.Module], step: str) -> dict[str, str]:
-    """Why the others can't be served, by path."""
-    mixtures = stock_mixtures(modules).items()
-    return {
-        path: str(x.refusal(step, path, why, _READ_LOGITS))
-        for path, x in mixtures
-        if (why := x.obstacle())
-    }
 
 
 class _Watcher:
@@ -132,9 +126,8 @@ class _Watcher:
     def routing(self, index: Tensor, weights: Tensor) -> Routing:
         rows, routed, n = self.rows or (), self.routed, self.stand_in._n_choices
         self.rows = self.routed = None
-        outputs = (
-            routed if isinstance(routed, tuple) else (routed,)
-        )  # releases order them otherwise
+        # Their order differs between releases of `transformers`.
+        outputs = routed if isinstance(routed, tuple) else (routed,)
         others = [x for x in outputs if isinstance(x, Tensor) and x is not weights]
         scores = [x for x in others if x.is_floating_point() and x.shape == (math.prod(rows), n)]
         if index.shape != weights.shape or index.shape[:-1].numel() != math.prod(rows):
@@ -203,11 +196,9 @@ class _Forcer(_Watcher):
         fingerprint = replay.fingerprint_of(stream, None)
         call = self.tape.due(fingerprint, self.stand_in, stream, None)
         self.tape.advance(call, fingerprint)
-        if self.rows not in (None, rows := call.row_shape):
-            raise FlowError(
-                f"The mixture at {self.tape.path!r} has {describe_rows(self.rows or ())}, but the "
-                f"record is of {describe_rows(rows)}. Replay on the batch that was recorded."
-            )
+        rows = call.row_shape
+        if self.rows is not None:
+            self.tape.require_rows(call, self.rows)
         index, is_given = call.routing.index, call.routing.valid
         if not math.prod(rows):
             return index.new_zeros((0, 1), dtype=torch.long)
