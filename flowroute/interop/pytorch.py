@@ -381,6 +381,11 @@ def in_backward() -> bool:
     return backward_number() != -1
 
 
+def retains_graph() -> bool:
+    """Whether the running backward pass leaves its graph for another."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def backward_number() -> int:
     """Which backward pass is running, or -1."""
     return torch._C._current_graph_task_id()

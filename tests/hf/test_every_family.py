@@ -219,6 +219,17 @@ def test_a_pruned_model_is_the_original_without_those_experts_and_loads(family, 
 
 @served("convert")
 @torch.no_grad()
+def test_the_entropy_is_the_one_that_a_converted_model_reports(family):
+    stock, converted = tiny(family), tiny(family)
+    hf.convert(converted)
+    with record(stock) as actual, record(converted) as expected:
+        output(stock), output(converted)
+    for path, entry in expected.items():
+        assert actual[path].entropy == pytest.approx(entry.entropy, rel=1e-4)
+
+
+@served("convert")
+@torch.no_grad()
 def test_a_converted_model_is_equal_has_the_same_paths_and_goes_back(family, tmp_path):
     model = tiny(family)
     expected, choices = model(**BATCH, output_router_logits=True), choices_on(model, IDS)

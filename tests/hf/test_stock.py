@@ -121,6 +121,17 @@ def test_a_checkpoint_recomputes_the_forced_experts_or_is_refused(family, use_re
     assert attributes(model) == before
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_retained_graph_is_not_recomputed_after_its_replay(use_reentrant):
+    model = tiny("deepseek_v3").train()
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with replay(model, choices_on(model, IDS.flip(1))):
+        loss = output(model).sum()
+        loss.backward(retain_graph=True)
+    with pytest.raises(FlowError, match="Keep the backward pass inside"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma4"])
 def test_the_entropy_is_that_of_the_routers_probabilities(family):
     model, outputs = tiny(family), []

@@ -15,11 +15,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..._modules import wrapping
 from ...errors import FlowError, count_of
 from ...interop.mixtures import StockMixture, first_tensor, slots_in, stock_mixtures
-from ...interop.pytorch import Intercepting, in_backward, in_checkpoint, never_compiled
+from ...interop.pytorch import (
+    Intercepting,
+    in_backward,
+    in_checkpoint,
+    never_compiled,
+    retains_graph,
+)
 from ..choice import Key, Routing
 from ..routed import Routed
 from . import replay
@@ -52,11 +59,24 @@ class StandIn(Routed):
 
 
 def with_scores(routing: Routing) -> Routing:
-    """Some families call their probabilities `router_logits`."""
+    """With the softmax or the sigmoid of the logits, whichever the weights are in proportion to.
+
+    Some families call their probabilities `router_logits`. A lone weight shows no proportion, and
+    then it is the softmax.
+    """
     assert routing.logits is not None
-    logits = routing.logits.float()
+    assert routing.weight is not None
+    logits, weight = routing.logits.float(), routing.weight.float()
+
+    def misfit(scores: Tensor) -> Tensor:
+        chosen = scores.gather(-1, routing.index) * (weight != 0)
+        ours, theirs = (functional.normalize(x, p=1, dim=-1) for x in (chosen, weight))
+        return (ours - theirs).abs().sum()
+
+    softmax, sigmoid = logits.softmax(-1), logits.sigmoid()
+    scores = torch.where(misfit(sigmoid) < misfit(softmax), sigmoid, softmax)
     are_shares = ((logits.sum(-1) - 1).abs() < 1e-2).all() & (logits >= 0).all()
-    return dataclasses.replace(routing, scores=torch.where(are_shares, logits, logits.softmax(-1)))
+    return dataclasses.replace(routing, scores=torch.where(are_shares, logits, scores))
 
 
 def stand_ins(
@@ -184,7 +204,10 @@ class _Forcer(_Watcher):
             return forward(*args, **kwargs)
         stream = first_tensor(args, kwargs)
         self.codes = self.next_codes(stream).to(stream.device)
-        self.n_to_recompute += -1 if in_backward() else in_checkpoint()
+        if not in_backward():
+            self.n_to_recompute += in_checkpoint()
+        elif not retains_graph():
+            self.n_to_recompute -= 1
         self.tape.may_be_recomputed = self.n_to_recompute > 0
         with contextlib.ExitStack() as call:
             # Until the experts if that can be, since some blocks take the top k themselves
