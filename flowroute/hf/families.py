@@ -208,13 +208,15 @@ class Family(NamedTuple):
     vllm_takes_any_attention: bool = True  # or else none with biases or a `head_dim` of its own
 
     def suits_servers(self, layout: Layout) -> bool:
-        """Whether llama.cpp would weigh the experts rightly, and vLLM would load the weights."""
+        return self.suits_llama_cpp(layout) and self.suits_vllm(layout)
+
+    def suits_vllm(self, layout: Layout) -> bool:
+        """Where it has no place for a bias, it drops that without a word."""
         source = layout.source
         width = source.hidden_size // source.num_attention_heads
-        is_usual = getattr(source, "head_dim", None) in (None, width) and not _has_attention_bias(
-            source
-        )
-        return self.suits_llama_cpp(layout) and (self.vllm_takes_any_attention or is_usual)
+        has_usual_heads = getattr(source, "head_dim", None) in (None, width)
+        is_usual = has_usual_heads and not _has_attention_bias(source)
+        return self.vllm_takes_any_attention or is_usual
 
     def suits_llama_cpp(self, layout: Layout) -> bool:
         return self.llama_cpp_normalizes in (None, layout.rule.normalize)

@@ -82,15 +82,25 @@ def to_native(model: nn.Module, *, family: str | None = None) -> Any:
     _require_same_output(source, native, factors)
     for weight, factor in factors.items():  # only now, since 16 bits round the product
         weight.mul_(factor)
-    if family is None and not chosen.suits_llama_cpp(layout):
-        other = next((x.name for x, *_ in plans if x.suits_llama_cpp(layout)), None)
-        warnings.warn(
-            f"llama.cpp would compute something else than this {chosen.prefix}, whose "
-            "norm_topk_prob it ignores. transformers and vLLM read that entry. "
-            + (f"For llama.cpp, pass family={other!r}." if other else "No family suits llama.cpp."),
-            stacklevel=3,
-        )
+    if family is None and not chosen.suits_servers(layout):
+        warnings.warn(_unsuited(chosen, (x for x, *_ in plans), layout), stacklevel=3)
     return native
+
+
+def _unsuited(chosen: Family, others: Iterable[Family], layout: Layout) -> str:
+    """No family suits both servers."""
+    if not chosen.suits_vllm(layout):
+        return (
+            f"vLLM would fail on this {chosen.prefix} or compute something else, since it has no "
+            "attention biases and no head_dim for that family. transformers computes it rightly."
+        )
+    remedy = "No family suits llama.cpp."
+    if other := next((x for x in others if x.suits_llama_cpp(layout)), None):
+        remedy = f"For llama.cpp, pass family={other.name!r}, and don't give that folder to vLLM."
+    return (
+        f"llama.cpp would compute something else than this {chosen.prefix}, whose norm_topk_prob "
+        f"it ignores. transformers and vLLM read that entry. {remedy}"
+    )
 
 
 def _plans(

@@ -252,6 +252,13 @@ def test_a_family_that_llama_cpp_would_weigh_wrongly_is_told_and_another_can_be_
         hf.to_native(model, family="mixtral")
 
 
+def test_a_family_whose_biases_vllm_would_drop_is_told():
+    with pytest.warns(UserWarning, match="vLLM would fail on this GraniteMoe or compute"):
+        hf.to_native(upcycled("llama", config={"attention_bias": True}))
+    with pytest.warns(UserWarning, match="don't give that folder to vLLM"):
+        hf.to_native(upcycled("qwen2", config={"use_sliding_window": False}))
+
+
 def test_a_routers_subclass_is_exported_unless_it_chooses_in_its_own_way(tmp_path):
     class WithLoss(routers.TopKRouter):
         def losses(self, routing):
