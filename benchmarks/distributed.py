@@ -8,7 +8,9 @@ It uses a GPU for each process where there are enough, and else gloo on the CPU.
 import argparse
 import copy
 import functools
+import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -161,6 +163,8 @@ def on_rank(rank: int, world: int, store: str, names: list[str]) -> None:
             torch.manual_seed(rank)
             section(device)
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # for the reason, see examples/train_distributed.py
 
 
 def main() -> None:

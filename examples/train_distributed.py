@@ -9,6 +9,7 @@ of processes and another --parallel.
 
 import argparse
 import os
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -124,3 +125,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # A thread of gloo's may still be freeing a tensor, and aborts the process if Python shuts down
+    # meanwhile. torch's caches of sharded tensors keep that thread alive, so skip the shutdown.
+    sys.stdout.flush()
+    os._exit(0)

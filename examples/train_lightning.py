@@ -6,6 +6,8 @@ Each switch's load, entropy and losses are logged to metrics.csv in the --output
 """
 
 import argparse
+import os
+import sys
 from typing import Any
 
 import lightning
@@ -86,3 +88,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    if torch.distributed.is_initialized():  # for the reason, see train_distributed.py
+        sys.stdout.flush()
+        os._exit(0)
