@@ -20,8 +20,8 @@ from torch.nn import functional
 
 from ..errors import FlowError, count_of
 from ..experts.activations import Activation
-from ..experts.plain import Weights
 from ..experts.stacked import check_input, run_experts, slots_of, working_dtype
+from ..experts.weights import Weights
 from ..interop.pytorch import without_autocast
 from ..routing import dispatch
 from ..routing.choice import Counts, Slots, refuse_first_bad_index

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._modules import modules_by_path, retiring
 from ..errors import FlowError, count_of, kind_of
+from ..experts.quantized.weight import QuantizedWeight
 from ..experts.stacked import StackedExperts, set_sharded_runner, stacks_of
 from ..interop.pytorch import is_fsdp_managed, never_compiled
 from ..routing.ranks import collectives_on, device_of
@@ -139,6 +140,8 @@ def _fault(experts: StackedExperts, n_ranks: int, others: dict[int, str]) -> str
     stacks = stacks_of(experts).values()
     if is_fsdp_managed(experts) or any(isinstance(stack, DTensor) for stack in stacks):
         return "are sharded already. Call expert_parallel once, and before fully_shard."
+    if any(isinstance(stack, QuantizedWeight) for stack in stacks):
+        return "are quantized, and can't be divided. Shard the float model."
     if not all(isinstance(stack, nn.Parameter) for stack in stacks):
         return "have weights that are not parameters. Make them parameters again."
     if experts.n_experts % n_ranks:

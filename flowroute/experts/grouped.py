@@ -10,8 +10,8 @@ from ..errors import FlowError, require_size
 from ..interop.pytorch import tensor_tables
 from . import activations, mlps
 from .activations import Activation, Backend, Unary
-from .plain import Weights
 from .stacked import StackedExperts
+from .weights import Weights
 
 
 class GroupedMLP(StackedExperts):

@@ -10,8 +10,8 @@ from ..errors import FlowError, kind_of, require_size
 from ..interop.pytorch import has_forward_hooks
 from . import activations, mlps
 from .activations import Activation, Backend
-from .plain import Weights
 from .stacked import StackedExperts
+from .weights import Weights
 
 
 class GroupedLinear(StackedExperts):

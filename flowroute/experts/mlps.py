@@ -12,7 +12,7 @@ from .._modules import is_plain
 from ..errors import FlowError, kind_of
 from . import activations
 from .activations import Unary
-from .plain import Weights
+from .weights import Weights
 
 
 class GatedMLP(nn.Module):

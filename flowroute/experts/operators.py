@@ -20,12 +20,15 @@ from ..routing.choice import Slots
 from . import activations
 from .activations import Activation
 from .cpu import methods
-from .plain import Weights, plain_gradients
+from .plain import plain_gradients
 from .sorting import Order, counts_of, require_same_choice, signature_of, sort_slots, with_counts
+from .weights import Weights, flattened, rebuilt
 
 _TENSORS = "Tensor x, Tensor weight, Tensor? up, Tensor down, Tensor? up_bias, Tensor? down_bias"
 _OPTIONS = "int k, str activation, bool gated, bool triton"
-_INPUTS = f"{_TENSORS}, Tensor index, Tensor? keep, {_OPTIONS}"
+# The rest of `flattened`, for weights with a stand-in
+_STAND_INS = ", ".join(["int[]? forms=None", *(f"Tensor? factor{n}=None" for n in range(4))])
+_INPUTS = f"{_TENSORS}, Tensor index, Tensor? keep, {_OPTIONS}, {_STAND_INS}"
 _SAVED = "Tensor pre, Tensor slots, Tensor positions, Tensor ends, Tensor signature"
 
 
@@ -44,12 +47,23 @@ class _Inputs(NamedTuple):
     activation: str
     gated: bool
     triton: bool
+    stand_ins: Sequence[Any]
 
     def weights(self) -> Weights:
-        return Weights(self.up, self.down, self.up_bias, self.down_bias)
+        return _weights(self[2:6], self.stand_ins, self.x.dtype)
 
     def slots(self) -> Slots:
         return Slots(self.chosen, self.weight, self.keep, self.k, (self.x.shape[0],))
+
+
+def _named(inputs: Sequence[Any]) -> _Inputs:
+    return _Inputs._make([*inputs[:12], inputs[12:]])
+
+
+def _weights(stacks: Sequence[Any], stand_ins: Sequence[Any], dtype: torch.dtype) -> Weights:
+    """torch leaves out the last arguments if they are None."""
+    forms, *factors = *stand_ins, *[None] * 5
+    return rebuilt([*stacks, *factors], forms or [], dtype)
 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Any:
@@ -60,7 +74,9 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> An
     else:
         weight = slots.weight.to(x.device, wide)
     options = (slots.k, activation.name, activation.gated, activation.backend == "triton")
-    inputs = (x, weight, *weights, slots.index, slots.keep, *options)
+    tensors, forms = flattened(weights)
+    stand_ins = (forms, *tensors[4:]) if forms else ()
+    inputs = (x, weight, *tensors[:4], slots.index, slots.keep, *options, *stand_ins)
     if not (torch.is_grad_enabled() or is_exporting()):  # an exported program may yet be trained
         return torch.ops.flowroute.experts_no_grad.default(*inputs)
     out, *_, signature = torch.ops.flowroute.experts.default(*inputs)
@@ -71,18 +87,18 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> An
 
 def _experts(*inputs: Any) -> tuple[Tensor, ...]:
     """The output, and what the backward pass needs."""
-    call = _Inputs(*inputs)
+    call = _named(inputs)
     out, pre, order = _on_triton(call) if call.triton else _on_cpu(call)
     return out, pre, *order, signature_of(order.slots, order.ends)
 
 
 def _fake_output(*inputs: Any) -> Tensor:
-    call = _Inputs(*inputs)
-    return call.x.new_empty((call.x.shape[0], call.down.shape[1]))
+    call = _named(inputs)
+    return call.x.new_empty((call.x.shape[0], call.weights().down.shape[1]))
 
 
 def _fake_experts(*inputs: Any) -> tuple[Tensor, ...]:
-    call = _Inputs(*inputs)
+    call = _named(inputs)
     x, n_slots, n_experts = call.x, call.weight.shape[0], call.down.shape[0]
     return (
         _fake_output(*inputs),
@@ -95,7 +111,7 @@ def _fake_experts(*inputs: Any) -> tuple[Tensor, ...]:
 
 
 def _experts_no_grad(*inputs: Any) -> Tensor:
-    call = _Inputs(*inputs)
+    call = _named(inputs)
     if call.triton:
         return _on_triton(call)[0]
     activation = activations.build(call.activation, call.gated)
@@ -140,9 +156,9 @@ def _kernels(x: Tensor, weights: Weights) -> Any:
 
 
 def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    """Those gradients of `x`, `weight` and the four stacks that `needs` asks for."""
-    weights, pre, order = Weights(*rest[:4]), rest[4], Order(*rest[5:8])
-    signature, k, activation, gated, triton, needs = rest[8:]
+    """Those gradients of `x`, `weight` and the flattened weights that `needs` asks for."""
+    weights, pre, order = _weights(rest[:4], rest[14:], x.dtype), rest[4], Order(*rest[5:8])
+    signature, k, activation, gated, triton, needs = rest[8:14]
     require_same_choice(signature, signature_of(order.slots, order.ends))
     with without_autocast(x.device.type):
         if triton:
@@ -158,11 +174,11 @@ def _experts_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> li
 
 
 def _fake_backward(grad: Tensor, *inputs: Any) -> list[Tensor]:
-    triton, needs = inputs[-2:]
+    triton, needs = inputs[14:16]
     # The CPU path lays a stack's gradient out as the stack is, which may be transposed.
     return [
         t.new_empty(t.shape) if triton or n < 2 else torch.empty_like(t)
-        for n, t in enumerate(inputs[:6])
+        for n, t in enumerate([*inputs[:6], *inputs[17:]])
         if needs[n]
     ]
 
@@ -170,27 +186,31 @@ def _fake_backward(grad: Tensor, *inputs: Any) -> list[Tensor]:
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would fill zeros the size of `pre`
-    ctx.save_for_backward(*inputs[:6], *output[1:5])
+    ctx.save_for_backward(*inputs[:6], *output[1:5], *(inputs[13:] if inputs[12] else ()))
     # Not with the saved tensors, so that a checkpoint does not replace it.
-    ctx.signature, ctx.options = output[5], inputs[8:]
+    ctx.signature, ctx.options, ctx.forms = output[5], inputs[8:12], inputs[12]
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 12
-    saved, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:6])
+        return (None,) * 17
+    everything, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:6])
+    saved, factors = everything[:10], everything[10:]
+    stand_ins = (ctx.forms, *factors) if factors else ()
+    needs += [*ctx.needs_input_grad[13:], *[False] * 4][: len(factors)]
     if needs_plain_backward(grad):
         (x, weight, *stacks), order = saved[:6], Order(*saved[7:])
         k, activation, gated, _triton = ctx.options
         require_same_choice(ctx.signature, signature_of(order.slots, order.ends))
         plan, built = with_counts(order, k), activations.build(activation, gated)
         with without_autocast(x.device.type):
-            grads = plain_gradients(grad, x, weight, Weights(*stacks), plan, built, needs)
+            weights = _weights(stacks, stand_ins, x.dtype)
+            grads = plain_gradients(grad, x, weight, weights, plan, built, needs)
     else:
         backward = torch.ops.flowroute.experts_backward.default
-        found = iter(backward(grad, *saved, ctx.signature, *ctx.options, needs))
+        found = iter(backward(grad, *saved, ctx.signature, *ctx.options, needs, *stand_ins))
         grads = [next(found) if need else None for need in needs]
-    return *grads, *[None] * 6
+    return *grads[:6], *[None] * 7, *(grads[6:] or [None] * 4)
 
 
 class _KeepUnsaved(torch.autograd.Function):
@@ -214,7 +234,7 @@ define_operator("experts", f"({_INPUTS}) -> (Tensor out, {_SAVED})", _experts, _
 define_operator("experts_no_grad", f"({_INPUTS}) -> Tensor", _experts_no_grad, _fake_output)
 define_operator(
     "experts_backward",
-    f"(Tensor grad, {_TENSORS}, {_SAVED}, {_OPTIONS}, bool[] needs) -> Tensor[]",
+    f"(Tensor grad, {_TENSORS}, {_SAVED}, {_OPTIONS}, bool[] needs, {_STAND_INS}) -> Tensor[]",
     _experts_backward,
     _fake_backward,
 )

@@ -23,7 +23,7 @@ from ..interop.pytorch import (
 from ..routing import dispatch
 from ..routing.choice import Counts, Slots, refuse_first_bad_index
 from .activations import Activation
-from .plain import Weights
+from .weights import Weights
 
 _OTHER_CHOICE = (
     "A checkpoint's recomputation chose other experts than the forward pass did. Keep the backward "

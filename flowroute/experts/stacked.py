@@ -9,7 +9,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -38,10 +38,11 @@ from ..routing.branches import StackedBranches
 from ..routing.choice import Routing, Slots, read_slots, refuse_first_bad_index
 from . import operators, plain, sorting
 from .activations import Activation, Backend
-from .cpu import methods
+from .cpu import by_slot, methods
 from .cuda import grouped_mm
 from .cuda.grouped_mm import ALIGN
-from .plain import Weights
+from .quantized.codes import Codes
+from .weights import Weights, base_of, opened
 
 Path = Callable[[Tensor, Slots, Weights, Activation], Tensor]
 NARROW = (torch.bfloat16, torch.float16)  # experts of these types take float32 too
@@ -95,8 +96,19 @@ class StackedExperts(StackedBranches, FillsMissing):
 
         The other arguments are [T, k], as in a `Routing`.
         """
+        return self._forward(self._weights(), x, index, weight, keep)
+
+    def _forward(
+        self,
+        weights: Weights,
+        x: Tensor,
+        index: Tensor,
+        weight: Tensor | None = None,
+        keep: Tensor | None = None,
+    ) -> Tensor:
         refuse_jit_trace("each row")
-        weights = self._weights()
+        if type(weights.down) is not nn.Parameter or type(weights.first()) is not nn.Parameter:
+            weights = weights.map(opened)
         if not self.zero_experts:
             return self._run(x, index, weight, keep, weights)
         check_shape(x, weights.first().shape[2])
@@ -173,6 +185,11 @@ def stacks_of(experts: StackedExperts) -> dict[str, nn.Parameter]:
     return {name: x for name in experts._names() if (x := getattr(experts, name)) is not None}
 
 
+def run_with(experts: StackedExperts, weights: Weights, /, *args: Any, **kwargs: Any) -> Tensor:
+    """What `forward` would give for these arguments, with other weights."""
+    return experts._forward(weights, *args, **kwargs)
+
+
 def set_sharded_runner(experts: StackedExperts, runner: Callable[..., Tensor]) -> None:
     """Have `forward` call `runner` with its arguments, the weights and the activation."""
     experts._run_sharded = runner
@@ -238,6 +255,11 @@ def _pick_path(
     if activation.recompute is None or activation.post_norm is not None or needs_plain_operators():
         return plain.run
     if activation.backend == "triton":
+        if weights.has_stand_in():
+            raise FlowError(
+                "backend='triton' has no kernel for quantized experts or for `route_lora`. Use "
+                "backend='torch'."
+            )
         if counts_flops() or is_exporting_to_onnx():
             return plain.run
         if not (is_exporting() or is_fake(x) or _are_ordinary(x, weights)):
@@ -257,13 +279,15 @@ def _pick_path(
         return plain.run
     if not torch.compiler.is_compiling():
         return methods.run
+    if not torch.is_grad_enabled() and by_slot.suits_compiler(slots, weights):
+        return by_slot.run
     return plain.run if activation.name is None else operators.run  # the CPU path, as an operator
 
 
 def _are_ordinary(x: Tensor, weights: Weights) -> bool:
-    """A subclass, such as a quantised weight, may have no more than the plain operators."""
+    """A subclass, such as a weight of torchao's, may have no more than the plain operators."""
     for tensor in (x, *weights):
-        if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+        if tensor is not None and type(base_of(tensor)) not in (Tensor, nn.Parameter, Codes):
             return False
     return True
 
@@ -347,7 +371,8 @@ def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return torch.cuda.get_device_properties(device).major in (9, 10) and sys.platform != "win32"
 
 
-def _is_aligned(stack: Tensor) -> bool:
-    if not (stack.is_contiguous() or stack.mT.is_contiguous()):
+def _is_aligned(stack: Any) -> bool:
+    stack = base_of(stack)  # the factors of a low-rank sum are padded and copied
+    if isinstance(stack, Codes) or not (stack.is_contiguous() or stack.mT.is_contiguous()):
         return False
     return torch.compiler.is_compiling() or is_fake(stack) or stack.data_ptr() % 16 == 0

@@ -20,18 +20,21 @@ except ImportError as error:
 from ..interop.transformers import wrap_save_pretrained
 from .blocks import _GatedExpert, convert, from_block  # noqa: F401  (pickles name the class here)
 from .exits.build import early_exit
-from .experts import register
+from .experts import register, route_lora
 from .loading import from_pretrained
 from .native import to_native
+from .quantizing import QuantizationConfig
 from .training import RoutingCallback
 
 __all__ = [
+    "QuantizationConfig",
     "RoutingCallback",
     "convert",
     "early_exit",
     "from_block",
     "from_pretrained",
     "register",
+    "route_lora",
     "to_native",
 ]
 

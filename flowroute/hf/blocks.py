@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._modules import modules_by_path
 from ..errors import FlowError, first_line, kind_of, locate
 from ..experts.moe import MoE
+from ..experts.stock import has_default_gate, named_activation, weights_of
 from ..flow.members import member_at
 from ..interop.mixtures import COEFFICIENT, StockMixture, is_stock_mixture
 from ..interop.pytorch import (
@@ -35,7 +36,6 @@ from ..routing.routed import Routed
 from ..trials.probing import on_the_cpu
 from ..trials.running import OwnGenerator
 from .configured import link, share_coefficient, state_of
-from .experts import has_default_gate, named_activation, weights_of
 from .router_logits import ConvertedMoE
 
 _BIAS_RATE = 1e-3  # as in DeepSeek-V3's training

@@ -1,26 +1,22 @@
-"""`register`: running the experts of a `transformers` model on flowroute's paths."""
+"""`register` and `route_lora`: running a model's own experts, and its adapters, on our paths."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from transformers.integrations import moe as transformers_moe
 
-from ..errors import FlowError, require_one_of
-from ..experts import activations
-from ..experts.activations import BACKENDS, Activation, Backend
-from ..experts.plain import Weights
-from ..experts.stacked import check_input, run_experts, slots_of
-from ..interop.dynamo import refuse_jit_trace
-from ..interop.pytorch import autocast_dtype
+from ..errors import FlowError, kind_of, require_one_of
+from ..experts import stock
+from ..experts.activations import BACKENDS, Backend
+from ..experts.stacked import StackedExperts, is_sharded, run_with, stacks_of, weights_of
+from ..experts.weights import LowRank, opened
+from ..interop.mixtures import slots_in
+from ..interop.pytorch import class_of, has_call_hooks, is_instance
+from ..interop.wrappers import HOOK, as_forward, set_forward
 
-# transformers' own classes for the activations that have names here
-_ACTIVATIONS = {
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
+M = TypeVar("M", bound=nn.Module)
 
 
 def register(*, backend: Backend = "auto") -> None:
@@ -29,85 +25,102 @@ def register(*, backend: Backend = "auto") -> None:
     `backend` is as for `GroupedMLP`. It applies to all models, until `register` is called again.
     """
     require_one_of(backend, "backend", BACKENDS)
-    forward = functools.partial(_experts_forward, backend)
+    forward = functools.partial(stock.forward, backend)
     transformers_moe.ExpertsInterface.register("flowroute", forward)
 
 
-def _experts_forward(
-    backend: Backend,
-    experts: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-) -> Tensor:
-    refuse_jit_trace("each row")
-    # Under transformers' expert parallelism, one past the last expert marks another rank's slot.
-    weights, sharded = weights_of(experts), getattr(experts, "_is_expert_parallel", True)
-    keep = top_k_index != len(weights.down) if sharded else None
-    has_norm = getattr(experts, "has_post_expert_norm", False)
-    if has_norm and backend == "triton":
+def route_lora(model: M) -> M:
+    """Have each LoRA adapter on stacked experts run on its own expert's rows. Returns `model`.
+
+    peft adds the adapters to the whole stack on every call, and computes a gradient of that size.
+    This gives the same results without either. The adapters stay peft's own: save, load, switch and
+    merge them as before. The experts may be stock ones, flowroute's, or quantized.
+    """
+    if not isinstance(model, nn.Module):
+        raise FlowError(f"`model` is {kind_of(model)}. Pass what get_peft_model returned.")
+    wrappers: dict[str, Any] = {k: x for k, x in model.named_modules() if _wraps_a_parameter(x)}
+    inner = {wrapper.base_layer for wrapper in wrappers.values()}
+    found = {
+        path: wrapper
+        for path, wrapper in wrappers.items()
+        if wrapper not in inner and any(x.get_param().ndim == 3 for x in _layers_of(wrapper)[:-1])
+    }
+    if not found:
         raise FlowError(
-            "backend='triton' has no kernel for a norm after each expert. Use backend='torch'."
+            "The model has no LoRA adapter on stacked experts. Name their weights, as in "
+            "LoraConfig(target_parameters=['gate_up_proj', 'down_proj']), and pass the peft model."
         )
-    activation = activations.on_backend(_activation(experts), backend)
-    if has_norm:
-        activation = activation._replace(post_norm=experts._apply_post_expert_norm)
-    x = hidden_states
-    if x.dtype != weights.down.dtype and _is_cast_by_hand(x, weights.first()):
-        x = x.to(weights.down.dtype)  # as their grouped_mm does
-    check_input(x, weights.first())
-    slots = slots_of(x, top_k_index, top_k_weights, keep, len(weights.down))
-    return run_experts(x, slots, weights, activation).to(hidden_states.dtype)
+    for path, wrapper in found.items():
+        if why := _obstacle(*reversed(_layers_of(wrapper))):
+            raise FlowError(
+                f"`route_lora` can't serve the experts at {path!r}, because {why}. Leave it out: "
+                "peft alone gives the same results."
+            )
+    for wrapper in found.values():
+        set_forward(wrapper, functools.partial(_forward, wrapper))
+    return model
 
 
-def _is_cast_by_hand(x: Tensor, up: Tensor) -> bool:
-    are_floats = x.is_floating_point() and up.is_floating_point()
-    return are_floats and autocast_dtype(x.device.type) is None
+def _wraps_a_parameter(module: nn.Module) -> bool:
+    return is_instance(module, "peft.tuners.lora.layer", "ParamWrapper")
 
 
-def weights_of(experts: Any) -> Weights:
-    name = "gate_up_proj" if experts.has_gate else "up_proj"
-    up, down = getattr(experts, name), experts.down_proj
-    if experts.is_transposed:
-        up, down = up.mT, down.mT
-    if not experts.has_bias:
-        return Weights(up, down)
-    return Weights(up, down, getattr(experts, f"{name}_bias"), experts.down_proj_bias)
+def _layers_of(wrapper: Any) -> list[Any]:
+    """peft has one wrapper for each adapted parameter, each around the next, and then the experts."""
+    layers = [wrapper]
+    while hasattr(layers[-1], "base_layer"):
+        layers.append(layers[-1].base_layer)
+    return layers
 
 
-def _activation(experts: Any) -> Activation:
-    if not experts.has_gate or (has_default_gate(experts) and experts.is_concatenated):
-        act_fn = named_activation(experts.act_fn)
-        built = activations.build(act_fn, experts.has_gate)
-        if isinstance(act_fn, str):
-            return built
-        function = built.function
-    elif has_default_gate(experts):
-        function = functools.partial(_interleaved_gate, experts.act_fn)
-    else:
-        function = experts._apply_gate
-    return activations.pure(function) if _is_pure(experts) else Activation(function)
+def _obstacle(experts: Any, *wrappers: Any) -> str | None:
+    if not all(hasattr(wrapper, "get_delta_factors") for wrapper in wrappers):
+        return "this release of peft is older than 0.22"
+    if isinstance(experts, StackedExperts):
+        if class_of(experts).forward is not StackedExperts.forward:  # type: ignore[attr-defined]
+            return "their class has a `forward` of its own"
+        if is_sharded(experts):
+            return "they are divided among the ranks"
+    elif not stock.is_known(experts):
+        return f"flowroute can't run the experts of a {class_of(experts).__name__}"
+    others = [x.parameter_name for x in wrappers if x.parameter_name not in _projections(experts)]
+    return f"an adapter is on their {others[0]!r}, which is no projection" if others else None
 
 
-def has_default_gate(experts: Any) -> bool:
-    gate = getattr(experts._apply_gate, "__func__", None)
-    return gate is transformers_moe._default_apply_gate
+def _projections(experts: Any) -> dict[str, str]:
+    """Each projection's field in `Weights`, by its name in the module."""
+    if not isinstance(experts, StackedExperts):
+        return dict(zip(stock.projections(experts), ("up", "down"), strict=True))
+    names = [name for name, stack in stacks_of(experts).items() if stack.ndim == 3]
+    return dict(zip(names, ("up", "down")[-len(names) :], strict=True))
 
 
-def named_activation(act_fn: Any) -> Any:
-    if type(act_fn).__module__ == "transformers.activations":
-        return _ACTIVATIONS.get(type(act_fn).__name__, act_fn)
-    return activations.checked(act_fn)
+def _forward(outermost: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickles name this function."""
+    *wrappers, experts = layers = _layers_of(outermost)
+    # These need the calls that peft makes: hooks, a gradient for the stack, or its own refusals.
+    needs_peft = "adapter_names" in kwargs or any(has_call_hooks(x) for x in layers[1:])
+    needs_peft |= any(x.merged or x.get_param().requires_grad for x in wrappers)
+    if needs_peft or _obstacle(experts, *wrappers):
+        return type(outermost).forward(outermost, *args, **kwargs)
+    if HOOK in vars(experts):
+        return as_forward(experts, functools.partial(_run, experts, wrappers), *args, **kwargs)
+    return _run(experts, wrappers, *args, **kwargs)
 
 
-def _interleaved_gate(act_fn: Any, gate_up: Tensor) -> Any:
-    return act_fn(gate_up[..., ::2].clone()) * gate_up[..., 1::2]
-
-
-def _is_pure(experts: nn.Module) -> bool:
-    """Whether the gate can be recomputed: it has no parameter of its own, and nothing random."""
-    own = any("_proj" not in name for name, _ in experts.named_parameters())
-    random = any(
-        isinstance(m, nn.RReLU) or "Dropout" in type(m).__name__ for m in experts.modules()
-    )
-    return not (own or random)
+def _run(experts: Any, wrappers: list[Any], /, *args: Any, **kwargs: Any) -> Tensor:
+    is_ours = isinstance(experts, StackedExperts)
+    weights = weights_of(experts).map(opened) if is_ours else stock.weights_of(experts)
+    fields, adapted = _projections(experts), dict[str, Any]()
+    for wrapper in wrappers:
+        names = () if wrapper.disable_adapters else wrapper.active_adapters
+        if parts := [wrapper.get_delta_factors(x) for x in names if x in wrapper.lora_A]:
+            left = torch.cat([left * scale for left, _, scale in parts], 2)
+            right = torch.cat([right for _, right, _ in parts], 1)
+            if not is_ours and experts.is_transposed:
+                left, right = right.mT, left.mT
+            field = fields[wrapper.parameter_name]
+            adapted[field] = LowRank(getattr(weights, field), left.contiguous(), right.contiguous())
+    if is_ours:
+        return run_with(experts, weights._replace(**adapted), *args, **kwargs)
+    return stock.run_with("auto", experts, weights._replace(**adapted), *slots_in(args, kwargs))

@@ -28,6 +28,7 @@ from ..saving.pretrained import (
     FORMAT,
     GUARD_KEY,
     KEY,
+    QUANTIZED_KEY,
     Facts,
     differences,
     facts_in,
@@ -40,6 +41,7 @@ from ..saving.pretrained import (
 from .blocks import parts_of, with_options
 from .exits import folders as exit_folders
 from .exits.build import with_saved_exits
+from .quantizing import SavedWeights
 from .router_logits import ConvertedMoE
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -99,6 +101,9 @@ def from_pretrained(
     exits = stored.pop(exit_folders.KEY, None)
 
     loading = {k: options.pop(k) for k in ("dtype", "quantization_config") if k in options}
+    quantized = SavedWeights(stored.pop(QUANTIZED_KEY)) if QUANTIZED_KEY in stored else None
+    if quantized and "quantization_config" in loading:
+        raise FlowError("The folder is quantized already. Leave out `quantization_config`.")
     passed = set(options)
     config, options = cls.config_class.from_dict(stored, return_unused_kwargs=True, **options)
     edited = _edited(config, layout, passed)
@@ -107,7 +112,7 @@ def from_pretrained(
         options.setdefault("key_mapping", {r"\._orig_mod\.": "."})
     may_resize = options.pop("ignore_mismatched_sizes", False)
     try:
-        model, info = _with_step(cls, step).from_pretrained(
+        model, info = _with_step(cls, step, quantized).from_pretrained(
             folder,
             config=config,
             use_safetensors=True,
@@ -119,6 +124,8 @@ def from_pretrained(
         raise unreadable_weights(folder, error) from error
     remedy = _STOCK if rebuild and names and not (has_mixtures or layout) else _REBUILD
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize, remedy)
+    if quantized:
+        quantized.finish(model)
     if saved := _facts_for(model, layout):
         share(model, _shared(saved))
         ignored = ("k", "balance_coef") if edited else ()
@@ -168,14 +175,19 @@ def _checked(cls: Any, stored: dict[str, Any]) -> Any:
     return cls
 
 
-def _with_step(cls: Any, step: Callable[[Any], object] | None) -> Any:
+def _with_step(
+    cls: Any, step: Callable[[Any], object] | None, quantized: SavedWeights | None
+) -> Any:
     """A class to call `from_pretrained` on. What it constructs is a plain `cls`, after `step`."""
-    if step is None:
+    if step is None and quantized is None:
         return cls
 
     def construct(_: type, *args: Any, **kwargs: Any) -> Any:
         model = cls(*args, **kwargs)
-        step(model)
+        if step is not None:
+            step(model)
+        if quantized:
+            quantized.make_room(model, functools.partial(_path_in, model))
         return model
 
     members = {"__new__": construct, "__module__": cls.__module__, "config_class": cls.config_class}

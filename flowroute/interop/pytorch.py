@@ -54,6 +54,8 @@ never_compiled: _Decorator = getattr(
     getattr(torch, "_compile", None), "_disable_dynamo", lambda function: function
 )
 
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
 _IS_AVAILABLE = dist.is_available()
 
 
@@ -342,6 +344,15 @@ def is_surely(condition: bool) -> bool:
     return guard_or_false(condition)
 
 
+def is_known(condition: bool) -> bool:
+    """False for a condition on a size that may vary in a compiled graph. It adds no guard."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
 def define_operator(
     name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
@@ -353,27 +364,16 @@ def define_operator(
     torch.library.register_fake(name, fake)
 
 
-def bag_dots(
-    rows: torch.Tensor,
-    table: torch.Tensor,
-    index: torch.Tensor,
-    starts: torch.Tensor,
-    bags: torch.Tensor,
-) -> torch.Tensor:
-    """`rows[bags[i]] . table[index[i]]` for each i, with no copy of either.
-
-    `bags` rises, and `starts` says where each of its values begins, as for an `embedding_bag`.
-    """
-    dots = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
-    return dots(rows, table, index, starts, bags, 0)  # type: ignore[no-any-return]
+def wrapper_tensor(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass of `Tensor` that has no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
-def cpu_has_matmul_for(dtype: torch.dtype) -> bool:
-    """Whether this CPU has instructions for it. torch emulates the others, slowly."""
-    if dtype.itemsize > 2:
-        return True
-    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, name)())
+def writes_to(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors among its arguments that an ATen operator changes in place."""
+    schema = operator._schema.arguments
+    given = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
+    return pytree.tree_leaves([given.get(x.name) for x in schema if x.is_write])
 
 
 def in_backward() -> bool:

@@ -65,6 +65,16 @@ def trains_only_adapters(module: nn.Module) -> bool:
     return bool(trained) and trained <= added
 
 
+def added_by_peft(model: nn.Module) -> set[nn.Module]:
+    """The modules of its adapters, and the copies that `modules_to_save` has made."""
+    found: set[nn.Module] = set()
+    for wrapper in model.modules():
+        if _is_adapter(wrapper) or _holds_copies(wrapper):
+            own = (x for name, x in wrapper.named_children() if name not in _INNER)
+            found.update(module for child in own for module in child.modules())
+    return found
+
+
 def _is_adapter(module: nn.Module) -> bool:
     """A layer of LoRA or its kin, which passes its arguments on to `base_layer`."""
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
@@ -78,6 +88,11 @@ def has_only_its_hook(module: nn.Module) -> bool:
     """Whether the instance's `forward` is accelerate's, around that of the module's class."""
     inner = module.__dict__.get("_old_forward")
     return HOOK in module.__dict__ and getattr(inner, "__func__", None) is type(module).forward
+
+
+def set_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """For this one module, and inside its hook if it has one."""
+    vars(module)["_old_forward" if HOOK in vars(module) else "forward"] = forward
 
 
 def as_forward(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:

@@ -7,6 +7,7 @@ from .grouping import group_branches
 from .language import any_of, graph, op, optional, repeat, seq
 from .matches import find
 from .pruning import prune_experts
+from .quantizing import quantize_experts
 from .rewriting import rewrite
 from .upcycling import upcycle
 
@@ -21,6 +22,7 @@ __all__ = [
     "op",
     "optional",
     "prune_experts",
+    "quantize_experts",
     "remove_fixed_switches",
     "remove_identities",
     "repeat",

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 
 from .._modules import below, modules_by_path
 from ..errors import FlowError
+from ..experts.quantized.codes import bits_of
+from ..experts.quantized.weight import QuantizedWeight
 from ..flow.flow import Flow
 from ..flow.members import prefixes_of
 from ..interop.mixtures import configured
@@ -30,6 +32,8 @@ from .folders import CONFIG, SPARE, UNFINISHED, writing
 
 FORMAT = 1
 KEY = "flowroute"
+QUANTIZED_FORMAT = 1
+QUANTIZED_KEY = "flowroute_quantized"
 # `transformers` takes this entry for the name of the weights' file, and quotes it in its error.
 GUARD_KEY = "transformers_weights"
 GUARD = "this model has flowroute layers, so load it with flowroute.hf.from_pretrained"
@@ -40,8 +44,8 @@ Facts = dict[str, dict[str, Any]]  # of each module, by its path
 def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What `interop/transformers.py` puts around the `stock` method."""
     reconcile(model)
-    layout = layout_of(model)
-    if layout is None or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter
+    layout, bits = layout_of(model) or {}, _bits_in(model)
+    if not (layout or bits) or getattr(model, "_hf_peft_config_loaded", False):  # or the adapter
         return stock(model, *args, **kwargs)
     options = inspect.signature(stock).bind(model, *args, **kwargs).arguments
     options |= options.pop("kwargs", {})
@@ -49,8 +53,8 @@ def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
     # `Trainer` resumes by the model's own keys, and skips any that the family has renamed.
     if options.setdefault("save_original_format", False):
         raise FlowError(
-            "A model with flowroute layers has no original format. Leave out save_original_format, "
-            "or save flowroute.hf.to_native(model)."
+            "A model with flowroute layers or quantized weights has no original format. Leave out "
+            "save_original_format, or save flowroute.hf.to_native(model) before you quantize."
         )
     if "shared" in layout:
         state = options.get("state_dict")
@@ -67,7 +71,9 @@ def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
     if model.should_save_on_this_rank(options.get("is_main_process", True)):
         with _uploading_last(model, folder), writing(folder, options.get("variant")) as aside:
             stock(model, aside, **options)
-            if not _builds_its_layers(model, layout):
+            if bits:
+                mark(aside, QUANTIZED_KEY, {"format": QUANTIZED_FORMAT, "bits": bits})
+            if layout and not _builds_its_layers(model, layout):
                 if entries := configured(model.config):  # to tell later which were edited
                     layout["configured"] = entries
                 mark(aside, KEY, layout)
@@ -77,6 +83,16 @@ def save(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) ->
     if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
         barrier(getattr(model.config, "distributed_config", None))  # theirs came before the move
     return None
+
+
+def _bits_in(model: nn.Module) -> dict[str, int]:
+    """Of each quantized weight, by its key."""
+    return {
+        below(path, name): bits_of(weight.stored)
+        for path, module in modules_by_path(model, with_repeats=True)
+        for name, weight in module.named_parameters(recurse=False)
+        if isinstance(weight, QuantizedWeight)
+    }
 
 
 def reconcile(model: nn.Module) -> None:

@@ -54,7 +54,7 @@ def test_granite_gives_the_same_tokens_with_our_experts(tmp_path):
 
 
 def test_the_granite_example_notices_wrong_experts(monkeypatch):
-    monkeypatch.setattr(flowroute.hf.experts, "run_experts", lambda x, *_: torch.zeros_like(x))
+    monkeypatch.setattr(flowroute.experts.stock, "run_experts", lambda x, *_: torch.zeros_like(x))
     with pytest.raises(SystemExit, match="different tokens"):
         run_here("granite.py", "--quick", "--rounds=1")
 

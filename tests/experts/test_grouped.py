@@ -116,7 +116,7 @@ def test_first_and_second_order_gradients(device, gated, bias):
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("autocast", [True, False])
 def test_16_bit_types_are_close_to_float32(device, monkeypatch, dtype, rows, native, autocast):
-    monkeypatch.setattr(blockwise, "_is_native", lambda dtype: native)
+    monkeypatch.setattr(blockwise, "has_matmul_for", lambda dtype: native)
     exact = GroupedMLP(9, 11, 3, bias=True, device=device)
     x, index, weight = inputs(exact, rows)
     expected = slot_by_slot(exact, x, index, weight)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from flowroute.experts.activations import NAMED
-from flowroute.experts.plain import Weights
+from flowroute.experts.weights import Weights
 
 from .interpreter import interpreted_on_cpu
 from .reference import assert_near, expected_results

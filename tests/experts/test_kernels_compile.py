@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from flowroute import FlowError
-from flowroute.experts.plain import Weights
+from flowroute.experts.weights import Weights
 
 triton = pytest.importorskip("triton")
 launch = pytest.importorskip("flowroute.experts.cuda.launch")

@@ -28,7 +28,7 @@ from flowroute import (
     summary,
 )
 from flowroute.experts import plain, stacked
-from flowroute.experts.cpu import methods, narrow, products
+from flowroute.experts.cpu import by_slot, methods, narrow, products
 from flowroute.patterns import group_branches, prune_experts, upcycle
 from flowroute.routers import TopKRouter
 from flowroute.saving.descriptions import build, describe
@@ -148,7 +148,7 @@ def test_a_few_slots_give_the_same_without_gradients(kind):
     arguments = inputs(experts, rows=2)
     with (
         torch.no_grad(),
-        mock.patch.object(methods, "_run_few_slots", wraps=methods._run_few_slots) as spy,
+        mock.patch.object(by_slot, "run", wraps=by_slot.run) as spy,
     ):
         actual = experts(*arguments)
     assert spy.call_count == 1

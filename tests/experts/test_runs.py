@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from flowroute import FlowError, GroupedMLP
 from flowroute.experts import activations, operators
-from flowroute.experts.cpu import methods, products
+from flowroute.experts.cpu import by_slot, methods, products
 from flowroute.experts.stacked import slots_of
 
 from ..helpers import gradients
@@ -120,8 +120,8 @@ def test_the_output_may_be_changed_in_place(monkeypatch, block_elements):
 @pytest.mark.parametrize(("rows", "k"), [(1, 1), (1, 4), (5, 3)])
 @torch.no_grad()
 def test_inference_on_a_few_slots_equals_a_slot_by_slot_loop(monkeypatch, gated, bias, rows, k):
-    taken, run = [], methods._run_few_slots
-    monkeypatch.setattr(methods, "_run_few_slots", lambda *args: taken.append(1) or run(*args))
+    taken, run = [], by_slot.run
+    monkeypatch.setattr(by_slot, "run", lambda *args: taken.append(1) or run(*args))
     experts = GroupedMLP(3, 4, 5, gated=gated, bias=bias)
     x, index, weight = inputs(experts, rows, k)
     x = x.t().contiguous().t()

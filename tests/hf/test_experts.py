@@ -24,9 +24,9 @@ def test_a_model_gives_the_same_logits_and_gradients_with_our_experts(device, mo
     if not any(hasattr(module, "is_transposed") for module in model.modules()):
         pytest.skip("in this version of transformers the family does not use the interface")
     parameters, expected, calls = list(model.parameters()), model(ids).logits, []
-    addresses, run = [p.data_ptr() for p in parameters], flowroute.hf.experts.run_experts
+    addresses, run = [p.data_ptr() for p in parameters], flowroute.experts.stock.run_experts
     monkeypatch.setattr(
-        flowroute.hf.experts, "run_experts", lambda *a: calls.append(a[2]) or run(*a)
+        flowroute.experts.stock, "run_experts", lambda *a: calls.append(a[2]) or run(*a)
     )
     flowroute.hf.register()
     model.set_experts_implementation("flowroute")

@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from ...routing.choice import Counts
 from ..activations import Activation
-from ..plain import Weights
+from ..weights import Weights
 from .products import rows_of, zero_where_idle
 
 

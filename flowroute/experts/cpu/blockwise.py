@@ -4,16 +4,15 @@ A block's rows are gathered, multiplied, activated, multiplied and added to the 
 are in cache, so no [kept, dim] tensor larger than a block ever exists.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...interop.pytorch import cpu_has_matmul_for
+from ...interop.processor import empty_like, has_matmul_for
 from ..activations import Activation
-from ..plain import Weights
+from ..weights import LowRank, Weights, flattened
 from . import products
 from .products import Block, Layout
 
@@ -31,9 +30,9 @@ class Blockwise(NamedTuple):
         layout = self.layout
         if weights.up is None or not saves:
             return _forward(x, weight, weights, layout, activation), None
-        # Nothing reads the rows of dropped slots, but an operator's result repeats.
-        make = x.new_zeros if layout.places is None else x.new_empty
-        saved = make((weight.shape[0] + 1, weights.up.shape[1]))
+        saved = empty_like(x.new_empty((weight.shape[0] + 1, weights.up.shape[1]), device="meta"))
+        if layout.places is None:  # nothing reads dropped slots, but an operator's result repeats
+            saved.zero_()
         positions = layout.sorted_positions()
 
         def save(block: Block, pre: Tensor) -> None:
@@ -127,14 +126,16 @@ def _backward(
 ) -> list[Any]:
     grad_x = _RowSums(layout, x.shape, weight.dtype) if needs[0] else None
     grad_weight = weight.new_zeros(weight.shape[0] + 1) if needs[1] else None
-    grad_up, grad_down, grad_up_bias, grad_down_bias = [
-        torch.empty_like(w) if w is not None and need else None
-        for w, need in zip(weights, needs[2:], strict=True)
+    grads = [
+        empty_like(w) if w is not None and need else None
+        for w, need in zip(flattened(weights)[0], needs[2:], strict=True)
     ]
-    needs_pre = needs[0] or needs[2] or needs[4]
+    grad_up_bias, grad_down_bias = grads[2:4]
+    needs_up, needs_down = needs[2] or any(needs[6:8]), needs[3] or any(needs[8:])
+    needs_pre = needs[0] or needs_up or needs[4]
     work = _working_type(x.dtype, _ROWS_TO_WIDEN)
     grad, up = _source(grad, layout), weights.up
-    x = _source(x, layout) if needs[2] or up is None else x
+    x = _source(x, layout) if needs_up or up is None else x
     scales = _to(_source(weight, layout).index_select(0, layout.slots), work)[:, None]
     positions = layout.sorted_positions()
     for block in layout.blocks:
@@ -145,8 +146,8 @@ def _backward(
             pre = _saved_at(block.of(positions), saved, layout)
         grad_y = _to(grad.index_select(0, rows), work)
         hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
-        if grad_down is not None:
-            products.outer(grad_y, hidden * scale, block, grad_down)
+        if needs_down:
+            _outer(grad_y, hidden * scale, block, weights.down, grads[1], grads[6:])
         if grad_down_bias is not None:
             products.column_sums(grad_y * scale, block, grad_down_bias)
         if grad_weight is None and not needs_pre:
@@ -163,8 +164,8 @@ def _backward(
         if not needs_pre:
             continue
         grad_pre = through_activation(grad_hidden.mul_(scale))
-        if grad_up is not None:
-            products.outer(grad_pre, _to(x.index_select(0, rows), work), block, grad_up)
+        if needs_up:
+            _outer(grad_pre, _to(x.index_select(0, rows), work), block, up, grads[0], grads[4:6])
         if grad_up_bias is not None:
             products.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
@@ -172,13 +173,26 @@ def _backward(
                 grad_pre.contiguous() if up is None else products.project(grad_pre, up, by_row)
             )
             grad_x.add(block, _to(by_place, weight.dtype))
-    grad_stacks = [grad_up, grad_down, grad_up_bias, grad_down_bias]
-    products.zero_where_idle(grad_stacks, layout.counts.per_branch)
+    products.zero_where_idle(grads, layout.counts.per_branch)
     return [
         None if grad_x is None else grad_x.result(),
         None if grad_weight is None else _without_spare_row(grad_weight),
-        *grad_stacks,
+        *grads,
     ]
+
+
+def _outer(
+    grad: Tensor, rows: Tensor, block: Block, stack: Any, into: Any, into_factors: list[Any]
+) -> None:
+    """Write a projection's gradient `into` its place, or else those of its factors."""
+    if not isinstance(stack, LowRank):
+        return products.outer(grad, rows, block, into)
+    into_left, into_right = into_factors
+    if into_left is not None:
+        products.outer(grad, products.project(rows, stack.right.mT, block), block, into_left)
+    if into_right is not None:
+        products.outer(products.project(grad, stack.left, block), rows, block, into_right)
+    return None
 
 
 def _saved_at(positions: Tensor, saved: Tensor, layout: Layout) -> Tensor:
@@ -191,10 +205,7 @@ def _saved_at(positions: Tensor, saved: Tensor, layout: Layout) -> Tensor:
 
 
 def _working_type(dtype: torch.dtype, rows: int) -> torch.dtype:
-    return dtype if rows < _ROWS_TO_WIDEN or _is_native(dtype) else torch.float32
-
-
-_is_native = functools.cache(cpu_has_matmul_for)
+    return dtype if rows < _ROWS_TO_WIDEN or has_matmul_for(dtype) else torch.float32
 
 
 def _to(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,16 +10,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ...interop.processor import has_bag_dots
 from ...interop.pytorch import counts_flops, is_batched, is_transformed, without_autocast
 from ...routing import dispatch
-from ...routing.choice import Counts, Slots, refuse_first_bad_index
+from ...routing.choice import Counts, Slots
 from ..activations import Activation
-from ..plain import Weights, plain_gradients
+from ..plain import plain_gradients
 from ..sorting import require_same_choice
-from . import at_once, narrow, products
+from ..weights import Weights, flattened, rebuilt
+from . import at_once, by_slot, narrow, products
 from .blockwise import Blockwise
-
-_MOST_ELEMENTS = 1 << 18  # of copied weights: about a core's own cache
 
 _MOST_UNITS = 8  # at 16, matrix products repay the copies
 _LEAST_WIDTH = 512  # at 256, the indices cost as much as the rows
@@ -49,16 +49,16 @@ class Method(Protocol):
         activation: Activation,
         needs: Sequence[bool],
     ) -> list[Any]:
-        """The gradients of `x`, `weight` and the stacks. That of `x` has the type of `weight`."""
+        """The gradients of `x`, `weight` and the flat weights. The first is as wide as `weight`."""
 
 
 def method_for(counts: Counts, k: int, weights: Weights, order: Tensor | None = None) -> Method:
     """`order` is the slots in a stable sort by expert, if that is known."""
     order = dispatch.sorted_slots(counts) if order is None else order
-    if not counts_flops():  # it knows only the products of `Blockwise`
+    if not (counts_flops() or weights.has_stand_in()):  # those need the products of `Blockwise`
         if are_narrow(counts, weights):
             return narrow.Narrow(counts, order, k)
-        if fits_at_once(counts, weights):
+        if fits_at_once(counts, weights) and not products.suit_onednn(counts.per_branch, weights):
             sizes = products.size_of_a_row(weights)
             product = products.one_product(counts.per_branch, *sizes, torch.get_num_threads())
             if product is not None:
@@ -68,8 +68,8 @@ def method_for(counts: Counts, k: int, weights: Weights, order: Tensor | None = 
 
 def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
     has_grad = torch.is_grad_enabled()
-    if not has_grad and _has_few_slots(x, slots, weights):
-        return _run_few_slots(x, slots, weights, activation)
+    if not has_grad and by_slot.suits(slots, weights):
+        return by_slot.run(x, slots, weights, activation)
     counts = dispatch.count(slots, weights.down.shape[0])
     method = method_for(counts, slots.k, weights)
     weight, wide = slots.weight, torch.promote_types(x.dtype, torch.float32)
@@ -77,24 +77,25 @@ def run(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Te
         weight = torch.ones(slots.index.shape, dtype=wide, device=x.device)
     elif weight.dtype != wide or not weight.is_cpu:
         weight = weight.to(x.device, wide)
-    if has_grad and any(t is not None and t.requires_grad for t in (x, weight, *weights)):
-        return _Experts.apply((method, counts, slots.k, activation), x, weight, *weights)  # type: ignore[no-any-return]
+    tensors, forms = flattened(weights)
+    if has_grad and any(t is not None and t.requires_grad for t in (x, weight, *tensors)):
+        return _Experts.apply((method, counts, slots.k, activation, forms), x, weight, *tensors)  # type: ignore[no-any-return]
     return method.forward(x, weight, weights, activation, False)[0]
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, x: Tensor, weight: Tensor, *stacks: Any) -> Tensor:
-        method, counts, _, activation = ctx.call = call
-        out, saved = method.forward(x, weight, Weights(*stacks), activation, True)
+        method, counts, _, activation, forms = ctx.call = call
+        out, saved = method.forward(x, weight, rebuilt(stacks, forms, x.dtype), activation, True)
         ctx.save_for_backward(counts.bins, saved, x, weight, *stacks)
         return out  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bins, saved, x, weight, *stacks = ctx.saved_tensors
-        method, counts, k, activation = ctx.call
-        weights, needs = Weights(*stacks), ctx.needs_input_grad[1:]
+        method, counts, k, activation, forms = ctx.call
+        weights, needs = rebuilt(stacks, forms, x.dtype), ctx.needs_input_grad[1:]
         if bins is not counts.bins:
             require_same_choice(counts.bins, bins)
         if counts_flops():  # it may have been opened after the forward pass
@@ -108,42 +109,16 @@ class _Experts(torch.autograd.Function):
         return None, *grads
 
 
-def _has_few_slots(x: Tensor, slots: Slots, weights: Weights) -> bool:
-    """So few, for experts so small, that a sort would cost the most."""
-    first, down, weight = weights.first(), weights.down, slots.weight
-    per_expert = max(first.numel(), down.numel()) // down.shape[0]
-    if not 0 < slots.index.shape[0] * per_expert <= _MOST_ELEMENTS:
-        return False
-    if x.itemsize < 4 or not first.is_contiguous():
-        return False
-    is_weighted = weight is not None and weight.dtype == x.dtype and weight.is_cpu
-    return is_weighted and slots.keep is None and slots.index.dtype == torch.int64
-
-
-def _run_few_slots(x: Tensor, slots: Slots, weights: Weights, activation: Activation) -> Tensor:
-    """Each slot gets a copy of its expert's weights, and one batched product serves them all."""
-    (n_rows, dim), n_slots, weight = x.shape, slots.index.shape[0], slots.weight
-    assert weight is not None
-    numbers, n_experts = slots.index.tolist(), weights.down.shape[0]
-    if min(numbers) < 0 or max(numbers) >= n_experts:
-        refuse_first_bad_index(slots, n_experts)
-    up, down, up_bias, down_bias = weights.map(lambda x: x.index_select(0, slots.index))
-    if up is None:
-        pre = x.repeat_interleave(slots.k, 0)
-    else:
-        pre = torch.bmm(x.unsqueeze(1), up.view(n_rows, -1, dim).mT).view(n_slots, -1)
-    hidden = activation.function(pre if up_bias is None else pre.add_(up_bias))
-    y = torch.bmm(hidden.view(n_slots, 1, -1), down.mT).view(n_rows, slots.k, -1)
-    if down_bias is not None:
-        y += down_bias.view(y.shape)
-    return torch.bmm(weight.reshape(n_rows, 1, -1), y).view(n_rows, -1)
-
-
 def are_narrow(counts: Counts, weights: Weights) -> bool:
     up, down, up_bias, down_bias = weights
     if up is None or up.shape[1] > _MOST_UNITS or min(up.shape[2], down.shape[1]) < _LEAST_WIDTH:
         return False
-    if up.dtype != torch.float32 or up_bias is not None or down_bias is not None:
+    if (
+        not has_bag_dots()
+        or up.dtype != torch.float32
+        or up_bias is not None
+        or down_bias is not None
+    ):
         return False
     least = max(_LEAST_SLOTS, _LEAST_SLOTS_PER_EXPERT * up.shape[0])
     return sum(counts.per_branch) >= least

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...interop.pytorch import bag_dots
+from ...interop.processor import bag_dots
 from ...routing import dispatch
 from ...routing.choice import Counts
 from ..activations import Activation
-from ..plain import Weights
+from ..weights import Weights
 
 
 class Narrow:

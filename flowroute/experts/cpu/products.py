@@ -23,9 +23,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...interop import processor
 from ...interop.pytorch import counts_flops
 from ...routing.choice import Counts
-from ..plain import Weights
+from ..quantized import kernels
+from ..quantized.codes import Codes
+from ..weights import LowRank, Weights, base_of
 
 Product = Literal["bmm", "grouped_mm"]
 
@@ -40,6 +43,13 @@ _SMALL = 32  # an expert is small if a call costs as much as this many rows
 _BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
 _FEWEST = 2  # rows for each expert, below which products by column are slower
 _WORK_PER_ELEMENT = 64  # the multiply-adds that take as long as moving and activating one element
+_ONEDNN_EXPERT = (
+    1 << 25
+)  # an expert's multiply-adds from which oneDNN beats BLAS's batched products
+_ONEDNN_PRODUCT = 1 << 22  # and those of one product from which it repays its dearer call
+_ONEDNN_SIDE = 64  # narrower matrices wait on memory, in either library
+_SMALLER_BLOCKS = 4  # times, where each expert's result is copied into its block
+_SIZES_PER_DOUBLING = 16  # of rows. oneDNN builds a kernel for each size, in about 0.5 ms.
 
 
 class Run(NamedTuple):
@@ -51,6 +61,22 @@ class Run(NamedTuple):
 
 def one_by_one(counts: list[int]) -> list[Run]:
     return [Run(range(e, e + 1), count) for e, count in enumerate(counts) if count]
+
+
+def in_few_sizes(runs: list[Run]) -> list[Run]:
+    """With up to 6% more rows, so that new routes find the kernels of earlier ones."""
+    steps = (1 << (run.rows // (2 * _SIZES_PER_DOUBLING)).bit_length() for run in runs)
+    return [Run(x.experts, x.rows + -x.rows % step) for x, step in zip(runs, steps, strict=True)]
+
+
+def suit_onednn(counts: list[int], weights: Weights) -> bool:
+    """Whether the busy experts are large enough, on average, for a product each on oneDNN."""
+    if weights.down.dtype != torch.float32 or not any(counts):
+        return False
+    rows = sum(counts) // (len(counts) - counts.count(0)) + _READING
+    weights_each = sum(x.shape[1] * x.shape[2] for x in weights[:2] if x is not None)
+    is_large = rows * weights_each >= _ONEDNN_EXPERT and min(weights.down.shape[1:]) >= _ONEDNN_SIDE
+    return is_large and processor.onednn_beats_blas()
 
 
 def one_product(counts: list[int], row_work: int, most_rows: int, threads: int) -> Product | None:
@@ -155,6 +181,7 @@ class Block(NamedTuple):
     # With few rows for a lone expert's size, packing its weights is much of a product's cost. BLAS
     # does that faster when the result is stored by column, which makes them the left operand.
     by_column: bool
+    on_onednn: bool
 
     def of(self, padded: Tensor) -> Tensor:
         """Its part of a tensor [padded, ...]."""
@@ -181,7 +208,7 @@ def lay_out(counts: Counts, order: Tensor, k: int, weights: Weights) -> Layout:
     sizes, n_slots = counts.per_branch, counts.bins.shape[0]
     numbers = torch.arange(n_slots, device="cpu")
     positions = numbers.scatter(0, order, numbers)
-    planned, most_rows = _plan(sizes, weights)
+    planned, most_rows, on_onednn = _plan(sizes, weights)
 
     # By bin, how far its slots move from their sorted positions. Dropped ones go past the end.
     shifts, n_padded, n_kept = [0] * len(sizes), 0, 0
@@ -200,7 +227,7 @@ def lay_out(counts: Counts, order: Tensor, k: int, weights: Weights) -> Layout:
     slots = slots if n_kept == n_slots else slots[:n_padded]
     return Layout(
         counts,
-        list(_blocks(planned, most_rows, weights.down.shape[2])),
+        list(_blocks(planned, most_rows, weights.down.shape[2], on_onednn)),
         slots,
         rows_of(slots, k),
         places if n_kept == n_slots else None,
@@ -218,48 +245,77 @@ def size_of_a_row(weights: Weights) -> tuple[int, int]:
     return work, _BLOCK_ELEMENTS // elements
 
 
-def _plan(counts: list[int], weights: Weights) -> tuple[list[Run], int]:
-    """The runs, and the most rows in a block."""
+def _plan(counts: list[int], weights: Weights) -> tuple[list[Run], int, bool]:
+    """The runs, the most rows in a block, and whether oneDNN multiplies them in float32."""
     row_work, most_rows = size_of_a_row(weights)
     if counts_flops():  # it would count the padding
-        return one_by_one(counts), most_rows
+        return one_by_one(counts), most_rows, False
+    if any(isinstance(base_of(stack), Codes) for stack in weights[:2]):
+        return in_few_sizes(one_by_one(counts)), most_rows // _Q, False
+    if suit_onednn(counts, weights):
+        return in_few_sizes(one_by_one(counts)), most_rows // _SMALLER_BLOCKS, True
     if weights.down.itemsize == 2:  # their batched product copies experts that are not neighbours
-        return of_neighbours(counts, row_work, most_rows), most_rows
-    return batched(counts, row_work, most_rows, torch.get_num_threads()), most_rows
+        return in_few_sizes(of_neighbours(counts, row_work, most_rows)), most_rows, False
+    return batched(counts, row_work, most_rows, torch.get_num_threads()), most_rows, False
+
+
+_Q = 1
 
 
 def rows_of(slots: Tensor, k: int) -> Tensor:
     return slots if k == 1 else slots.div(k, rounding_mode="trunc")
 
 
-def _blocks(planned: list[Run], most_rows: int, hidden: int) -> Iterator[Block]:
+def _blocks(planned: list[Run], most_rows: int, hidden: int, on_onednn: bool) -> Iterator[Block]:
     sizes = [len(run.experts) * run.rows for run in planned]
     first = start = stop = n_experts = 0
     for end, run in enumerate(planned, 1):
         stop, n_experts = stop + sizes[end - 1], n_experts + len(run.experts)
         if end == len(planned) or stop + sizes[end] - start > most_rows:
             few_rows = _FEWEST * n_experts <= stop - start <= n_experts * hidden // 3
-            few_rows &= end - first == n_experts
+            few_rows &= end - first == n_experts and not on_onednn
             yield Block(
-                planned[first:end], sizes[first:end], slice(start, stop), n_experts, few_rows
+                planned[first:end],
+                sizes[first:end],
+                slice(start, stop),
+                n_experts,
+                few_rows,
+                on_onednn,
             )
             first, start, n_experts = end, stop, 0
 
 
-def project(values: Tensor, stack: Tensor, block: Block) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, block: Block, out: Tensor | None = None) -> Tensor:
+    """`left @ right`, of two matrices or two batches, by whichever library is the faster."""
+    if left.ndim == 3:
+        return torch.bmm(left, right, out=out)
+    if not block.on_onednn or (left.shape[0] + _READING) * right.numel() < _ONEDNN_PRODUCT:
+        return torch.mm(left, right, out=out)
+    result = processor.onednn_product(left, right)
+    return result if out is None else out.copy_(result)
+
+
+def project(values: Tensor, stack: Any, block: Block) -> Tensor:
     """Each expert's part of [rows, a], times its [a, b] of the stack."""
-    rows, width = values.shape[0], stack.shape[2]
+    if isinstance(stack, LowRank):
+        out, low = project(values, stack.base, block), project(values, stack.left, block)
+        for factors, part, into in _by_run(block, stack.right.to(out.dtype), low, out):
+            (into.addmm_ if part.ndim == 2 else into.baddbmm_)(part, factors)
+        return out
+    if isinstance(stack, Codes):
+        return kernels.project(values, stack, [run.experts[0] for run in block.runs], block.sizes)
+    rows, width, convert = values.shape[0], stack.shape[2], stack.dtype != values.dtype
     if rows < 16 * block.n_experts:
         values = values.contiguous()  # BLAS's kernels for a handful of rows need them whole
     if block.by_column and values.dtype.itemsize > 2:
         # Columns an odd number of cache lines apart, so that they don't evict each other.
         out = values.new_empty_strided((rows, width), (1, (-(-rows // 16) | 1) * 16))
+    elif block.n_experts == 1:
+        return _multiply(values, stack[block.runs[0].experts[0]].to(values.dtype), block)
     else:
         out = values.new_empty((rows, width))
-    convert = stack.dtype != values.dtype
     for matrices, part, into in _by_run(block, stack, values, out):
-        product = torch.mm if part.ndim == 2 else torch.bmm
-        product(part, matrices.to(values.dtype) if convert else matrices, out=into)
+        _multiply(part, matrices.to(values.dtype) if convert else matrices, block, into)
     return out
 
 
@@ -267,7 +323,7 @@ def outer(left: Tensor, right: Tensor, block: Block, stack: Tensor) -> None:
     """Write each expert's left.T @ right straight into its place in the stack."""
     for into, a, b in _by_run(block, stack, left, right):
         if stack.dtype == a.dtype:
-            (torch.mm if a.ndim == 2 else torch.bmm)(a.mT, b, out=into)
+            _multiply(a.mT, b, block, into)
         else:
             into.copy_(a.mT @ b)
 

@@ -22,8 +22,8 @@ from ...routing import dispatch
 from ...routing.choice import Slots
 from .. import sorting
 from ..activations import Activation
-from ..plain import Weights
 from ..sorting import checked_in_backward, sort_slots
+from ..weights import LowRank, Weights
 
 ALIGN = 8  # elements of bfloat16 in 16 bytes
 
@@ -72,8 +72,14 @@ def _is_spare(rows: Tensor, ends: Tensor) -> Tensor:
     return (torch.arange(rows.shape[0], device=rows.device) >= ends[-1])[:, None]
 
 
-def _product(rows: Tensor, stack: Tensor, ends: Tensor, spare: bool) -> Tensor:
+def _product(rows: Tensor, stack: Any, ends: Tensor, spare: bool) -> Tensor:
     """Each expert's part of [slots, a], times its [a, b] of the stack."""
+    if isinstance(stack, LowRank):
+        extra = -stack.left.shape[2] % ALIGN
+        left = functional.pad(stack.left, (0, extra)).contiguous()
+        right = functional.pad(stack.right, (0, 0, 0, extra)).contiguous()
+        low = _product(_product(rows, left, ends, spare), right, ends, spare)
+        return _product(rows, stack.base, ends, spare) + low
     return torch.ops.flowroute.grouped_product.default(rows, stack, ends, spare)  # type: ignore[no-any-return]
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...errors import FlowError
-from ..plain import Weights
+from ..weights import Weights
 from . import programs, tiles
 
 _BAND = 8  # row tiles that take each column tile in turn

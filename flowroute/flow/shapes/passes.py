@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from ..._modules import below
-from ...experts.plain import Weights
 from ...experts.stacked import StackedExperts, weights_of
+from ...experts.weights import Weights
 from ...graph.wiring import Node, Port
 from ...interop.modes import TorchDispatchMode, flop_formulas
 from ...interop.pytorch import Intercepting, children_of

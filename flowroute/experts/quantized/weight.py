@@ -1,0 +1,206 @@
+"""`QuantizedWeight`: what a module holds in the place of a float weight.
+
+It keeps that weight's name, shape and type, so peft and a model's own code find what they expect.
+`linear`, `embedding` and the stacked experts use its codes. Any other operator gets its floats,
+and nothing may change it in place. In a `state_dict`, it is a plain tensor of its stored bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...errors import FlowError
+from ...interop.pytorch import (
+    autocast_dtype,
+    pytree,
+    tensor_tables,
+    without_torch_function,
+    wrapper_tensor,
+    writes_to,
+)
+from ...interop.transformers import wrap_save_pretrained
+from . import kernels
+from .codes import STORED_BLOCK, Codes, bits_of, encode, floats, in_blocks, kernel_block, room_for
+
+aten = torch.ops.aten
+
+_FROZEN = (
+    "A quantized weight can't be trained or changed in place. Leave its requires_grad off, and "
+    "train an adapter. To merge an adapter, load it onto the float model, and quantize afterwards."
+)
+
+
+class QuantizedWeight(Tensor):
+    """[outputs, inputs], or a stack of those. If `flipped`, the inputs come first."""
+
+    stored: Tensor
+    form: tuple[int, ...]  # as `Codes.form`
+    float_type: torch.dtype
+    _codes: Codes | None
+
+    def __new__(cls, stored: Tensor, form: Sequence[int], dtype: torch.dtype) -> Any:
+        outputs, inputs, _, flipped = form
+        stack = stored.shape[: -2 if bits_of(stored) == 8 else -3]
+        shape = (*stack, inputs, outputs) if flipped else (*stack, outputs, inputs)
+        return wrapper_tensor(cls, shape, dtype, stored.device)
+
+    def __init__(self, stored: Tensor, form: Sequence[int], dtype: torch.dtype) -> None:
+        self.stored, self.form, self.float_type, self._codes = stored, tuple(form), dtype, None
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["stored"], (self.form, self.float_type)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], rest: Any, *_: Any) -> Any:
+        return QuantizedWeight(tensors["stored"], *rest)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        rest = (*self.form[:2], self.form[3], self.float_type, isinstance(self, nn.Parameter))
+        return from_stored, (stored_bytes(self), *rest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        copy = QuantizedWeight(self.stored.clone(), self.form, self.float_type)
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        shape, bits = tuple(self.shape), bits_of(self.stored)
+        return f"QuantizedWeight(shape={shape}, bits={bits}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.linear and (out := _linear(*args, **kwargs)) is not None:
+            return out
+        if func is functional.embedding and (out := _embedding(*args, **kwargs)) is not None:
+            return out
+        if func is Tensor.__setitem__ and isinstance(args[0], cls):
+            raise FlowError(_FROZEN)
+        with without_torch_function():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, own = kwargs or {}, args[0] if args else None
+        if isinstance(own, QuantizedWeight):
+            if func in (aten.detach.default, aten.alias.default):
+                return cls(own.stored, own.form, own.float_type)
+            if func is aten.clone.default:
+                return cls(own.stored.clone(), own.form, own.float_type)
+            dtype = kwargs.get("dtype") or own.float_type
+            if func is aten._to_copy.default and dtype.is_floating_point:
+                return cls(own.stored.to(kwargs.get("device") or own.device), own.form, dtype)
+            if func is aten.copy_.default:
+                return _copy_into(own, args[1])
+        if any(isinstance(x, cls) for x in writes_to(func, args, kwargs)):
+            raise FlowError(_FROZEN)
+        args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def dequantize(self) -> Tensor:
+        """An ordinary tensor of the values that it stands for."""
+        codes = _new_codes(self)
+        stack = torch.stack([codes.dequantized(e) for e in range(codes.shape[0])])
+        return (stack.mT if codes.flipped else stack).contiguous().view(self.shape)
+
+
+def quantized(weight: Tensor, bits: int, flipped: bool) -> nn.Parameter:
+    matrices = weight.mT if flipped else weight
+    return from_stored(encode(matrices, bits), *matrices.shape[-2:], flipped, weight.dtype, True)  # type: ignore[call-arg, arg-type, no-any-return]
+
+
+def from_stored(
+    stored: Tensor, outputs: int, inputs: int, flipped: int, dtype: torch.dtype, is_parameter: bool
+) -> Any:
+    """Pickles name this function. It copies only 4-bit codes that this CPU reads in another way."""
+    wrap_save_pretrained()  # so that a folder says which of its tensors are codes
+    block, stored = kernel_block() or STORED_BLOCK, stored.detach()
+    stored = in_blocks(Codes(stored, outputs, inputs, STORED_BLOCK, 0, dtype), block)
+    weight = QuantizedWeight(stored, (outputs, inputs, block, int(flipped)), dtype)
+    return nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+def stored_bytes(weight: QuantizedWeight) -> Tensor:
+    return in_blocks(_new_codes(weight), STORED_BLOCK)
+
+
+def codes_of(weight: QuantizedWeight) -> Codes:
+    if torch.is_grad_enabled() and weight.requires_grad:
+        raise FlowError(_FROZEN)
+    if torch.compiler.is_compiling():
+        return _new_codes(weight)
+    if weight._codes is None:
+        weight._codes = _new_codes(weight)
+    return weight._codes
+
+
+def _new_codes(weight: QuantizedWeight) -> Codes:
+    outputs, inputs, block, flipped = weight.form
+    return Codes(weight.stored, outputs, inputs, block, flipped, weight.float_type)
+
+
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    """None leaves the call to torch, which gets the floats, or says what is wrong."""
+    if type(weight) is not QuantizedWeight or type(input) is QuantizedWeight or input.is_nested:
+        return None
+    codes, x = codes_of(weight), input
+    is_cast = x.is_floating_point() and autocast_dtype(x.device.type) is not None
+    if x.shape[-1:] != codes.shape[2:] or not (x.dtype == codes.dtype or is_cast):
+        return None
+    out = kernels.linear(x.reshape(-1, x.shape[-1]), codes, 0, bias)
+    return out.view(*x.shape[:-1], codes.shape[1])
+
+
+def _embedding(input: Tensor, weight: Any, *rest: Any, **options: Any) -> Tensor | None:
+    codes = codes_of(weight)
+    if codes.bits != 8 or rest or options.get("max_norm") is not None:
+        return None
+    levels, scales, _ = codes.whole()
+    found = functional.embedding(input, levels[0]), functional.embedding(input, scales.T)[..., 0]
+    return floats(*found, codes)
+
+
+def _copy_into(weight: QuantizedWeight, source: Tensor) -> QuantizedWeight:
+    """DDP copies a weight's floats back into it, which must not round it again."""
+    codes = _new_codes(weight)
+    if isinstance(source, QuantizedWeight) and source.stored.shape == codes.stored.shape:
+        weight.stored.copy_(in_blocks(_new_codes(source), codes.block))
+    elif not torch.equal(source := source.to(codes.device).expand(weight.shape), weight):
+        _copy_into(weight, quantized(source, codes.bits, bool(codes.flipped)))
+    return weight
+
+
+def room_to_load(weight: Tensor, bits: int) -> nn.Parameter:
+    """What a loader of plain tensors is to fill, for a weight [..., outputs, inputs]."""
+    return nn.Parameter(room_for(weight.shape, bits, "meta"), requires_grad=False)
+
+
+def hold(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+    """Put a quantized weight into a module, whose `state_dict` then has it as plain bytes."""
+    tensor_tables(module)[0][name] = weight
+    if not vars(module).get("_stores_quantized"):
+        vars(module)["_stores_quantized"] = True
+        module.register_state_dict_post_hook(_to_bytes)
+        module.register_load_state_dict_pre_hook(_from_bytes)
+
+
+def _own(module: nn.Module, prefix: str, state: dict[str, Any]) -> dict[str, QuantizedWeight]:
+    own = ((prefix + name, x) for name, x in tensor_tables(module)[0].items())
+    return {key: x for key, x in own if isinstance(x, QuantizedWeight) and key in state}
+
+
+def _to_bytes(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Pickles name this function."""
+    for key, weight in _own(module, prefix, state).items():
+        if state[key] is not weight:  # with `keep_vars`, the caller asks for the parameter itself
+            state[key] = stored_bytes(weight)
+
+
+def _from_bytes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Pickles name this function. Bytes that don't fit stay, and the loader reports their shape."""
+    for key, weight in _own(module, prefix, state).items():
+        if (state[key].dtype, state[key].shape) == (weight.stored.dtype, weight.stored.shape):
+            outputs, inputs, _, flipped = weight.form
+            state[key] = from_stored(state[key], outputs, inputs, flipped, weight.float_type, False)
