@@ -36,6 +36,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.experts_grid
+	$(BIN)/python -m benchmarks.lora
+	$(BIN)/python -m benchmarks.ways
 	$(BIN)/python -m benchmarks.compiled
 	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.graph

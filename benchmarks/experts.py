@@ -1,10 +1,11 @@
 """SwiGLU experts beside transformers' `eager` and `grouped_mm`, on the same weights and routes.
 
-"Speed-up" is the time of the faster of those two, divided by ours.
+"Speed-up" is the time of the faster of those two, divided by ours. Every call has new routes, as in
+training, so no kernel that was built for the last call's sizes is sure to fit.
 """
 
 import argparse
-import functools
+import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -79,12 +80,17 @@ def measure(
     place = {"device": args.device, "dtype": getattr(torch, args.dtype)}
     ours = GroupedMLP(dim, hidden, n, **place)
     x = torch.randn(tokens, dim, **place, requires_grad=train)
-    index, weight = routes(tokens, n, k, skewed)
-    index, weight = index.to(args.device), weight.to(**place).requires_grad_(train)
+    indices = [routes(tokens, n, k, skewed)[0].to(args.device) for _ in range(200)]
+    weight = routes(tokens, n, k, skewed)[1].to(**place).requires_grad_(train)
     # For each expert, `eager` fills a gradient of the whole stack. That is hopeless with many.
     peers = PEERS if n <= 8 or not train else ("grouped_mm",)
     modules = {"ours": ours} | {name: peer(name, ours) for name in peers}
-    forwards = {name: functools.partial(m, x, index, weight) for name, m in modules.items()}
+
+    def on_new_routes(module: Any) -> Callable[[], Tensor]:
+        turns = itertools.cycle(indices)
+        return lambda: module(x, next(turns), weight)
+
+    forwards = {name: on_new_routes(module) for name, module in modules.items()}
     grad, square = torch.randn_like(x), torch.randn(1024, 1024, device=args.device)
 
     def step(forward: Callable[[], Tensor]) -> Callable[[], object]:
@@ -96,7 +102,8 @@ def measure(
 
     with torch.no_grad():
         tolerance = 1e-4 if args.dtype == "float32" else 2e-2
-        torch.testing.assert_close(forwards["ours"](), forwards[peers[0]](), rtol=0, atol=tolerance)
+        outputs = [forward() for forward in forwards.values()]
+        torch.testing.assert_close(outputs[0], outputs[1], rtol=0, atol=tolerance)
     contenders = {name: step(forward) for name, forward in forwards.items()}
     if in_full:
         contenders["dense"] = lambda: square @ square

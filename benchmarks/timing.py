@@ -1,6 +1,5 @@
 """Timing that survives a noisy machine: contenders take turns, and only ratios are reported."""
 
-import platform
 import random
 import statistics
 import time
@@ -43,7 +42,11 @@ def ratio(times: Times, name: str, base: str) -> float:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"torch {torch.__version__}, {torch.cuda.get_device_name(device)}"
-    return f"torch {torch.__version__}, {platform.machine()} CPU, {torch.get_num_threads()} threads"
+    name, kernels = (
+        torch.cpu.get_capabilities()["cpu_name"],
+        torch.backends.cpu.get_cpu_capability(),
+    )
+    return f"torch {torch.__version__}, {name} with {kernels}, {torch.get_num_threads()} threads"
 
 
 def now(device: torch.device) -> float:

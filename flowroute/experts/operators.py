@@ -62,7 +62,7 @@ def _named(inputs: Sequence[Any]) -> _Inputs:
 
 def _weights(stacks: Sequence[Any], stand_ins: Sequence[Any], dtype: torch.dtype) -> Weights:
     """torch leaves out the last arguments if they are None."""
-    forms, *factors = *stand_ins, *[None] * 5
+    forms, *factors = [*stand_ins, None, None, None, None, None][:5]
     return rebuilt([*stacks, *factors], forms or [], dtype)
 
 

@@ -97,8 +97,9 @@ def _activation(experts: Any) -> Activation:
 
 
 def has_default_gate(experts: Any) -> bool:
-    gate = getattr(experts._apply_gate, "__func__", None)
-    return gate is sys.modules["transformers.integrations.moe"]._default_apply_gate
+    """It asks the class, since Dynamo takes a bound method's function for another."""
+    default = sys.modules["transformers.integrations.moe"]._default_apply_gate
+    return type(experts)._apply_gate is default and "_apply_gate" not in vars(experts)
 
 
 def named_activation(act_fn: Any) -> Any:

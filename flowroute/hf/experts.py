@@ -66,7 +66,7 @@ def _wraps_a_parameter(module: nn.Module) -> bool:
 
 
 def _layers_of(wrapper: Any) -> list[Any]:
-    """peft has one wrapper for each adapted parameter, each around the next, and then the experts."""
+    """peft's wrappers, one for each adapted parameter and each around the next, and the experts."""
     layers = [wrapper]
     while hasattr(layers[-1], "base_layer"):
         layers.append(layers[-1].base_layer)
@@ -111,7 +111,8 @@ def _forward(outermost: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _run(experts: Any, wrappers: list[Any], /, *args: Any, **kwargs: Any) -> Tensor:
     is_ours = isinstance(experts, StackedExperts)
     weights = weights_of(experts).map(opened) if is_ours else stock.weights_of(experts)
-    fields, adapted = _projections(experts), dict[str, Any]()
+    fields = _projections(experts)
+    adapted: dict[str, Any] = {}
     for wrapper in wrappers:
         names = () if wrapper.disable_adapters else wrapper.active_adapters
         if parts := [wrapper.get_delta_factors(x) for x in names if x in wrapper.lora_A]:

@@ -125,7 +125,7 @@ def from_pretrained(
     remedy = _STOCK if rebuild and names and not (has_mixtures or layout) else _REBUILD
     _require_whole(model, info, cls.__name__ != saved_class or may_resize, may_resize, remedy)
     if quantized:
-        quantized.finish(model)
+        quantized.finish(model, info)
     if saved := _facts_for(model, layout):
         share(model, _shared(saved))
         ignored = ("k", "balance_coef") if edited else ()

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, auto
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import FlowError
 from ..experts.quantized.weight import QuantizedWeight, from_stored, quantized, room_to_load
+from ..interop.transformers import MARK
 from ..patterns.quantizing import Place, places_by_weight, plan, put, require_options
 from ..saving.pretrained import QUANTIZED_FORMAT, QUANTIZED_KEY
 
@@ -102,8 +104,9 @@ class SavedWeights:
 
     def __init__(self, entry: Any) -> None:
         is_known = isinstance(entry, dict) and entry.get("format") == QUANTIZED_FORMAT
-        self._bits: dict[str, int] = entry.get("bits") if is_known else None
-        if not isinstance(self._bits, dict) or any(x not in (4, 8) for x in self._bits.values()):
+        self._bits: dict[str, int] = entry.get("bits", {}) if is_known else {}
+        values = list(self._bits.values()) if isinstance(self._bits, dict) else []
+        if not values or any(type(x) is not int or x not in (4, 8) for x in values):
             raise FlowError(
                 f"The {QUANTIZED_KEY!r} entry of config.json is not of format {QUANTIZED_FORMAT}. "
                 "Upgrade flowroute, or restore the file."
@@ -120,10 +123,18 @@ class SavedWeights:
                 for key, module, name in places:
                     self._floats[key] = weight.shape, weight.dtype
                     setattr(module, name, room)
+                    setattr(module, MARK, True)  # no initialization suits bytes
         self._bits = bits
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: Any, info: dict[str, Any]) -> None:
+        """`info` is the loader's. Not even a new head may go without codes that were planned."""
         refuse_offloading(getattr(model, "hf_device_map", {}))
+        unfilled = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+        if keys := unfilled & self._floats.keys():
+            raise FlowError(
+                f"The folder has no codes that fit {min(keys)!r}, and a quantized weight can't "
+                "start anew. Load the model in the shape in which it was saved."
+            )
         for places in places_by_weight(model).values():
             if first := next((x for x in places if x.key in self._floats), None):
                 (shape, dtype), stored = self._floats[first.key], first.weight().detach()

@@ -92,9 +92,9 @@ def _int8_products_are_exact() -> bool:
         return bool((int8_product(full, full.T) == 127 * 127 * 64).all())
 
 
-def int8_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def int8_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, in int32."""
-    return torch._int_mm(left, right, out=out)
+    return torch._int_mm(left, right)
 
 
 def has_int8_weight_kernel() -> bool:

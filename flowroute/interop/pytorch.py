@@ -257,6 +257,11 @@ def is_fake(tensor: object) -> bool:
     return isinstance(tensor, getattr(torch._subclasses, "FakeTensor", ()))
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a tracer may be at work, with which no real tensor should be mixed or kept."""
+    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor
+
+
 def is_free_to_read(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not torch.compiler.is_compiling() and not is_fake(tensor)
 

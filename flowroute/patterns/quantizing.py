@@ -42,7 +42,7 @@ def quantize_experts(model: M, bits: int = 8, *, linear: bool = False) -> M:
     """Store the stacked experts in 8 or 4 bits, in place, and free their floats. Returns `model`.
 
     It serves flowroute's layers and the stock mixtures of `transformers`, and needs no data. The
-    quantized weights are frozen. Gradients pass through them, so the rest of the model still trains.
+    quantized weights are frozen. Gradients pass through them, so the rest still trains.
 
     Args:
         model: Any module that holds stacked experts.
@@ -86,10 +86,14 @@ def plan(model: nn.Module, bits: int, linear: bool) -> list[tuple[list[Place], i
         if number in wanted and not any(x.module in spared for x in places)
     ]
     if not found:
-        others = "and no Linear layer that is wide enough" if linear else "but linear=True takes"
         raise FlowError(
-            f"The model has no stacked experts, {others}{'' if linear else ' its Linear layers'}. "
-            "Pass a mixture, or stack a switch's branches with group_branches."
+            "The model has no stacked experts that flowroute can run"
+            + (
+                ", and no wide Linear layer. "
+                if linear
+                else ". For its Linear layers, pass linear=True. "
+            )
+            + "To stack a switch's branches, call group_branches."
         )
     return [(places, own) for places, own in found if _is_to_do(places, own)]
 
@@ -120,7 +124,7 @@ def _routers_in(module: nn.Module) -> Iterator[nn.Module]:
 def _stacks_in(path: str, module: Any) -> list[Tensor]:
     if is_stock_mixture(module):
         experts = active_module(children_of(module).get("experts", module))
-        if not stock.is_known(experts) and any(x.ndim == 3 for x in experts.parameters(False)):
+        if not (stock.is_known(experts) or any(type(x) is nn.Linear for x in experts.modules())):
             raise FlowError(
                 f"`quantize_experts` can't serve the {class_of(module).__name__} at {path!r}, "
                 "because its experts run in a way of their own. Use another quantizer for it."

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ...interop.processor import empty_like, has_matmul_for
 from ..activations import Activation
+from ..quantized import kernels
+from ..quantized.codes import Codes
 from ..weights import LowRank, Weights, flattened
 from . import products
 from .products import Block, Layout
@@ -62,7 +64,10 @@ def _forward(
     save: Callable[[Block, Tensor], None] | None = None,
 ) -> Tensor:
     source, down = _source(x, layout), weights.down.mT
-    up = None if weights.up is None else weights.up.mT
+    up: Any = None if weights.up is None else weights.up.mT
+    rounded = None  # once for each row, and not for each of its slots
+    if isinstance(up, Codes) and kernels.suit_integers(up, layout.rows_each()):
+        rounded = kernels.rounded(source)
     out = _RowSums(layout, (x.shape[0], down.shape[2]), weight.dtype)
     # The weight may go into the sum, or on either side of the down projection: take the narrower.
     scales = None if out.is_at_once else _source(weight, layout).index_select(0, layout.slots)
@@ -70,8 +75,12 @@ def _forward(
     scale_hidden = scale_hidden and down.shape[1] < down.shape[2]
     for block in layout.blocks:
         work = _working_type(x.dtype, sum(block.sizes) // block.n_experts)
-        rows = _to(source.index_select(0, block.of(layout.rows)), work)
-        pre = rows if up is None else products.project(rows, up, block)
+        if rounded is not None:
+            rows_of_block = rounded.at(block.of(layout.rows))
+            pre = _to(kernels.in_integers(rows_of_block, up, block.experts(), block.sizes), work)
+        else:
+            rows = _to(source.index_select(0, block.of(layout.rows)), work)
+            pre = rows if up is None else products.project(rows, up, block)
         if weights.up_bias is not None:
             products.add_bias(pre, weights.up_bias, block)
         if save is not None:

@@ -38,7 +38,7 @@ def suits_compiler(slots: Slots, weights: Weights) -> bool:
     """It adds no condition on a size, for which a graph would have to be compiled again."""
     n_slots, stacks = slots.index.shape[0], (base_of(weights.first()), base_of(weights.down))
     if any(isinstance(stack, Codes) and stack.bits == 4 for stack in stacks):
-        return False  # torch's own kernel is the faster
+        return False  # such a loop is hardly faster than torch's kernel, and slow to compile
     is_few = is_known(n_slots == slots.k) or is_known(n_slots <= weights.down.shape[0] // 2)
     return is_few and is_known(n_slots > 0) and slots.index.dtype == torch.int64
 
@@ -118,7 +118,7 @@ def _fused(values: Tensor, stack: Any, index: Tensor) -> Tensor:
     if isinstance(stack, Codes):
         return kernels.fused(rows, stack, index)[:, 0]
     wide = torch.promote_types(values.dtype, torch.float32)
-    return (rows.to(wide) * stack[index]).sum(2).to(values.dtype)
+    return torch.mul(rows.to(wide), stack[index]).sum(2).to(values.dtype)
 
 
 def _real_checked_index(index: Tensor, keep: Tensor | None, k: int, n_experts: int) -> Tensor:

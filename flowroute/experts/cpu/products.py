@@ -48,7 +48,7 @@ _ONEDNN_EXPERT = (
 )  # an expert's multiply-adds from which oneDNN beats BLAS's batched products
 _ONEDNN_PRODUCT = 1 << 22  # and those of one product from which it repays its dearer call
 _ONEDNN_SIDE = 64  # narrower matrices wait on memory, in either library
-_SMALLER_BLOCKS = 4  # times, where each expert's result is copied into its block
+_SMALLER_BLOCKS = 2  # times, where each expert's result is copied into its block
 _SIZES_PER_DOUBLING = 16  # of rows. oneDNN builds a kernel for each size, in about 0.5 ms.
 
 
@@ -183,6 +183,10 @@ class Block(NamedTuple):
     by_column: bool
     on_onednn: bool
 
+    def experts(self) -> list[int]:
+        """The first of each run."""
+        return [run.experts[0] for run in self.runs]
+
     def of(self, padded: Tensor) -> Tensor:
         """Its part of a tensor [padded, ...]."""
         return padded if self.span.stop - self.span.start == padded.shape[0] else padded[self.span]
@@ -196,6 +200,9 @@ class Layout(NamedTuple):
     places: Tensor | None  # [slots]: the place of each slot, unless some were dropped
     positions: Tensor  # [slots]: where a stable sort by expert puts each slot
     has_padding: bool
+
+    def rows_each(self) -> float:
+        return self.rows.shape[0] / max(sum(block.n_experts for block in self.blocks), 1)
 
     def sorted_positions(self) -> Tensor:
         """[padded]: the position of the slot at each place. For padding, the one after the last."""
@@ -251,15 +258,12 @@ def _plan(counts: list[int], weights: Weights) -> tuple[list[Run], int, bool]:
     if counts_flops():  # it would count the padding
         return one_by_one(counts), most_rows, False
     if any(isinstance(base_of(stack), Codes) for stack in weights[:2]):
-        return in_few_sizes(one_by_one(counts)), most_rows // _Q, False
+        return in_few_sizes(one_by_one(counts)), most_rows // _SMALLER_BLOCKS, False
     if suit_onednn(counts, weights):
         return in_few_sizes(one_by_one(counts)), most_rows // _SMALLER_BLOCKS, True
     if weights.down.itemsize == 2:  # their batched product copies experts that are not neighbours
         return in_few_sizes(of_neighbours(counts, row_work, most_rows)), most_rows, False
     return batched(counts, row_work, most_rows, torch.get_num_threads()), most_rows, False
-
-
-_Q = 1
 
 
 def rows_of(slots: Tensor, k: int) -> Tensor:
@@ -303,7 +307,7 @@ def project(values: Tensor, stack: Any, block: Block) -> Tensor:
             (into.addmm_ if part.ndim == 2 else into.baddbmm_)(part, factors)
         return out
     if isinstance(stack, Codes):
-        return kernels.project(values, stack, [run.experts[0] for run in block.runs], block.sizes)
+        return kernels.project(values, stack, block.experts(), block.sizes)
     rows, width, convert = values.shape[0], stack.shape[2], stack.dtype != values.dtype
     if rows < 16 * block.n_experts:
         values = values.contiguous()  # BLAS's kernels for a handful of rows need them whole
@@ -311,7 +315,7 @@ def project(values: Tensor, stack: Any, block: Block) -> Tensor:
         # Columns an odd number of cache lines apart, so that they don't evict each other.
         out = values.new_empty_strided((rows, width), (1, (-(-rows // 16) | 1) * 16))
     elif block.n_experts == 1:
-        return _multiply(values, stack[block.runs[0].experts[0]].to(values.dtype), block)
+        return _multiply(values, stack[block.experts()[0]].to(values.dtype), block)
     else:
         out = values.new_empty((rows, width))
     for matrices, part, into in _by_run(block, stack, values, out):

@@ -20,23 +20,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...interop import processor
-from ...interop.pytorch import without_autocast
+from ...interop.pytorch import is_traced, without_autocast
 
 GROUP = 64
 STORED_BLOCK = 64  # outputs whose nibbles are interleaved. In memory, the CPU's kernel decides.
 _STORED_AS = {8: torch.int8, 4: torch.uint8}
 _CHUNK = 1 << 19  # weights to encode at a time: about a core's own cache
 
-_PAIR = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device="cpu")
-_HADAMARD = functools.reduce(torch.kron, [_PAIR] * 6) / 8
+
+def _hadamard(device: torch.device | str) -> Tensor:
+    """An entry is 1/8, and negative if its row and column share an odd number of bits."""
+    numbers = torch.arange(GROUP, dtype=torch.int32, device=device)
+    shared = numbers[:, None] & numbers
+    for shift in (4, 2, 1):
+        shared = shared ^ (shared >> shift)
+    return 0.125 - 0.25 * (shared & 1).float()
 
 
-def rotated(values: Tensor) -> Tensor:
-    """[..., inputs] -> [..., padded inputs]. It is its own inverse."""
+_HADAMARD = _hadamard("cpu")
+
+
+def rotated(values: Tensor, fuse: bool = False) -> Tensor:
+    """[..., inputs] -> [..., padded inputs]. It is its own inverse. A compiler can `fuse` it."""
     if extra := -values.shape[-1] % GROUP:
         values = functional.pad(values, (0, extra))
-    groups, matrix = values.reshape(-1, GROUP), _HADAMARD.to(values)
-    if torch.compiler.is_compiling():  # a compiler fuses this, and would call BLAS for a product
+    groups = values.reshape(-1, GROUP)
+    matrix = (_hadamard(values.device) if is_traced(groups) else _HADAMARD).to(values)
+    if fuse:
         return (groups[:, None] * matrix).sum(2).view(values.shape)
     return torch.mm(groups, matrix).view(values.shape)
 
@@ -46,16 +56,19 @@ class Matrix(NamedTuple):
 
     codes: Tensor  # int8 [outputs, inputs], or pairs of nibbles [blocks, inputs, block / 2]
     scales: Tensor  # bfloat16 [outputs]
-    table: Tensor | None  # bfloat16 [groups, outputs, 2]: `step` and `middle`, times the scale
+    grids: Tensor | None = None  # int8 [2, groups, 1, outputs]: `step` and `middle`
+    table: Tensor | None = None  # bfloat16 [groups, outputs, 2]: those times the scale
+
+    def of(self, expert: int) -> "Matrix":
+        return Matrix(*[None if part is None else part[expert] for part in self])  # type: ignore[arg-type]
 
     def levels(self) -> Tensor:
         """int8 [inputs, outputs]"""
-        if self.table is None:
+        if self.grids is None:
             return self.codes.T
-        whole = torch.div(self.table.float(), self.scales[:, None]).round_().to(torch.int8)
-        step, middle = whole.movedim(2, 0).contiguous()[:, :, None]
-        nibbles = _unpacked(self.codes).view(torch.int8).unflatten(0, (-1, GROUP))
-        return torch.addcmul(middle - 8 * step, nibbles, step).flatten(0, 1)  # it may wrap, twice
+        (step, middle), nibbles = self.grids, _unpacked(self.codes).view(torch.int8)
+        groups, lowest = nibbles.unflatten(0, (-1, GROUP)), middle.sub(step, alpha=8)  # may wrap
+        return torch.addcmul(lowest, groups, step, out=groups).flatten(0, 1)
 
 
 class Codes:
@@ -101,12 +114,16 @@ class Codes:
         flat = self.stored.view(self.shape[0], -1)
         outputs, inputs = _padded(self.outputs, self.inputs, self.bits)
         end = outputs * inputs * self.bits // 8
-        codes, numbers = flat[:, :end], flat[:, end:].view(torch.bfloat16)
         if self.bits == 8:
-            return Matrix(codes.unflatten(1, (outputs, inputs)), numbers, None)
-        table = numbers[:, :-outputs].unflatten(1, (-1, outputs, 2))
+            codes, scales = flat[:, :end], flat[:, end:].view(torch.bfloat16)
+            return Matrix(codes.unflatten(1, (outputs, inputs)), scales)
+        n_groups = outputs * inputs // GROUP
+        codes, scales, grids, table = flat.split([end, 2 * outputs, 2 * n_groups, 4 * n_groups], 1)
         return Matrix(
-            codes.unflatten(1, (-1, inputs, self.block // 2)), numbers[:, -outputs:], table
+            codes.unflatten(1, (-1, inputs, self.block // 2)),
+            scales.view(torch.bfloat16),
+            grids.view(torch.int8).unflatten(1, (2, -1, 1, outputs)),
+            table.view(torch.bfloat16).unflatten(1, (-1, outputs, 2)),
         )
 
     def matrix(self, expert: int) -> Matrix:
@@ -114,15 +131,12 @@ class Codes:
         if (found := self._matrices.get(expert)) is None:
             if None not in self._matrices:
                 self._matrices[None] = self.whole()
-            codes, scales, table = self._matrices[None]
-            found = Matrix(codes[expert], scales[expert], None if table is None else table[expert])
-            self._matrices[expert] = found
+            found = self._matrices[expert] = self._matrices[None].of(expert)
         return found
 
     def dequantized(self, expert: int) -> Tensor:
         """[outputs, inputs], in its float type."""
-        codes, scales, table = self.whole()  # not the kept views, since this may be traced
-        matrix = Matrix(codes[expert], scales[expert], None if table is None else table[expert])
+        matrix = self.whole().of(expert)  # not the kept views, since this may be traced
         return floats(matrix.levels().T, matrix.scales, self)[: self.outputs]
 
 
@@ -144,7 +158,7 @@ def _padded(outputs: int, inputs: int, bits: int) -> tuple[int, int]:
 def room_for(shape: Any, bits: int, device: torch.device | str) -> Tensor:
     """For [..., outputs, inputs]. Its shape is never that one, so no loader takes it for floats."""
     outputs, inputs = _padded(shape[-2], shape[-1], bits)
-    per_output = inputs + 2 if bits == 8 else inputs // 2 + 4 * (inputs // GROUP) + 2
+    per_output = inputs + 2 if bits == 8 else inputs // 2 + 6 * (inputs // GROUP) + 2
     last = (outputs, per_output) if bits == 8 else (outputs // GROUP, per_output, GROUP)
     return torch.empty((*shape[:-2], *last), dtype=_STORED_AS[bits], device=device)
 
@@ -174,13 +188,14 @@ def _encode_outputs(weight: Tensor, into: Matrix, start: int) -> None:
     into.scales[span] = (values.abs().amax(1) / most).clamp_min(1e-30)
     scales = into.scales[span, None].float()
     values /= scales
-    if into.table is None:
+    if into.table is None or into.grids is None:
         into.codes[span] = values.round_()
         return
     groups = values.unflatten(1, (-1, GROUP))
     step, middle = _best_grid(groups)
     nibbles = _on_grid(groups, step, middle).add_(8).flatten(1)
     into.codes[start // STORED_BLOCK : span.stop // STORED_BLOCK] = packed(nibbles, STORED_BLOCK)
+    into.grids[..., span] = torch.stack([step, middle]).permute(0, 2, 3, 1)
     into.table[:, span] = (torch.cat([step, middle], 2) * scales[..., None]).transpose(0, 1)
 
 
@@ -206,15 +221,26 @@ def _best_grid(groups: Tensor) -> tuple[Tensor, Tensor]:
 def packed(nibbles: Tensor, block: int) -> Tensor:
     """[outputs, inputs] -> [blocks, inputs, block / 2]. A block's first half is the low nibbles."""
     low, high = nibbles.to(torch.uint8).unflatten(0, (-1, 2, block // 2)).unbind(1)
-    return (low | high << 4).mT.contiguous()
+    return torch.add(low, high, alpha=16).mT.contiguous()
 
 
 def _unpacked(pairs: Tensor) -> Tensor:
     """The inverse of `packed`, but [inputs, outputs]."""
-    n_blocks, inputs, half = pairs.shape
-    twice = pairs.transpose(0, 1)[:, :, None].expand(-1, -1, 2, -1).reshape(inputs, -1)
-    shifts = torch.arange(2 * half * n_blocks, device=pairs.device) // half % 2 * 4
-    return twice.bitwise_right_shift_(shifts.to(torch.uint8)).bitwise_and_(15)
+    table = pairs.view(-1, pairs.shape[2])
+    unpacking: Any = _unpacking if is_traced(table) else _kept_unpacking
+    lines, shifts = unpacking(*pairs.shape, pairs.device)
+    twice = table.index_select(0, lines).view(pairs.shape[1], -1).view(torch.int32)
+    return twice.bitwise_right_shift_(shifts).bitwise_and_(0x0F0F0F0F).view(torch.uint8)
+
+
+def _unpacking(n_blocks: int, inputs: int, half: int, device: torch.device) -> list[Tensor]:
+    """Where each half of a block is for each input, and the shift for each four of its bytes."""
+    numbers = functools.partial(torch.arange, dtype=torch.int32, device=device)
+    lines = numbers(inputs)[:, None] + numbers(2 * n_blocks) // 2 * inputs
+    return [lines.view(-1), numbers(n_blocks * half // 2) // (half // 4) % 2 * 4]
+
+
+_kept_unpacking = functools.lru_cache(8)(_unpacking)
 
 
 @functools.cache

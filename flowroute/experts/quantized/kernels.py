@@ -4,7 +4,7 @@ Every kernel works row by row, so one row's values never reach another, not even
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,40 +16,85 @@ from ...interop.pytorch import (
     counts_flops,
     define_operator,
     is_exporting,
-    is_fake,
     is_known,
+    is_traced,
     needs_plain_operators,
     without_autocast,
 )
 from .codes import GROUP, Codes, Matrix, kernel_block, rotated
 
-_ROWS_TO_UNPACK = {8: 16, 4: 24}  # by bits: with more, unpacking a matrix repays itself
-_ROWS_TO_ROTATE_NARROW = 32  # with fewer, a product in bfloat16 costs more than it saves
+_ROWS_TO_UNPACK = {8: 16, 4: 32}  # by bits: with more, unpacking a matrix repays itself
+_ROWS_TO_STAY_NARROW = 32  # with fewer, a product in bfloat16 costs more than it saves
 _ROWS_TO_FUSE = 4  # a compiled loop reads the weights again for each row
+
+
+class Rounded(NamedTuple):
+    """Rows that are rotated, and rounded to 8 bits with a scale for each."""
+
+    levels: Tensor
+    scales: Tensor  # [rows, 1]
+
+    def at(self, rows: Tensor) -> "Rounded":
+        return Rounded(self.levels.index_select(0, rows), self.scales.index_select(0, rows))
 
 
 def project(values: Tensor, codes: Codes, experts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """Each of these experts' rows of [rows, a], times its [a, b] of the stack. No gradient."""
-    matrices = [codes.matrix(expert) for expert in experts]
-    is_narrow = values.dtype == torch.bfloat16 and values.shape[0] >= _ROWS_TO_ROTATE_NARROW
-    is_narrow = is_narrow and (not values.is_cpu or processor.has_matmul_for(torch.bfloat16))
-    work = values if is_narrow else values.to(torch.promote_types(values.dtype, torch.float32))
+    rows_each, matrices = values.shape[0] / len(sizes), [codes.matrix(e) for e in experts]
     if not codes.flipped:
-        return _backwards(work, matrices, sizes)[:, : codes.inputs].to(values.dtype)
-    out = _kernel(work, codes, values.shape[0] / len(sizes))(rotated(work), matrices, sizes)
-    return (out if out.shape[1] == codes.outputs else out[:, : codes.outputs]).to(values.dtype)
+        out = _backwards(_working(values), matrices, sizes)
+    elif suit_integers(codes, rows_each):
+        out = in_integers(rounded(values), codes, experts, sizes)
+    else:
+        kernel = _as_stored if _suit_as_stored(codes, rows_each) else _in_floats
+        out = kernel(rotated(_working(values)), matrices, sizes)
+    out = out if out.shape[1] == codes.shape[2] else out[:, : codes.shape[2]]
+    return out if out.dtype == values.dtype else out.to(values.dtype)
 
 
-def _kernel(values: Tensor, codes: Codes, rows_each: float) -> Any:
-    if not values.is_cpu or counts_flops():
-        return _in_floats
-    has_few = rows_each <= _ROWS_TO_UNPACK[codes.bits]
-    if has_few and codes.bits == 4 and codes.block == kernel_block():
-        return _as_stored
-    if processor.has_int8_products():
-        return _in_integers
-    has_kernel = codes.bits == 8 and processor.has_int8_weight_kernel()
-    return _as_stored if has_few and has_kernel else _in_floats
+def suit_integers(codes: Codes, rows_each: float) -> bool:
+    if codes.device.type != "cpu" or counts_flops() or not processor.has_int8_products():
+        return False
+    return codes.bits == 8 or not _suit_as_stored(codes, rows_each)
+
+
+def _suit_as_stored(codes: Codes, rows_each: float) -> bool:
+    if codes.device.type != "cpu" or rows_each > _ROWS_TO_UNPACK[codes.bits] or counts_flops():
+        return False
+    return processor.has_int8_weight_kernel() if codes.bits == 8 else codes.block == kernel_block()
+
+
+def _working(values: Tensor) -> Tensor:
+    """In float32 or wider, unless bfloat16 is the faster. The sums would overflow float16."""
+    is_narrow = values.dtype == torch.bfloat16 and values.shape[0] >= _ROWS_TO_STAY_NARROW
+    if is_narrow and (not values.is_cpu or processor.has_matmul_for(torch.bfloat16)):
+        return values
+    return values.float() if values.itemsize < 4 else values
+
+
+def rounded(values: Tensor) -> Rounded:
+    values = rotated(_working(values))
+    largest = values.abs()
+    if values.itemsize == 2:  # as integers they have the same order, NaN last, and compare faster
+        largest = largest.view(torch.int16)
+    scales = largest.amax(1, keepdim=True).view(values.dtype).div_(126).clamp_min_(1e-30)
+    return Rounded(values.div_(scales).round_().to(torch.int8), scales)
+
+
+def in_integers(
+    rows: Rounded, codes: Codes, experts: Sequence[int], sizes: Sequence[int]
+) -> Tensor:
+    """As `project`, in the type of the rows' scales."""
+    (levels, scales), matrices = rows, [codes.matrix(e) for e in experts]
+    pairs = zip(levels.split_with_sizes(sizes), matrices, strict=True)
+    if len(matrices) in (1, levels.shape[0]):  # the fewest calls
+        out = _joined([processor.int8_product(a, b.levels()) for a, b in pairs]).to(scales.dtype)
+        out *= matrices[0].scales if len(sizes) == 1 else torch.stack([x.scales for x in matrices])
+    else:  # each result is converted while it is in the cache
+        out = scales.new_empty((levels.shape[0], matrices[0].scales.shape[0]))
+        for (part, matrix), into in zip(pairs, out.split_with_sizes(sizes), strict=True):
+            into.copy_(processor.int8_product(part, matrix.levels())).mul_(matrix.scales)
+    return out.mul_(scales)[:, : codes.outputs]
 
 
 def _in_floats(values: Tensor, matrices: list[Matrix], sizes: Sequence[int]) -> Tensor:
@@ -68,27 +113,15 @@ def _backwards(grad: Tensor, matrices: list[Matrix], sizes: Sequence[int]) -> Te
 def _as_stored(values: Tensor, matrices: list[Matrix], sizes: Sequence[int]) -> Tensor:
     """These kernels unpack the weights as they go. They are very slow on any type but bfloat16."""
     results = []
-    for part, (codes, scales, table) in zip(values.bfloat16().split(sizes), matrices, strict=True):
+    for part, (codes, scales, _, table) in zip(
+        values.bfloat16().split(sizes), matrices, strict=True
+    ):
         if table is None:
             results.append(processor.int8_weight_product(part, codes, scales))
         else:
             pairs = codes.view(scales.shape[0], -1)
             results.append(processor.int4_weight_product(part, pairs, GROUP, table))
     return _joined(results)
-
-
-def _in_integers(values: Tensor, matrices: list[Matrix], sizes: Sequence[int]) -> Tensor:
-    """Each row is rounded to 8 bits too, with a scale of its own. It overwrites `values`."""
-    scales = values.abs().amax(1, keepdim=True).div_(126).clamp_min_(1e-30)
-    parts = values.div_(scales).round_().to(torch.int8).split(sizes)
-    if len(matrices) == values.shape[0] or len(matrices) == 1:  # the fewest calls
-        sums = [processor.int8_product(a, b.levels()) for a, b in zip(parts, matrices, strict=True)]
-        own = matrices[0].scales if len(sums) == 1 else torch.stack([x.scales for x in matrices])
-        return _joined(sums).to(values.dtype).mul_(own).mul_(scales)
-    out = values.new_empty((values.shape[0], matrices[0].scales.shape[0]))
-    for part, matrix, into in zip(parts, matrices, out.split(sizes), strict=True):
-        into.copy_(processor.int8_product(part, matrix.levels())).mul_(matrix.scales)
-    return out.mul_(scales)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -100,8 +133,8 @@ def fused(values: Tensor, codes: Codes, experts: Tensor | slice) -> Tensor:
 
     It makes one loop of this, which reads each level once and copies none.
     """
-    levels, scales, _ = codes.whole()
-    sums = (rotated(values.float())[:, :, None] * levels[experts][:, None]).sum(3)
+    levels, scales, *_ = codes.whole()
+    sums = (rotated(values.float(), fuse=True)[:, :, None] * levels[experts][:, None]).sum(3)
     return (sums * scales[experts][:, None]).to(values.dtype)
 
 
@@ -118,7 +151,7 @@ def _linear(x: Tensor, codes: Codes, expert: int) -> Tensor:
         weight = codes.dequantized(expert)
         return x @ (weight if codes.flipped else weight.T)
     has_grad = x.requires_grad and torch.is_grad_enabled()
-    if not (has_grad or torch.compiler.is_compiling() or is_fake(x) or x.is_meta):
+    if not (has_grad or is_traced(x) or x.is_meta):
         return _product(x, codes, expert)
     can_fuse = torch.compiler.is_compiling() and x.is_cpu and codes.bits == 8 and not codes.flipped
     if can_fuse and not has_grad and is_known(x.shape[0] <= _ROWS_TO_FUSE):

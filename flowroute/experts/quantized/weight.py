@@ -57,6 +57,10 @@ class QuantizedWeight(Tensor):
     def __tensor_unflatten__(tensors: dict[str, Tensor], rest: Any, *_: Any) -> Any:
         return QuantizedWeight(tensors["stored"], *rest)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What the compiler's cache on disk tells such tensors apart by."""
+        return f"{self!r} {self.form} {self.device} {self.requires_grad}"
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         rest = (*self.form[:2], self.form[3], self.float_type, isinstance(self, nn.Parameter))
         return from_stored, (stored_bytes(self), *rest)
@@ -107,8 +111,8 @@ class QuantizedWeight(Tensor):
 
 
 def quantized(weight: Tensor, bits: int, flipped: bool) -> nn.Parameter:
-    matrices = weight.mT if flipped else weight
-    return from_stored(encode(matrices, bits), *matrices.shape[-2:], flipped, weight.dtype, True)  # type: ignore[call-arg, arg-type, no-any-return]
+    outputs, inputs = (matrices := weight.mT if flipped else weight).shape[-2:]
+    return from_stored(encode(matrices, bits), outputs, inputs, flipped, weight.dtype, True)  # type: ignore[no-any-return]
 
 
 def from_stored(
@@ -155,9 +159,9 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | 
 
 def _embedding(input: Tensor, weight: Any, *rest: Any, **options: Any) -> Tensor | None:
     codes = codes_of(weight)
-    if codes.bits != 8 or rest or options.get("max_norm") is not None:
+    if codes.bits != 8 or (rest[1] if len(rest) > 1 else options.get("max_norm")) is not None:
         return None
-    levels, scales, _ = codes.whole()
+    levels, scales = codes.whole()[:2]
     found = functional.embedding(input, levels[0]), functional.embedding(input, scales.T)[..., 0]
     return floats(*found, codes)
 
@@ -198,7 +202,7 @@ def _to_bytes(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> 
             state[key] = stored_bytes(weight)
 
 
-def _from_bytes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _from_bytes(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Pickles name this function. Bytes that don't fit stay, and the loader reports their shape."""
     for key, weight in _own(module, prefix, state).items():
         if (state[key].dtype, state[key].shape) == (weight.stored.dtype, weight.stored.shape):
