@@ -22,7 +22,7 @@ CASES = [(512, 1024, 512, 32, 8), (2048, 512, 1024, 8, 2)]
 def with_lora(model: nn.Module) -> Any:
     """It has rank 8, and changes `model` in place."""
     stacks = ["gate_up_proj", "down_proj"]
-    get_peft_model(model, LoraConfig(r=8, target_modules=[], target_parameters=stacks))  # type: ignore[arg-type]
+    get_peft_model(model, LoraConfig(r=8, target_modules=[], target_parameters=stacks))
     return model
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._modules import modules_by_path
 from ..errors import FlowError, first_line, kind_of, locate
 from ..experts.moe import MoE
+from ..experts.quantized.weight import QuantizedWeight
 from ..experts.stock import has_default_gate, named_activation, weights_of
 from ..flow.members import member_at
 from ..interop.mixtures import COEFFICIENT, StockMixture, is_stock_mixture
@@ -80,6 +81,8 @@ def convert(model: nn.Module) -> int:
 def _require_replaceable(block: nn.Module, is_root: bool) -> None:
     if is_root:
         raise FlowError("A block can't be replaced in place. Use from_block(block) instead.")
+    if any(isinstance(x, QuantizedWeight) for x in block.parameters()):
+        raise FlowError("The block is quantized. Convert the float model, and quantize afterwards.")
     parts = [block, *(x for name, x in block.named_children() if "shared" not in name)]
     hooks = (x for part in parts for name in HOOKS for x in (vars(part).get(name) or {}).values())
     # Those of `transformers` collect the router's logits, as the new layer does too.

@@ -155,15 +155,18 @@ def _backward(
             pre = _saved_at(block.of(positions), saved, layout)
         grad_y = _to(grad.index_select(0, rows), work)
         hidden, through_activation = activation.recompute(_to(pre, work))  # type: ignore[misc]
+        low_down = low_up = None
         if needs_down:
-            _outer(grad_y, hidden * scale, block, weights.down, grads[1], grads[6:])
+            low_down = _outer(grad_y, hidden * scale, block, weights.down, grads[1], grads[6:])
         if grad_down_bias is not None:
             products.column_sums(grad_y * scale, block, grad_down_bias)
         if grad_weight is None and not needs_pre:
             continue
         by_row = block._replace(by_column=False)  # in this direction, slow for a handful of rows
         has_handful = rows.shape[0] < 12 * block.n_experts
-        grad_hidden = products.project(grad_y, weights.down, by_row if has_handful else block)
+        grad_hidden = products.project(
+            grad_y, weights.down, by_row if has_handful else block, low_down
+        )
         if grad_weight is not None:
             # grad_y . y, without y: it is hidden @ down.T, and grad_hidden is grad_y @ down.
             dots = (grad_hidden * hidden).sum(1, dtype=weight.dtype)
@@ -174,12 +177,15 @@ def _backward(
             continue
         grad_pre = through_activation(grad_hidden.mul_(scale))
         if needs_up:
-            _outer(grad_pre, _to(x.index_select(0, rows), work), block, up, grads[0], grads[4:6])
+            inputs = _to(x.index_select(0, rows), work)
+            low_up = _outer(grad_pre, inputs, block, up, grads[0], grads[4:6])
         if grad_up_bias is not None:
             products.column_sums(grad_pre, block, grad_up_bias)
         if grad_x is not None:
             by_place = (
-                grad_pre.contiguous() if up is None else products.project(grad_pre, up, by_row)
+                grad_pre.contiguous()
+                if up is None
+                else products.project(grad_pre, up, by_row, low_up)
             )
             grad_x.add(block, _to(by_place, weight.dtype))
     products.zero_where_idle(grads, layout.counts.per_branch)
@@ -192,16 +198,20 @@ def _backward(
 
 def _outer(
     grad: Tensor, rows: Tensor, block: Block, stack: Any, into: Any, into_factors: list[Any]
-) -> None:
-    """Write a projection's gradient `into` its place, or else those of its factors."""
+) -> Tensor | None:
+    """Write a projection's gradient `into` its place, or else those of its factors.
+
+    It returns `grad` times the left factor, which the gradient of the rows needs too.
+    """
     if not isinstance(stack, LowRank):
-        return products.outer(grad, rows, block, into)
-    into_left, into_right = into_factors
+        products.outer(grad, rows, block, into)
+        return None
+    (into_left, into_right), low = into_factors, products.project(grad, stack.left, block)
     if into_left is not None:
         products.outer(grad, products.project(rows, stack.right.mT, block), block, into_left)
     if into_right is not None:
-        products.outer(products.project(grad, stack.left, block), rows, block, into_right)
-    return None
+        products.outer(low, rows, block, into_right)
+    return low
 
 
 def _saved_at(positions: Tensor, saved: Tensor, layout: Layout) -> Tensor:

@@ -47,6 +47,7 @@ _ONEDNN_EXPERT = (
     1 << 25
 )  # an expert's multiply-adds from which oneDNN beats BLAS's batched products
 _ONEDNN_PRODUCT = 1 << 22  # and those of one product from which it repays its dearer call
+_NARROW_PRODUCT = 1 << 20  # the same for a product in 16 bits, against one in float32
 _ONEDNN_SIDE = 64  # narrower matrices wait on memory, in either library
 _SMALLER_BLOCKS = 2  # times, where each expert's result is copied into its block
 _SIZES_PER_DOUBLING = 16  # of rows. oneDNN builds a kernel for each size, in about 0.5 ms.
@@ -293,16 +294,24 @@ def _multiply(left: Tensor, right: Tensor, block: Block, out: Tensor | None = No
     """`left @ right`, of two matrices or two batches, by whichever library is the faster."""
     if left.ndim == 3:
         return torch.bmm(left, right, out=out)
-    if not block.on_onednn or (left.shape[0] + _READING) * right.numel() < _ONEDNN_PRODUCT:
+    work = (left.shape[0] + _READING) * right.numel()
+    if block.on_onednn and work >= _ONEDNN_PRODUCT:
+        result = processor.onednn_product(left, right)
+    elif left.itemsize == 2 and work < _NARROW_PRODUCT:
+        result = torch.mm(left.float(), right.float())
+    else:
         return torch.mm(left, right, out=out)
-    result = processor.onednn_product(left, right)
-    return result if out is None else out.copy_(result)
+    return result.to(left.dtype) if out is None else out.copy_(result)
 
 
-def project(values: Tensor, stack: Any, block: Block) -> Tensor:
-    """Each expert's part of [rows, a], times its [a, b] of the stack."""
+def project(values: Tensor, stack: Any, block: Block, low: Tensor | None = None) -> Tensor:
+    """Each expert's part of [rows, a], times its [a, b] of the stack.
+
+    `low` is the product with a low-rank sum's left factor, if that is known.
+    """
     if isinstance(stack, LowRank):
-        out, low = project(values, stack.base, block), project(values, stack.left, block)
+        out = project(values, stack.base, block)
+        low = project(values, stack.left, block) if low is None else low
         for factors, part, into in _by_run(block, stack.right.to(out.dtype), low, out):
             (into.addmm_ if part.ndim == 2 else into.baddbmm_)(part, factors)
         return out

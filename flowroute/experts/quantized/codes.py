@@ -13,11 +13,13 @@ and an expert that never runs is never read.
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...interop import processor
 from ...interop.pytorch import is_traced, without_autocast
@@ -26,6 +28,7 @@ GROUP = 64
 STORED_BLOCK = 64  # outputs whose nibbles are interleaved. In memory, the CPU's kernel decides.
 _STORED_AS = {8: torch.int8, 4: torch.uint8}
 _CHUNK = 1 << 19  # weights to encode at a time: about a core's own cache
+_VIEWS = WeakIdKeyDictionary()  # by stored tensor, which views of its detached self don't hold
 
 
 def _hadamard(device: torch.device | str) -> Tensor:
@@ -91,7 +94,6 @@ class Codes:
         self.itemsize, self.bits = dtype.itemsize, bits_of(stored)
         n_experts = math.prod(stored.shape[: -2 if self.bits == 8 else -3])
         self.shape = (n_experts, inputs, outputs) if flipped else (n_experts, outputs, inputs)
-        self._matrices: dict[int | None, Matrix] = {}
 
     def form(self) -> list[int]:
         """What an operator is told beside `stored`."""
@@ -99,19 +101,16 @@ class Codes:
 
     @property
     def mT(self) -> "Codes":
-        return self._like(1 - self.flipped, self.dtype)
+        return Codes(
+            self.stored, self.outputs, self.inputs, self.block, 1 - self.flipped, self.dtype
+        )
 
     def to(self, dtype: torch.dtype) -> "Codes":
-        return self._like(self.flipped, dtype)
-
-    def _like(self, flipped: int, dtype: torch.dtype) -> "Codes":
-        codes = Codes(self.stored, self.outputs, self.inputs, self.block, flipped, dtype)
-        codes._matrices = self._matrices
-        return codes
+        return Codes(self.stored, self.outputs, self.inputs, self.block, self.flipped, dtype)
 
     def whole(self) -> Matrix:
         """With a first dimension for the experts."""
-        flat = self.stored.view(self.shape[0], -1)
+        flat = self.stored.detach().view(self.shape[0], -1)
         outputs, inputs = _padded(self.outputs, self.inputs, self.bits)
         end = outputs * inputs * self.bits // 8
         if self.bits == 8:
@@ -126,13 +125,11 @@ class Codes:
             table.view(torch.bfloat16).unflatten(1, (-1, outputs, 2)),
         )
 
-    def matrix(self, expert: int) -> Matrix:
+    def matrices(self, experts: Iterable[int]) -> list[Matrix]:
         """The views are kept, since making them takes as long as a small product."""
-        if (found := self._matrices.get(expert)) is None:
-            if None not in self._matrices:
-                self._matrices[None] = self.whole()
-            found = self._matrices[expert] = self._matrices[None].of(expert)
-        return found
+        if (kept := _VIEWS.get(self.stored)) is None:
+            kept = _VIEWS[self.stored] = list(map(self.whole().of, range(self.shape[0])))
+        return [kept[expert] for expert in experts]
 
     def dequantized(self, expert: int) -> Tensor:
         """[outputs, inputs], in its float type."""
@@ -169,11 +166,11 @@ def encode(weight: Tensor, bits: int) -> Tensor:
     stored, (outputs, inputs) = room_for(weight.shape, bits, weight.device), weight.shape[-2:]
     if weight.is_meta:
         return stored
-    codes = Codes(stored, outputs, inputs, STORED_BLOCK, 0, weight.dtype)
+    whole = Codes(stored, outputs, inputs, STORED_BLOCK, 0, weight.dtype).whole()
     chunk = max(_CHUNK // inputs // STORED_BLOCK, 1) * STORED_BLOCK
     with without_autocast(weight.device.type):
         for expert, matrix in enumerate(weight if weight.ndim == 3 else [weight]):
-            into = codes.matrix(expert)
+            into = whole.of(expert)
             for start in range(0, outputs, chunk):
                 _encode_outputs(matrix[start : start + chunk], into, start)
     return stored

@@ -40,14 +40,14 @@ class Rounded(NamedTuple):
 
 def project(values: Tensor, codes: Codes, experts: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """Each of these experts' rows of [rows, a], times its [a, b] of the stack. No gradient."""
-    rows_each, matrices = values.shape[0] / len(sizes), [codes.matrix(e) for e in experts]
+    rows_each = values.shape[0] / len(sizes)
     if not codes.flipped:
-        out = _backwards(_working(values), matrices, sizes)
+        out = _backwards(_working(values), codes.matrices(experts), sizes)
     elif suit_integers(codes, rows_each):
         out = in_integers(rounded(values), codes, experts, sizes)
     else:
         kernel = _as_stored if _suit_as_stored(codes, rows_each) else _in_floats
-        out = kernel(rotated(_working(values)), matrices, sizes)
+        out = kernel(rotated(_working(values)), codes.matrices(experts), sizes)
     out = out if out.shape[1] == codes.shape[2] else out[:, : codes.shape[2]]
     return out if out.dtype == values.dtype else out.to(values.dtype)
 
@@ -85,7 +85,7 @@ def in_integers(
     rows: Rounded, codes: Codes, experts: Sequence[int], sizes: Sequence[int]
 ) -> Tensor:
     """As `project`, in the type of the rows' scales."""
-    (levels, scales), matrices = rows, [codes.matrix(e) for e in experts]
+    (levels, scales), matrices = rows, codes.matrices(experts)
     pairs = zip(levels.split_with_sizes(sizes), matrices, strict=True)
     if len(matrices) in (1, levels.shape[0]):  # the fewest calls
         out = _joined([processor.int8_product(a, b.levels()) for a, b in pairs]).to(scales.dtype)

@@ -39,7 +39,6 @@ class QuantizedWeight(Tensor):
     stored: Tensor
     form: tuple[int, ...]  # as `Codes.form`
     float_type: torch.dtype
-    _codes: Codes | None
 
     def __new__(cls, stored: Tensor, form: Sequence[int], dtype: torch.dtype) -> Any:
         outputs, inputs, _, flipped = form
@@ -48,7 +47,7 @@ class QuantizedWeight(Tensor):
         return wrapper_tensor(cls, shape, dtype, stored.device)
 
     def __init__(self, stored: Tensor, form: Sequence[int], dtype: torch.dtype) -> None:
-        self.stored, self.form, self.float_type, self._codes = stored, tuple(form), dtype, None
+        self.stored, self.form, self.float_type = stored, tuple(form), dtype
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["stored"], (self.form, self.float_type)
@@ -133,11 +132,7 @@ def stored_bytes(weight: QuantizedWeight) -> Tensor:
 def codes_of(weight: QuantizedWeight) -> Codes:
     if torch.is_grad_enabled() and weight.requires_grad:
         raise FlowError(_FROZEN)
-    if torch.compiler.is_compiling():
-        return _new_codes(weight)
-    if weight._codes is None:
-        weight._codes = _new_codes(weight)
-    return weight._codes
+    return _new_codes(weight)
 
 
 def _new_codes(weight: QuantizedWeight) -> Codes:
