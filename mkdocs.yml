@@ -76,6 +76,7 @@ nav:
       - docs/reference/rewrites.md
       - docs/reference/patterns.md
       - docs/reference/transformers.md
+      - docs/reference/quantization.md
       - docs/reference/peft.md
       - docs/reference/metrics.md
       - docs/reference/distributed.md

@@ -444,3 +444,13 @@ def test_a_stored_folder_gives_its_stored_logits(name, rebuild):
     ids, logits = torch.load(FOLDER / "pretrained" / f"{name}.logits")
     model = hf.from_pretrained(FOLDER / "pretrained" / name, rebuild=rebuild)
     assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)
+
+
+def test_quantized_weights_of_format_1_open():
+    """A pickle of two layers, and a folder of a stock model, each with an input and its output."""
+    stored = torch.load(STORED / "quantized_1.pt", weights_only=False)
+    for layer, expected in zip(stored["layers"], stored["outputs"], strict=True):
+        assert (layer(stored["x"]) - expected).norm() < 0.03 * expected.norm()
+        assert not all(x.is_floating_point() for x in layer.state_dict().values())
+    logits = hf.from_pretrained(STORED / "quantized_1")(stored["ids"]).logits
+    assert (logits - stored["logits"]).norm() < 0.03 * stored["logits"].norm()

@@ -20,6 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .._modules import evaluating, modules_by_path
 from ..errors import FlowError, kind_of
+from ..experts.quantized.weight import QuantizedWeight
 from ..interop.pytorch import (
     class_of,
     is_dtensor,
@@ -64,6 +65,10 @@ def to_native(model: nn.Module, *, family: str | None = None) -> Any:
     (1, 'MixtralForCausalLM')
     """
     source = _checked(unwrap(model))
+    if any(isinstance(x, QuantizedWeight) for x in source.parameters()):
+        raise FlowError(
+            f"The model is quantized. Call to_native on the float one. Or else: {_KEEP}"
+        )
     reconcile(source)
     candidates = _candidates(source, family)
     if not candidates:

@@ -56,13 +56,13 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
 def empty_like(tensor: Tensor) -> Tensor:
     """With huge pages if it is large. To fault in small ones takes longer than a product does."""
     if tensor.nbytes < _ALWAYS_MAPPED or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty_like(tensor, device="cpu")
+        return torch.empty_like(tensor)
     memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # the kernel may have none
         memory.madvise(mmap.MADV_HUGEPAGE)
     strides = torch.empty_like(tensor, device="meta").stride()
     storage = torch.frombuffer(memory, dtype=tensor.dtype).untyped_storage()
-    return tensor.new_empty(0, device="cpu").set_(storage, 0, tensor.shape, strides)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, strides)
 
 
 def bag_dots(rows: Tensor, table: Tensor, index: Tensor, starts: Tensor, bags: Tensor) -> Tensor:

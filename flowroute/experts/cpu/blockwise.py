@@ -32,7 +32,7 @@ class Blockwise(NamedTuple):
         layout = self.layout
         if weights.up is None or not saves:
             return _forward(x, weight, weights, layout, activation), None
-        saved = empty_like(x.new_empty((weight.shape[0] + 1, weights.up.shape[1]), device="meta"))
+        saved = empty_like(x.new_empty(()).expand(weight.shape[0] + 1, weights.up.shape[1]))
         if layout.places is None:  # nothing reads dropped slots, but an operator's result repeats
             saved.zero_()
         positions = layout.sorted_positions()
