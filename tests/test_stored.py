@@ -448,9 +448,9 @@ def test_a_stored_folder_gives_its_stored_logits(name, rebuild):
 
 def test_quantized_weights_of_format_1_open():
     """A pickle of two layers, and a folder of a stock model, each with an input and its output."""
-    stored = torch.load(STORED / "quantized_1.pt", weights_only=False)
+    stored = torch.load(FOLDER / "quantized_1.pickle", weights_only=False)
     for layer, expected in zip(stored["layers"], stored["outputs"], strict=True):
         assert (layer(stored["x"]) - expected).norm() < 0.03 * expected.norm()
         assert not all(x.is_floating_point() for x in layer.state_dict().values())
-    logits = hf.from_pretrained(STORED / "quantized_1")(stored["ids"]).logits
+    logits = hf.from_pretrained(FOLDER / "quantized_1")(stored["ids"]).logits
     assert (logits - stored["logits"]).norm() < 0.03 * stored["logits"].norm()

@@ -57,7 +57,7 @@ def route_lora(model: M) -> M:
                 "peft alone gives the same results."
             )
     for wrapper in found.values():
-        set_forward(wrapper, functools.partial(_forward, wrapper))
+        set_forward(wrapper, _forward)
     return model
 
 

@@ -79,11 +79,10 @@ class _Quantizer(HfQuantizer, ConversionOps):
             vars(module).pop("is_quantized", None)
             vars(getattr(module, "config", self)).pop("_is_quantized", None)
         for places in places_by_weight(model).values():
-            if first := next((x for x in places if x.key in self._planned), None):
-                weight, bits = first.weight(), self._planned[first.key][1]
-                if not isinstance(weight, QuantizedWeight):  # the folder lacked it
-                    weight = quantized(weight, bits, first.is_flipped())
-                put(places, weight.requires_grad_(False))
+            # A weight that the folder lacked, such as a new head's, stays a float one to train.
+            if isinstance(weight := places[0].weight(), QuantizedWeight):
+                weight.requires_grad_(False)
+                put(places, places[0].weight())
 
 
 auto.AUTO_QUANTIZER_MAPPING[_METHOD] = _Quantizer

@@ -9,6 +9,7 @@ its inputs. Code that uses a module without calling it has to run that hook itse
 """
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -90,9 +91,22 @@ def has_only_its_hook(module: nn.Module) -> bool:
     return HOOK in module.__dict__ and getattr(inner, "__func__", None) is type(module).forward
 
 
+class _Method:
+    """A function that is bound to a module and does not keep it alive. Pickles name this class."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.function, self.module = function, weakref.ref(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module(), *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return _Method, (self.function, self.module())
+
+
 def set_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """For this one module, and inside its hook if it has one."""
-    vars(module)["_old_forward" if HOOK in vars(module) else "forward"] = forward
+    """For this one module, and inside its hook if it has one. `forward` gets the module first."""
+    vars(module)["_old_forward" if HOOK in vars(module) else "forward"] = _Method(forward, module)
 
 
 def as_forward(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:

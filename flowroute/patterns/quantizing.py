@@ -111,7 +111,7 @@ def put(places: list[Place], weight: nn.Parameter) -> None:
     for _, module, name in places:
         hold(module, name, weight)
         if stock.is_known(module):  # none of transformers' implementations reads the codes
-            set_forward(module, functools.partial(stock.forward, "auto", module))
+            set_forward(module, functools.partial(stock.forward, "auto"))
 
 
 def _routers_in(module: nn.Module) -> Iterator[nn.Module]:

@@ -42,7 +42,9 @@ from .sites import Skipped, is_shared
 Change = Callable[[], None]
 
 _SHARED = "its weights are used elsewhere, and would be untied"
-_HOOKED = "it has hooks, a parametrization, or methods that a mixture would not call"
+_HOOKED = (
+    "it has quantized weights, hooks, a parametrization, or methods that a mixture would not call"
+)
 _UNCLEAR = (
     "no trial run shows that its layers are an MLP of each row alone. Pass an `example=` that has "
     "every input, so that its forward is traced, or move the MLP into a submodule"

@@ -360,6 +360,31 @@ def test_a_change_or_training_is_refused(change):
         change(net())
 
 
+@BITS
+def test_assigned_data_takes_effect(bits):
+    model, other, x = net(bits), nn.Linear(70, 64), torch.randn(9, 70)
+    model(x)
+    model[0].weight.data = other.weight.data
+    assert error(model[0](x) - model[0].bias, other(x) - other.bias) < 0.02
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    assert model(x.bfloat16()).dtype == torch.bfloat16
+
+
+@BITS
+def test_it_is_saved_loaded_and_cast_in_inference_mode_and_shares_its_memory(bits):
+    model, x = net(bits), torch.randn(9, 70)
+    with torch.no_grad():
+        expected = model.share_memory()(x)
+    assert model[0].weight.is_shared()
+    with torch.inference_mode():
+        model.load_state_dict(model.state_dict())
+        assert model[0].weight.t().shape == (70, 64)
+        assert model[0].weight.to("cpu") is model[0].weight
+        assert torch.equal(model.to("cpu")(x), expected)
+        assert net(bits).bfloat16()(x.bfloat16()).dtype == torch.bfloat16
+
+
 def parametrized():
     return parametrize.register_parametrization(GroupedMLP(8, 8, 2), "down_proj", nn.Tanh())
 

@@ -1,10 +1,12 @@
 """Quantized models of `transformers`: in place, as they load, and in a folder."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -125,6 +127,37 @@ def test_a_folder_takes_another_head_or_type(tmp_path):
     other = hf.from_pretrained(tmp_path, model_class=cls, dtype=torch.bfloat16)
     assert other(IDS).logits.dtype == torch.bfloat16
     assert error(other.model(IDS)[0][:, 0], base(IDS)[0][:, 0]) < 0.1
+
+
+def test_a_new_head_stays_in_float(tmp_path):
+    KINDS["mixtral"](**WIDE).save_pretrained(tmp_path)
+    model = transformers.MixtralForSequenceClassification.from_pretrained(
+        tmp_path, num_labels=64, quantization_config=hf.QuantizationConfig(linear=True)
+    )
+    model(IDS).logits.sum().backward()
+    assert model.score.weight.grad.any()
+
+
+def test_tied_embeddings_are_resized(tmp_path):
+    model = patterns.quantize_experts(KINDS["tied"](**WIDE).eval(), linear=True)
+    before = model(IDS).logits
+    model.resize_token_embeddings(80)
+    assert error(model(IDS).logits[..., :70], before) < 0.05
+    assert model(torch.tensor([[79]])).logits.shape == (1, 1, 80)
+    model.save_pretrained(tmp_path)
+    assert_same(hf.from_pretrained(tmp_path), model)
+
+
+def test_the_codes_go_with_the_model():
+    model = patterns.quantize_experts(tiny("mixtral"))
+    model(IDS)
+    stored = weakref.ref(model.model.layers[0].mlp.experts.down_proj.stored)
+    gc.disable()
+    try:
+        del model
+        assert stored() is None
+    finally:
+        gc.enable()
 
 
 def test_a_process_that_never_imports_flowroute_hf_still_marks_the_folder(tmp_path):

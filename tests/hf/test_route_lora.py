@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -132,6 +132,15 @@ def test_quantized_stacks_take_adapters_but_no_merge(kind, bits, tmp_path):
     with pytest.raises(FlowError, match="load it onto the float model"):
         ours.merge_and_unload()
     assert torch.equal(ours(IDS).logits, before)
+
+
+def test_pefts_preparation_for_few_bits_and_an_adapter_on_the_head_work(tmp_path):
+    floats = tiny("mixtral", hidden_size=64, vocab_size=64).bfloat16()
+    model = patterns.quantize_experts(copy.deepcopy(floats), linear=True)
+    ours, _ = pair(prepare_model_for_kbit_training(model), target_modules=["lm_head"])
+    assert all(x.dtype == torch.float32 and x.any() for x in results(ours))
+    ours.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert PeftModel.from_pretrained(floats, tmp_path).merge_and_unload()(IDS).logits.any()
 
 
 def test_quantizing_leaves_adapters_in_float():

@@ -2,7 +2,7 @@
 
 It keeps that weight's name, shape and type, so peft and a model's own code find what they expect.
 `linear`, `embedding` and the stacked experts use its codes. Any other operator gets its floats,
-and nothing may change it in place. In a `state_dict`, it is a plain tensor of its stored bytes.
+and it changes only as a whole. In a `state_dict`, it is a plain tensor of its stored bytes.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,9 @@ from .codes import STORED_BLOCK, Codes, bits_of, encode, floats, in_blocks, kern
 aten = torch.ops.aten
 
 _FROZEN = (
-    "A quantized weight can't be trained or changed in place. Leave its requires_grad off, and "
-    "train an adapter. To merge an adapter, load it onto the float model, and quantize afterwards."
+    "A quantized weight can't be trained or changed in place. To train it, as peft's "
+    "modules_to_save does, add the adapter first and quantize afterwards. To merge an adapter, "
+    "load it onto the float model."
 )
 
 
@@ -72,6 +73,25 @@ class QuantizedWeight(Tensor):
         shape, bits = tuple(self.shape), bits_of(self.stored)
         return f"QuantizedWeight(shape={shape}, bits={bits}, dtype={self.dtype})"
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """peft casts a weight like this, and transformers resizes one. Floats are quantized."""
+        bits, flipped = bits_of(self.stored), bool(self.form[3])
+        new: Any = value if isinstance(value, QuantizedWeight) else quantized(value, bits, flipped)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.stored, self.form, self.float_type = new.stored, new.form, new.float_type
+
+    def share_memory_(self) -> Tensor:
+        self.stored.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.stored.is_shared())
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -86,27 +106,38 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, own = kwargs or {}, args[0] if args else None
-        if isinstance(own, QuantizedWeight):
-            if func in (aten.detach.default, aten.alias.default):
-                return cls(own.stored, own.form, own.float_type)
-            if func is aten.clone.default:
-                return cls(own.stored.clone(), own.form, own.float_type)
-            dtype = kwargs.get("dtype") or own.float_type
-            if func is aten._to_copy.default and dtype.is_floating_point:
-                return cls(own.stored.to(kwargs.get("device") or own.device), own.form, dtype)
-            if func is aten.copy_.default:
-                return _copy_into(own, args[1])
-        if any(isinstance(x, cls) for x in writes_to(func, args, kwargs)):
-            raise FlowError(_FROZEN)
-        args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
-        return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        if func.overloadpacket is aten.to:  # it arrives whole only in inference mode
+            return func.decompose(*args, **kwargs)
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False), torch.no_grad():  # a view is of its base's kind
+                return _operate(func, args, kwargs)
+        return _operate(func, args, kwargs)
 
     def dequantize(self) -> Tensor:
         """An ordinary tensor of the values that it stands for."""
         codes = _new_codes(self)
         stack = torch.stack([codes.dequantized(e) for e in range(codes.shape[0])])
         return (stack.mT if codes.flipped else stack).contiguous().view(self.shape)
+
+
+def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An ATen operator that has a quantized weight among its arguments."""
+    cls, own = QuantizedWeight, args[0] if args else None
+    if isinstance(own, QuantizedWeight):
+        if func in (aten.detach.default, aten.alias.default):
+            return cls(own.stored, own.form, own.float_type)
+        if func is aten.clone.default:
+            return cls(own.stored.clone(), own.form, own.float_type)
+        dtype = kwargs.get("dtype") or own.float_type
+        if func is aten._to_copy.default and dtype.is_floating_point:
+            return cls(own.stored.to(kwargs.get("device") or own.device), own.form, dtype)
+        if func is aten.copy_.default:
+            return _copy_into(own, args[1])
+    if any(isinstance(x, cls) for x in writes_to(func, args, kwargs)):
+        raise FlowError(_FROZEN)
+    args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def quantized(weight: Tensor, bits: int, flipped: bool) -> nn.Parameter:
