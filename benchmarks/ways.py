@@ -1,4 +1,4 @@
-"""Each way to speed up experts, through each way in, on sizes that no threshold was chosen on.
+"""Each way to speed up experts, through each way in, on a small layer and a large one.
 
 A cell is the speed-up over a stock block of Qwen3-MoE with `grouped_mm`, router included. For the
 quantized rows that block is in bfloat16, and for LoRA it has peft's adapter.

@@ -4,9 +4,7 @@ Each kernel has a test beside it that says whether to use it. The answers come f
 and from the results of one small call, never from a timing, so that runs repeat.
 """
 
-import contextlib
 import functools
-import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +12,6 @@ import torch
 from torch import Tensor
 
 _aten, _mkldnn = torch.ops.aten, torch.ops.mkldnn
-
-_ALWAYS_MAPPED = 32 << 20  # bytes from which malloc gets new pages for each tensor
 
 
 def _features() -> Any:
@@ -51,18 +47,6 @@ def _blas_wastes_avx512() -> bool:
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, without a gradient."""
     return _mkldnn._linear_pointwise.default(left, right.mT, None, "none", [], "")  # type: ignore[no-any-return]
-
-
-def empty_like(tensor: Tensor) -> Tensor:
-    """With huge pages if it is large. To fault in small ones takes longer than a product does."""
-    if tensor.nbytes < _ALWAYS_MAPPED or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty_like(tensor)
-    memory = mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # the kernel may have none
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    strides = torch.empty_like(tensor, device="meta").stride()
-    storage = torch.frombuffer(memory, dtype=tensor.dtype).untyped_storage()
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape, strides)
 
 
 def bag_dots(rows: Tensor, table: Tensor, index: Tensor, starts: Tensor, bags: Tensor) -> Tensor:

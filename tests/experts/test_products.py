@@ -114,23 +114,6 @@ def test_a_missing_kernel_is_done_without(monkeypatch):
     assert_close(experts(*arguments), slot_by_slot(experts, *arguments))
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_large_gradient_is_an_ordinary_tensor(monkeypatch, transposed):
-    monkeypatch.setattr(processor, "_ALWAYS_MAPPED", 1)
-    experts = GroupedMLP(6, 5, 3, bias=True)
-    if transposed:
-        as_transposed(experts)
-    arguments = inputs(experts)
-    expected = gradients(slot_by_slot(experts, *arguments), list(experts.parameters()))
-    assert_close(gradients(experts(*arguments), list(experts.parameters())), expected)
-    for _ in range(2):
-        experts(*arguments).sum().backward()
-    torch.optim.AdamW(experts.parameters()).step()
-    assert experts.down_proj.grad.stride() == experts.down_proj.stride()
-    experts.zero_grad(set_to_none=False)
-    assert not experts.down_proj.grad.any()
-
-
 @torch.no_grad()
 def test_a_compiled_call_on_one_row_is_plain_operators_and_checks_its_index():
     torch.compiler.reset()

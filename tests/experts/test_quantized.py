@@ -385,6 +385,18 @@ def test_it_is_saved_loaded_and_cast_in_inference_mode_and_shares_its_memory(bit
         assert net(bits).bfloat16()(x.bfloat16()).dtype == torch.bfloat16
 
 
+def test_a_frozen_stack_of_another_library_needs_no_unbind():
+    class AsTorchaos(torch.Tensor):
+        def unbind(self):
+            raise NotImplementedError
+
+    experts = GroupedMLP(4, 6, 3)
+    arguments = inputs(experts)
+    expected = experts(*arguments)
+    experts.down_proj = nn.Parameter(experts.down_proj.detach().as_subclass(AsTorchaos), False)
+    assert_close(experts(*arguments).as_subclass(torch.Tensor), expected)
+
+
 def parametrized():
     return parametrize.register_parametrization(GroupedMLP(8, 8, 2), "down_proj", nn.Tanh())
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...interop.processor import empty_like, has_matmul_for
+from ...interop.processor import has_matmul_for
 from ..activations import Activation
 from ..quantized import kernels
 from ..quantized.codes import Codes
@@ -32,9 +32,9 @@ class Blockwise(NamedTuple):
         layout = self.layout
         if weights.up is None or not saves:
             return _forward(x, weight, weights, layout, activation), None
-        saved = empty_like(x.new_empty(()).expand(weight.shape[0] + 1, weights.up.shape[1]))
-        if layout.places is None:  # nothing reads dropped slots, but an operator's result repeats
-            saved.zero_()
+        # Nothing reads the rows of dropped slots, but an operator's result repeats.
+        make = x.new_zeros if layout.places is None else x.new_empty
+        saved = make((weight.shape[0] + 1, weights.up.shape[1]))
         positions = layout.sorted_positions()
 
         def save(block: Block, pre: Tensor) -> None:
@@ -136,7 +136,7 @@ def _backward(
     grad_x = _RowSums(layout, x.shape, weight.dtype) if needs[0] else None
     grad_weight = weight.new_zeros(weight.shape[0] + 1) if needs[1] else None
     grads = [
-        empty_like(w) if w is not None and need else None
+        torch.empty_like(w) if w is not None and need else None
         for w, need in zip(flattened(weights)[0], needs[2:], strict=True)
     ]
     grad_up_bias, grad_down_bias = grads[2:4]
