@@ -193,10 +193,11 @@ def test_bytes_may_lie_at_any_even_address_as_in_a_mapped_file(monkeypatch, bits
     state = {
         key: torch.cat([tensor.new_zeros(2), tensor.flatten()])[2:].view(tensor.shape)
         for key, tensor in model.state_dict().items()
+        if not tensor.is_floating_point()
     }
     with torch.device("meta"):
         loaded = net(bits)
-    loaded.load_state_dict(state, assign=True)
+    loaded.load_state_dict(model.state_dict() | state, assign=True)
     assert loaded[0].weight.stored.data_ptr() == state["0.weight"].data_ptr()
     assert torch.equal(loaded(x), model(x))
 

@@ -54,7 +54,9 @@ def keys_of_codes(model):
 def assert_same(actual, expected):
     assert keys_of_codes(actual) == keys_of_codes(expected) != set()
     assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert torch.equal(actual(IDS).logits, expected(IDS).logits)
+    # Copies, since BLAS may round the float layers differently where a file has them unaligned.
+    assert torch.equal(*(copy.deepcopy(model)(IDS).logits for model in (actual, expected)))
+    assert error(actual(IDS).logits, expected(IDS).logits) < 0.02
 
 
 @pytest.mark.parametrize("family", every_family.FAMILIES)
@@ -122,7 +124,7 @@ def test_a_folder_takes_another_head_or_type(tmp_path):
     model = patterns.quantize_experts(KINDS["mixtral"](**WIDE).eval(), linear=True)
     model.save_pretrained(tmp_path)
     base = hf.from_pretrained(tmp_path, model_class=transformers.MixtralModel)
-    assert torch.equal(base(IDS)[0], model.model(IDS)[0])
+    assert torch.equal(copy.deepcopy(base)(IDS)[0], model.model(IDS)[0])
     cls = transformers.MixtralForSequenceClassification
     other = hf.from_pretrained(tmp_path, model_class=cls, dtype=torch.bfloat16)
     assert other(IDS).logits.dtype == torch.bfloat16
