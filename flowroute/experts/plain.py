@@ -45,7 +45,8 @@ def _run_planned(
 def _projection(stack: Any, bias: Tensor | None = None) -> Callable[[Tensor, int], Tensor]:
     """A function of an expert's rows and its number."""
     if isinstance(stack, LowRank):
-        base, left, right = _projection(stack.base, bias), *map(_projection, stack.factors())
+        base = _projection(stack.base, bias)
+        left, right = _projection(stack.left), _projection(stack.right)
         return lambda rows, e: base(rows, e) + left(right(rows, e), e)
     biases = [None] * stack.shape[0] if bias is None else _by_expert(bias)
     if isinstance(stack, Codes):

@@ -23,9 +23,6 @@ class LowRank:
         self.shape, self.dtype, self.device = base.shape, base.dtype, base.device
         self.itemsize = base.dtype.itemsize
 
-    def factors(self) -> tuple[Tensor, Tensor]:
-        return self.left, self.right
-
     @property
     def mT(self) -> "LowRank":
         return LowRank(self.base.mT, self.right.mT, self.left.mT)

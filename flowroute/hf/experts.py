@@ -83,7 +83,8 @@ def _obstacle(experts: Any, *wrappers: Any) -> str | None:
             return "they are divided among the ranks"
     elif not stock.is_known(experts):
         return f"flowroute can't run the experts of a {class_of(experts).__name__}"
-    others = [x.parameter_name for x in wrappers if x.parameter_name not in _projections(experts)]
+    projections = _projections(experts)
+    others = [x.parameter_name for x in wrappers if x.parameter_name not in projections]
     return f"an adapter is on their {others[0]!r}, which is no projection" if others else None
 
 

@@ -270,9 +270,8 @@ def _plan(
 
 def _outside(source: Any, paths: Iterable[str]) -> Weights:
     inside = tuple(f"{path}." for path in paths)
-    tensors = {
-        key.replace("._orig_mod.", "."): x for key, x in tensors_by_key(source).items()
-    }  # if compiled
+    own = tensors_by_key(source)
+    tensors = {key.replace("._orig_mod.", "."): x for key, x in own.items()}  # if compiled
     return {key: x for key, x in tensors.items() if not key.startswith(inside)}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import auto
+from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -31,6 +31,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         self.bits, self.linear = bits, linear
 
 
+@register_quantizer(_METHOD)
 class _Quantizer(HfQuantizer, ConversionOps):
     """It is on the model only while that loads. Afterwards, the weights say all there is."""
 
@@ -85,9 +86,6 @@ class _Quantizer(HfQuantizer, ConversionOps):
                 put(places, places[0].weight())
 
 
-auto.AUTO_QUANTIZER_MAPPING[_METHOD] = _Quantizer
-
-
 def refuse_offloading(device_map: dict[str, Any]) -> None:
     devices = {str(device) for device in device_map.values()}
     if "disk" in devices or ("cpu" in devices and len(devices) > 1):
@@ -110,7 +108,7 @@ class SavedWeights:
                 f"The {QUANTIZED_KEY!r} entry of config.json is not of format {QUANTIZED_FORMAT}. "
                 "Upgrade flowroute, or restore the file."
             )
-        self._floats: dict[str, tuple[torch.Size, torch.dtype]] = {}
+        self._floats: dict[str, tuple[torch.Size, torch.dtype, torch.dtype]] = {}  # and as stored
 
     def make_room(self, model: Any, move: Callable[[str], str]) -> None:
         """`move` gives the model's key for a saved one. With another head, some have none."""
@@ -120,10 +118,9 @@ class SavedWeights:
                 weight = first.weight().mT if first.is_flipped() else first.weight()
                 room = room_to_load(weight, bits[first.key])
                 for key, module, name in places:
-                    self._floats[key] = weight.shape, weight.dtype
+                    self._floats[key] = weight.shape, weight.dtype, room.dtype
                     setattr(module, name, room)
                     setattr(module, MARK, True)  # no initialization suits bytes
-        self._bits = bits
 
     def finish(self, model: Any, info: dict[str, Any]) -> None:
         """`info` is the loader's. Not even a new head may go without codes that were planned."""
@@ -136,10 +133,9 @@ class SavedWeights:
             )
         for places in places_by_weight(model).values():
             if first := next((x for x in places if x.key in self._floats), None):
-                (shape, dtype), stored = self._floats[first.key], first.weight().detach()
+                (shape, dtype, as_stored), stored = self._floats[first.key], first.weight().detach()
                 if stored.is_floating_point():  # the model keeps this module in float32
-                    is_wide = self._bits[first.key] == 8
-                    dtype, stored = stored.dtype, stored.to(torch.int8 if is_wide else torch.uint8)
+                    dtype, stored = stored.dtype, stored.to(as_stored)
                 put(
                     places,
                     from_stored(stored, shape[-2], shape[-1], first.is_flipped(), dtype, True),

@@ -113,15 +113,10 @@ def are_narrow(counts: Counts, weights: Weights) -> bool:
     up, down, up_bias, down_bias = weights
     if up is None or up.shape[1] > _MOST_UNITS or min(up.shape[2], down.shape[1]) < _LEAST_WIDTH:
         return False
-    if (
-        not has_bag_dots()
-        or up.dtype != torch.float32
-        or up_bias is not None
-        or down_bias is not None
-    ):
+    if up.dtype != torch.float32 or up_bias is not None or down_bias is not None:
         return False
     least = max(_LEAST_SLOTS, _LEAST_SLOTS_PER_EXPERT * up.shape[0])
-    return sum(counts.per_branch) >= least
+    return sum(counts.per_branch) >= least and has_bag_dots()
 
 
 def fits_at_once(counts: Counts, weights: Weights) -> bool:

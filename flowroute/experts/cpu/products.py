@@ -43,9 +43,7 @@ _SMALL = 32  # an expert is small if a call costs as much as this many rows
 _BLOCK_ELEMENTS = 1 << 21  # of activations: about the last cache. Smaller blocks cost more calls.
 _FEWEST = 2  # rows for each expert, below which products by column are slower
 _WORK_PER_ELEMENT = 64  # the multiply-adds that take as long as moving and activating one element
-_ONEDNN_EXPERT = (
-    1 << 25
-)  # an expert's multiply-adds from which oneDNN beats BLAS's batched products
+_ONEDNN_EXPERT = 1 << 25  # an expert's multiply-adds from which oneDNN beats batches in BLAS
 _ONEDNN_PRODUCT = 1 << 22  # and those of one product from which it repays its dearer call
 _NARROW_PRODUCT = 1 << 20  # the same for a product in 16 bits, against one in float32
 _ONEDNN_SIDE = 64  # narrower matrices wait on memory, in either library

@@ -77,8 +77,6 @@ class Matrix(NamedTuple):
 class Codes:
     """A stack of quantized matrices. To the paths, it stands in for [experts, outputs, inputs]."""
 
-    requires_grad = False
-
     def __init__(
         self,
         stored: Tensor,
