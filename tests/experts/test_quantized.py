@@ -350,6 +350,9 @@ def test_func_and_second_order_gradients_work(bits):
     [
         lambda model: model[0].weight.data.add_(1),
         lambda model: model[0].weight.__setitem__(0, 0),
+        lambda model: model[0].weight[0].zero_(),
+        lambda model: model[0].weight.data[-2:].copy_(torch.ones(2, 70)),
+        lambda model: nn.init.normal_(model[1].branches.down_proj[1][2]),
         lambda model: model[1].branches.reset_parameters(),
         lambda model: torch.add(torch.ones(64, 70), 1, out=model[0].weight),
         lambda model: model.requires_grad_()(torch.randn(2, 70)),
@@ -359,6 +362,20 @@ def test_func_and_second_order_gradients_work(bits):
 def test_a_change_or_training_is_refused(change):
     with pytest.raises(FlowError, match="can't be trained or changed in place"):
         change(net())
+
+
+@BITS
+def test_a_part_is_read_as_floats_and_a_copy_in_place_is_exact_or_refused(bits):
+    stack, other = (net(bits)[1].branches.down_proj for _ in range(2))
+    x = torch.randn(2, 40, requires_grad=True)
+    out = x @ stack[1].T
+    assert type(out) is torch.Tensor
+    assert_close(gradients(out, [x]), gradients(x @ stack.dequantize()[1].T, [x]))
+    before = stack.stored.clone()
+    stack.copy_(stack.dequantize())  # as DDP does
+    with pytest.raises(FlowError, match="same weights on every rank"):
+        stack.copy_(other.dequantize())
+    assert torch.equal(stack.stored, before)
 
 
 @BITS

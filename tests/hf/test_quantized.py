@@ -131,6 +131,12 @@ def test_a_folder_takes_another_head_or_type(tmp_path):
     assert error(other.model(IDS)[0][:, 0], base(IDS)[0][:, 0]) < 0.1
 
 
+def test_the_footprint_is_that_of_the_codes():
+    model = patterns.quantize_experts(KINDS["mixtral"](**WIDE), 4, linear=True)
+    stored = sum(x.nbytes for x in model.state_dict().values())
+    assert model.get_memory_footprint(return_buffers=False) == pytest.approx(stored)
+
+
 def test_a_new_head_stays_in_float(tmp_path):
     KINDS["mixtral"](**WIDE).save_pretrained(tmp_path)
     model = transformers.MixtralForSequenceClassification.from_pretrained(

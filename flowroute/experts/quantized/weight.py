@@ -15,8 +15,10 @@ from torch.nn import functional
 from ...errors import FlowError
 from ...interop.pytorch import (
     autocast_dtype,
+    is_traced,
     pytree,
     tensor_tables,
+    view_base,
     without_torch_function,
     wrapper_tensor,
     writes_to,
@@ -85,6 +87,10 @@ class QuantizedWeight(Tensor):
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.stored, self.form, self.float_type = new.stored, new.form, new.float_type
 
+    def element_size(self) -> float:  # type: ignore[override]
+        """The bytes that are stored for each weight. transformers adds these up as a footprint."""
+        return self.stored.nbytes / self.numel()
+
     def share_memory_(self) -> Tensor:
         self.stored.share_memory_()
         return self
@@ -101,8 +107,7 @@ class QuantizedWeight(Tensor):
             return out
         if func is Tensor.__setitem__ and isinstance(args[0], cls):
             raise FlowError(_FROZEN)
-        with without_torch_function():
-            return func(*args, **kwargs)
+        return _as_usual(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -119,6 +124,30 @@ class QuantizedWeight(Tensor):
         codes = _new_codes(self)
         stack = torch.stack([codes.dequantized(e) for e in range(codes.shape[0])])
         return (stack.mT if codes.flipped else stack).contiguous().view(self.shape)
+
+
+class _Part(Tensor):
+    """What indexing a quantized weight gives. It is a copy, so a write to it would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        first = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
+        if isinstance(first if is_in_place else kwargs.get("out"), cls):
+            raise FlowError(_FROZEN)
+        return _as_usual(func, args, kwargs)
+
+
+def _as_usual(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with without_torch_function():
+        out = func(*args, **kwargs)
+        is_part = func is Tensor.__getitem__ and isinstance(args[0], (QuantizedWeight, _Part))
+        return (
+            out.as_subclass(_Part)
+            if is_part and not is_traced(out) and view_base(out) is not None
+            else out
+        )
 
 
 def _operate(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -193,12 +222,15 @@ def _embedding(input: Tensor, weight: Any, *rest: Any, **options: Any) -> Tensor
 
 
 def _copy_into(weight: QuantizedWeight, source: Tensor) -> QuantizedWeight:
-    """DDP copies a weight's floats back into it, which must not round it again."""
+    """DDP copies the first rank's floats into it. Rounding those would make the ranks differ."""
     codes = _new_codes(weight)
     if isinstance(source, QuantizedWeight) and source.stored.shape == codes.stored.shape:
         weight.stored.copy_(in_blocks(_new_codes(source), codes.block))
-    elif not torch.equal(source := source.to(codes.device).expand(weight.shape), weight):
-        _copy_into(weight, quantized(source, codes.bits, bool(codes.flipped)))
+    elif not torch.equal(source.to(codes.device).expand(weight.shape), weight):
+        raise FlowError(
+            "A quantized weight can't hold an exact copy of other floats. Under DDP, load the same "
+            "weights on every rank. To have floats quantized, load them or assign them to `.data`."
+        )
     return weight
 
 
@@ -229,8 +261,12 @@ def _to_bytes(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> 
 
 
 def _from_bytes(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """Pickles name this function. Bytes that don't fit stay, and the loader reports their shape."""
+    """Pickles name this function. What doesn't fit stays, and the loader reports its shape."""
     for key, weight in _own(module, prefix, state).items():
-        if (state[key].dtype, state[key].shape) == (weight.stored.dtype, weight.stored.shape):
-            outputs, inputs, _, flipped = weight.form
-            state[key] = from_stored(state[key], outputs, inputs, flipped, weight.float_type, False)
+        given, (outputs, inputs, _, flipped) = state[key], weight.form
+        if (given.dtype, given.shape) == (weight.stored.dtype, weight.stored.shape):
+            state[key] = from_stored(given, outputs, inputs, flipped, weight.float_type, False)
+        elif given.shape == weight.shape and not isinstance(given, QuantizedWeight):
+            is_own = not weight.is_meta and torch.equal(given.to(weight.device), weight)
+            bits = bits_of(weight.stored)
+            state[key] = weight if is_own else quantized(given, bits, bool(flipped))
