@@ -15,6 +15,7 @@ from .flow.capture import capture
 from .flow.flow import Flow
 from .routing.cascade import Cascade
 from .routing.choice import Routing
+from .routing.columns import Rows
 from .routing.loop import Loop
 from .routing.recording.record import record, replay
 from .routing.recording.updates import update_routers
@@ -41,6 +42,7 @@ __all__ = [
     "MixtureOfDepths",
     "MoE",
     "Routing",
+    "Rows",
     "SoftMoE",
     "Switch",
     "calibrate",

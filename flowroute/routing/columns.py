@@ -1,4 +1,4 @@
-"""Columns: NumPy arrays and lists of strings, which have rows as a tensor does.
+"""Columns: NumPy arrays, lists of strings and `Rows`, which have rows as a tensor does.
 
 NumPy is never imported here. If the user has not imported it, no value is an array.
 """
@@ -11,9 +11,22 @@ import torch
 from torch import Tensor
 
 from ..errors import FlowError, kind_of
-from ..interop.pytorch import is_instance
+from ..interop.pytorch import is_instance, pytree
 
 _MAKE_IT_A_TENSOR = "Make it a tensor, or leave it out of the result."
+
+
+class Rows(list[Any]):
+    """A list with one entry for each row, whatever the entries are.
+
+    A switch usually sees by its length that a plain list is one. This says so for any length, and
+    also to a loop or a cascade. The entries are handed on as they are, and are not copied.
+
+    >>> from flowroute import Switch
+    >>> switch = Switch(lambda texts: [x is None for x in texts], [list, lambda x: ["?"] * len(x)])
+    >>> switch(Rows(["a cat", None, "a dog"]))
+    ['a cat', '?', 'a dog']
+    """
 
 
 def is_array(value: Any) -> bool:
@@ -30,7 +43,13 @@ def is_strings(value: Any) -> bool:
 
 
 def is_column(value: Any) -> bool:
-    return is_strings(value) or is_array(value)
+    return type(value) is Rows or is_strings(value) or is_array(value)
+
+
+def holds_tensors(column: Any) -> bool:
+    return type(column) is Rows and any(
+        isinstance(x, Tensor) for x in pytree.tree_leaves([*column])
+    )
 
 
 def is_table(value: Any) -> bool:
@@ -44,18 +63,18 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
 
 
 def copied(column: Any) -> Any:
-    return column if isinstance(column, tuple) else column.copy()
+    return column.copy() if is_array(column) else type(column)(column)
 
 
 def emptied(column: Any) -> Any:
-    return copied(column[:0] if shape_of(column) else column)
+    return taken(column, []) if shape_of(column) else copied(column)
 
 
 def with_rows(column: Any, rows: tuple[int, ...]) -> Any:
     """[rows, ...] -> [*rows, ...]"""
     if not is_array(column):
         raise FlowError(
-            f"The rows have shape {rows}, which {kind_of(column)} of strings can't have. Return a "
+            f"The rows have shape {rows}, which a list can't have. Return a "
             "NumPy array in its place."
         )
     return column.reshape((*rows, *column.shape[1:]))
@@ -69,7 +88,8 @@ def taken(column: Any, rows: Sequence[int]) -> Any:
 def joined(parts: Sequence[Any]) -> Any:
     if is_array(parts[0]):
         return sys.modules["numpy"].concatenate(parts)
-    return type(parts[0])([entry for part in parts for entry in part])
+    kind = Rows if Rows in map(type, parts) else type(parts[0])
+    return kind([entry for part in parts for entry in part])
 
 
 def fit(a: Any, b: Any) -> bool:
@@ -77,12 +97,12 @@ def fit(a: Any, b: Any) -> bool:
     if is_array(a) and is_array(b):
         are_numbers = a.dtype.kind in "biufc" and b.dtype.kind in "biufc"
         return bool(a.shape[1:] == b.shape[1:] and (are_numbers or a.dtype.kind == b.dtype.kind))
-    return is_strings(a) and is_strings(b)
+    return all(is_column(x) and not is_array(x) for x in (a, b))
 
 
 def are_equal(a: Any, b: Any) -> bool:
     if not (is_array(a) and is_array(b)):
-        return is_strings(a) and is_strings(b) and list(a) == list(b)
+        return fit(a, b) and all(map(_is_same_entry, a, b)) and len(a) == len(b)
     if a.shape != b.shape:
         return False
     if a.dtype.kind == "O":  # whose entries may be arrays themselves
@@ -91,14 +111,28 @@ def are_equal(a: Any, b: Any) -> bool:
     return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
+def _is_same_entry(a: Any, b: Any) -> bool:
+    return a is b or (isinstance(a, (str, int)) and type(a) is type(b) and a == b)
+
+
 def as_labels(column: Any) -> Any:
     """For a result that is weighted or summed. Labels go along as they are, but floats can't."""
+    if type(column) is Rows and any(map(_is_quantity, pytree.tree_leaves([*column]))):
+        raise FlowError(
+            "The result holds a list with floats or tensors for each row, but only whole tensors "
+            "can be weighted or summed. Return a tensor, which may be jagged, or route with no "
+            "weights."
+        )
     if is_array(column) and column.dtype.kind in "fc":
         raise FlowError(
             f"The result holds a NumPy array of {column.dtype}, but only tensors can be weighted "
             f"or summed. {_MAKE_IT_A_TENSOR}"
         )
     return column
+
+
+def _is_quantity(value: Any) -> bool:
+    return isinstance(value, (Tensor, float)) or is_array(value)
 
 
 def agreed(columns: Sequence[Any]) -> Any:
@@ -136,6 +170,6 @@ def combine(parts: list[Any], positions: Tensor, is_weighted: bool) -> Any:
 def _refuse_graph() -> None:
     if torch.compiler.is_compiling():
         raise FlowError(
-            "A graph can't route a NumPy array or a list of strings by row. Pass tensors, or "
+            "A graph can't route a NumPy array or a list by row. Pass tensors, or "
             "compile without fullgraph."
         )

@@ -145,6 +145,7 @@ class Plan:
     k: int
     may_drop: bool
     is_eager: bool = False  # known not to be compiled or transformed
+    jagged: dict[int, Any] | None = None  # what `jagged.split` has worked out, by the offsets
 
 
 def plan(counts: Counts, k: int) -> Plan:

@@ -16,7 +16,7 @@ from ..errors import FlowError, count_of, kind_of, locate
 from ..interop.dynamo import refuse_vmap
 from ..interop.pytorch import is_distributed, is_instance
 from ..interop.wrappers import active_module
-from . import dispatch, streams
+from . import dispatch, lists, streams
 from .calibrated import thresholds_of
 from .choice import Routing, as_tensor
 from .idle import attach_zero_grads, runs_when_idle, skips_idle_branches, watch_router
@@ -36,6 +36,8 @@ class Stepwise(Routed):
 
     def _begin(self, stream: Any, per_row: dict[str, Any]) -> tuple["Exits", Any, dict[str, Any]]:
         """The call's exits, and the stream and the per-row keywords with one row dimension."""
+        if type(stream) is not Tensor or per_row:
+            stream, per_row = lists.for_steps(stream, per_row)
         shape = streams.rows_of_batch(stream, self.row_dims, per_row)
         stream, per_row = streams.merge_row_dims((stream, per_row), shape)
         return Exits(shape, "step" if self._control_flow == "loop" else "exit"), stream, per_row
@@ -170,7 +172,8 @@ def read_decision(value: Any, n_rows: int) -> bool | Tensor:
             return value.reshape(())
         raise FlowError(
             f"It returned shape {tuple(value.shape)} for the {count_of(n_rows, 'row')} still in. "
-            "Return one bool, or one per row. List a keyword that has rows in `per_row`."
+            "Return one bool, or one per row. List a keyword that has rows in `per_row`. "
+            + streams.USE_ROWS
         )
     if not isinstance(value, bool) and not is_instance(value, "numpy", "bool_"):
         raise FlowError(f"It returned {kind_of(value)}. Return one bool, or one per row.")
@@ -193,6 +196,7 @@ class Exits:
         self._noun = noun  # what messages call a step
         self._results: dict[Any, Any] = {}  # by step
         self._leavers: list[Tensor] = []
+        self._jagged: dict[int, Any] | None = None  # of the plan that split all rows
 
     def leave(self, done: bool | Tensor, step: int, carried: tuple[Any, ...]) -> tuple[Any, ...]:
         """Let the rows that are `done` go with `carried[0]`. Return what the others carry."""
@@ -227,6 +231,7 @@ class Exits:
         parts = [
             split(x, plan) if has else (x, x) for x, has in zip(carried, has_rows, strict=True)
         ]
+        self._jagged = plan.jagged if self.rows is None else self._jagged
         rows_staying, rows_leaving = rows.split_with_sizes(counts.per_branch)
         # A copy, or a few rows would keep the memory of all that were gathered with them.
         self._store(step, streams.contiguous_copy(parts[0][1]), rows_leaving, leaving)
@@ -250,7 +255,8 @@ class Exits:
         if fault := row_fault(stream, count):
             raise FlowError(
                 f"At {self._noun} {step} the batch has {count_of(count, 'row')}, but the stream "
-                f"holds {fault}. Return tensors with one row for each row that came in."
+                f"holds {fault}. Return tensors with one row for each row that came in. "
+                + streams.USE_ROWS
             )
 
     def output(self) -> Any:
@@ -262,7 +268,8 @@ class Exits:
             order = torch.cat(self._leavers)
             counts = [rows.shape[0] for rows in self._leavers]
             back = dispatch.inverse_permutation(order)
-            output = join(self._results, dispatch.Plan(counts, order, order, back, 1, False), None)
+            plan = dispatch.Plan(counts, order, order, back, 1, False, jagged=self._jagged)
+            output = join(self._results, plan, None)
         return streams.restore_row_dims(output, self.row_shape)
 
     def steps(self) -> int | Tensor:

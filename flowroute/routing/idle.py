@@ -42,7 +42,7 @@ from ..interop.pytorch import (
     running_ddp,
 )
 from ..interop.wrappers import active_module
-from .columns import is_column
+from .columns import holds_tensors, is_column
 from .routed import Idle, Routed
 from .router_traits import traits_of
 from .split_merge import Groups
@@ -240,7 +240,7 @@ def _refuse_hidden_tensors(leaves: list[Any]) -> None:
         if (
             leaf is not None
             and not isinstance(leaf, (Tensor, int, float, str))
-            and not is_column(leaf)
+            and (not is_column(leaf) or holds_tensors(leaf))
         ):
             raise FlowError(
                 f"The branch returned {kind_of(leaf)}, which has no visible tensor to carry the "

@@ -7,7 +7,7 @@ and items, without a call of its constructor. So no field is lost, and `__post_i
 
 import enum
 from collections import OrderedDict, UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MappingProxyType, MemberDescriptorType
 from typing import Any, NamedTuple
 
@@ -55,16 +55,18 @@ def is_leaf(value: Any) -> bool:
     return is_column(value) or is_table(value)
 
 
-def opened(tree: Any, holders: tuple[int, ...] = ()) -> Any:
+def opened(
+    tree: Any, is_leaf: Callable[[Any], bool] = is_leaf, holders: tuple[int, ...] = ()
+) -> Any:
     """`holders` has the ids of the objects around `tree`. A reference back to one stays a leaf."""
     leaves, structure = pytree.tree_flatten(tree, is_leaf)
-    parts = [_opened(leaf, holders) for leaf in leaves]
+    parts = [_opened(leaf, is_leaf, holders) for leaf in leaves]
     if not any(type(part) is Opened for part in parts):
         return tree
     return pytree.tree_unflatten(parts, structure)
 
 
-def _opened(value: Any, holders: tuple[int, ...]) -> Any:
+def _opened(value: Any, is_leaf: Callable[[Any], bool], holders: tuple[int, ...]) -> Any:
     """An object that holds nothing with rows, such as a configuration, stays as it is."""
     if not _can_be_rebuilt(value) or id(value) in holders:
         return value
@@ -73,12 +75,12 @@ def _opened(value: Any, holders: tuple[int, ...]) -> Any:
     settings = {name: x for name, x in attributes.items() if _is_setting(value, name, x)}
     names = tuple(name for name in attributes if name not in settings)
     parts = [_items_of(value), *(attributes[name] for name in names)]
-    children = [opened(part, (*holders, id(value))) for part in parts]
+    children = [opened(part, is_leaf, (*holders, id(value))) for part in parts]
     leaves = pytree.tree_leaves(children, is_leaf)
     # With no rows, lists of strings are empty, and so have no leaves.
     is_empty_batch = not leaves and any(type(x) is not dict or x for x in children)
     if not is_empty_batch and not any(
-        isinstance(x, (Tensor, StandIn)) or is_column(x) for x in leaves
+        isinstance(x, (Tensor, StandIn, list)) or is_column(x) for x in leaves
     ):
         return value
     return Opened(Shell(type(value), names, settings, is_own_dict), children)

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from ..errors import FlowError, count_of, kind_of
 from ..interop.pytorch import is_exporting_to_onnx
-from . import columns, dispatch, streams
+from . import columns, dispatch, jagged, lists, streams
 from .choice import Key, read_slots, whole_batch_choice
+from .lists import Inputs
 from .streams import Shape
-
-Inputs = tuple[Any, dict[str, Any]]  # a stream with one row dimension, and its per-row keywords
 
 
 @dataclass(slots=True)
@@ -46,6 +45,8 @@ def split_rows(
     shape: Shape = stream.shape if type(stream) is Tensor and not per_row else ()
     if shape and row_dims in (1, 1 - len(shape)):
         shape = (shape[0],)
+    elif choice is not None and row_dims == 1 and per_row and lists.are_among((stream, per_row)):
+        shape = streams.apparent_rows(stream)  # nothing is split, so the lists need not be read
     else:
         rows_of = streams.row_shape if choice is None else streams.rows_of_batch
         shape = rows_of(stream, row_dims, per_row)
@@ -90,14 +91,14 @@ def _copy_of(source: Inputs) -> Inputs:
 def split(stream: Any, plan: dispatch.Plan) -> Sequence[Any]:
     """One stream for each branch."""
     if isinstance(stream, Tensor):
-        return dispatch.dispatch(stream, plan)
+        return jagged.split(stream, plan) if stream.is_nested else dispatch.dispatch(stream, plan)
     if streams.is_flat_tuple(stream) and len(stream) > 0:
-        return list(zip(*[dispatch.dispatch(x, plan) for x in stream], strict=True))
+        return list(zip(*[split(x, plan) for x in stream], strict=True))
     leaves, structure = streams.flatten(stream)
     parts: list[Sequence[Any] | None] = []
     for leaf in leaves:
         if isinstance(leaf, Tensor):
-            parts.append(dispatch.dispatch(leaf, plan))
+            parts.append(split(leaf, plan))
         else:
             parts.append(None if leaf is None else columns.split(leaf, plan.rows, plan.counts))
     return [
@@ -158,7 +159,8 @@ def check_rows(output: Any, n_rows: int, key: Key) -> None:
         raise FlowError(
             f"Branch {key!r} got {count_of(n_rows, 'row')} and returned {fault}. A branch must "
             "return tensors with one row for each row that it gets, alone or in a container such "
-            "as a tuple, a dict or a dataclass. NumPy arrays and lists of strings will do too."
+            f"as a tuple, a dict or a dataclass. {streams.USE_ROWS} To return anything else, such "
+            "as a loss, pass combine=False, with a router that has no weights and outside a graph."
         )
 
 
@@ -187,9 +189,13 @@ def _weighted(output: Any, weight: Tensor | None) -> Any:
     """One branch's output, with each row times its weight."""
     if weight is None:
         return output
-    return streams.map_tensors(
-        lambda x: dispatch.narrow_to(dispatch.scale(x, weight), x.dtype), output, columns.as_labels
-    )
+
+    def weighted(x: Tensor) -> Tensor:
+        if x.is_nested:
+            return jagged.weighted(x, weight)
+        return dispatch.narrow_to(dispatch.scale(x, weight), x.dtype)
+
+    return streams.map_tensors(weighted, output, columns.as_labels)
 
 
 def join(outputs: Mapping[Key, Any], plan: dispatch.Plan, weight: Tensor | None) -> Any:
@@ -218,7 +224,8 @@ def join(outputs: Mapping[Key, Any], plan: dispatch.Plan, weight: Tensor | None)
     joined: list[Any] = []
     for parts in by_leaf:
         if isinstance(parts[0], Tensor):
-            joined.append(dispatch.combine(parts, plan, weight))
+            combine = jagged.combine if parts[0].is_nested else dispatch.combine
+            joined.append(combine(parts, plan, weight))
         elif parts[0] is None:
             joined.append(None)
         else:
@@ -238,7 +245,13 @@ def difference(a: Any, b: Any) -> str | None:
 def _are_like_tensors(a: Any, b: Any) -> bool:
     """Whether both are tensors that differ in nothing but their rows and their type."""
     are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
-    return are_tensors and a.shape[1:] == b.shape[1:] and a.device == b.device
+    return are_tensors and _shape_of(a)[1:] == _shape_of(b)[1:] and a.device == b.device
+
+
+def _shape_of(leaf: Any) -> tuple[Any, ...]:
+    if not isinstance(leaf, Tensor):
+        return columns.shape_of(leaf)
+    return jagged.shape_of(leaf) if leaf.is_nested else leaf.shape
 
 
 def _fit(leaf: Any, other: Any) -> bool:
@@ -254,7 +267,7 @@ def _sketch(output: Any) -> str:
 def _sketch_of_leaf(leaf: Any) -> str:
     if not isinstance(leaf, Tensor) and not columns.is_column(leaf):
         return repr(leaf)
-    sizes = ", ".join(["rows", *map(str, columns.shape_of(leaf)[1:])])
+    sizes = ", ".join(["rows", *map(str, _shape_of(leaf)[1:])])
     if isinstance(leaf, Tensor):
         return f"Tensor[{sizes}]" + ("" if leaf.is_cpu else f" on {leaf.device}")
     return f"{type(leaf).__name__}[{sizes}]" + (

@@ -5,6 +5,7 @@ with rows. A stream of tensors in torch's containers never reaches either file.
 """
 
 import math
+import re
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from . import columns, objects
 
 Shape = tuple[int, ...]
 
+USE_ROWS = "If each entry of a list or a tuple is one row, wrap it in flowroute.Rows."
 _PLAIN = (Tensor, type(None), int, float)  # leaves that are neither containers nor in a column
 
 
@@ -154,7 +156,7 @@ def apparent_rows(stream: Any) -> Shape:
     for leaf in leaves:
         if columns.is_column(leaf) and (shape := columns.shape_of(leaf)):
             return shape[:1]
-    return (0,) if type(stream) is list and not stream else (1,)
+    return (len(stream),) if type(stream) is list else (1,)
 
 
 def rows_of_batch(stream: Any, row_dims: int, per_row: Mapping[str, Any]) -> Shape:
@@ -174,14 +176,14 @@ def _shapes_of_leaves(stream: Any, name: str) -> list[Shape | None]:
         elif columns.is_table(leaf):
             raise FlowError(
                 f"{name}{path_to(stream, position)} is a list of lists of strings, and each inner "
-                "list might be a row or a column. Pass rows as a NumPy array of objects, or "
+                "list might be a row or a column. Pass rows as flowroute.Rows(entries), or "
                 "columns in a tuple or a dict."
             )
         else:
             raise FlowError(
                 f"{name}{path_to(stream, position)} is {kind_of(leaf)}, which can't be split by "
-                "row. Make it a tensor, a NumPy array, a list of strings, or a dataclass or a dict "
-                "of these. Or pass it as a keyword listed in `whole`."
+                "row. Make it a tensor, a NumPy array, a list with an entry for each row, or a "
+                "dataclass or a dict of these. Or pass it as a keyword listed in `whole`."
             )
     return shapes
 
@@ -192,6 +194,8 @@ def _require_rows(stream: Any, name: str, shape: Shape, remedy: str) -> None:
             path = path_to(stream, position)
             if path.endswith("._encodings"):
                 remedy = "A tokenizer keeps one for each text. Leave them out with dict(batch)."
+            elif re.search(r"\[\d+\]", path):
+                remedy += f" {USE_ROWS}"
             raise FlowError(
                 f"The rows disagree: the stream has {describe_rows(shape)}, but {name}{path} has "
                 f"shape {found}. {remedy}"
@@ -209,6 +213,11 @@ def merge_row_dims(stream: Any, shape: Shape) -> Any:
         return stream
 
     def merged(x: Any) -> Any:
+        if getattr(x, "is_nested", False):
+            raise FlowError(
+                "A jagged tensor is routed by sample, with row_dims=1. To route its tokens, pass "
+                "its .values()."
+            )
         return x.reshape((math.prod(shape), *x.shape[len(shape) :]))
 
     return map_tensors(merged, stream, merged)  # only an array has these rows, and no list
@@ -254,6 +263,26 @@ def free_to_change(output: Any) -> Any:
     return output.clone() if output.requires_grad or view_base(output) is not None else output
 
 
+def ragged_dim(x: Tensor) -> int:
+    """The dimension of a jagged tensor whose size differs between rows."""
+    if torch.compiler.is_compiling():
+        raise FlowError(
+            "A graph can't route a jagged tensor. Pad it, or compile without fullgraph."
+        )
+    return next(at for at, size in enumerate(x.shape) if not isinstance(size, int))
+
+
 def without_rows(stream: Any) -> Any:
     """The same stream with zero rows. It is a copy, so that a branch may work in place on it."""
-    return map_tensors(lambda x: (x[:0] if x.ndim else x).clone(), stream, columns.emptied)
+
+    offsets: dict[int, Tensor] = {}  # jagged tensors that shared theirs still do
+
+    def emptied(x: Any) -> Any:
+        if not x.is_nested:
+            return (x[:0] if x.ndim else x).clone()
+        dim = ragged_dim(x)
+        own = offsets.setdefault(id(x.offsets()), x.offsets()[:1] * 0)
+        values = x.values().narrow(dim - 1, 0, 0).clone()
+        return torch.nested.nested_tensor_from_jagged(values, own, None, dim, 0, 0)
+
+    return map_tensors(emptied, stream, columns.emptied)

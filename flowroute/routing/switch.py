@@ -22,7 +22,7 @@ from ..interop.dynamo import (
 )
 from ..interop.pytorch import is_distributed, is_exporting, is_fsdp_unit
 from ..interop.transformers import refuse_cache
-from . import streams
+from . import lists, streams
 from .branches import Branches, HasBranches, StackedBranches, branch_container, keys_and_parts
 from .choice import Key, Routing, as_routing, checked_fields, whole_batch_choice
 from .idle import IdleBranches, attach_zero_grads, owed_to_router, skips_idle_branches, watch_router
@@ -38,7 +38,8 @@ class Switch(HasBranches):
     """Sends a batch, or each of its rows, to the branches that a router picks, and runs only those.
 
     The stream is the first argument of a call: a tensor, or a container such as a tuple, a mapping
-    or a dataclass. Beside tensors, it may hold NumPy arrays and lists of strings.
+    or a dataclass. Beside tensors, it may hold jagged tensors, NumPy arrays, and lists with any one
+    object for each row.
 
     Args:
         router: A module or function that gets the stream. To choose one branch for the whole batch,
@@ -54,7 +55,8 @@ class Switch(HasBranches):
             gradients stay None. "zero": it is not called, and its gradients are zeros. "run": it is
             called on zero rows. "auto": "skip" in one process, and under `torch.distributed`
             whichever of the other two keeps the ranks in step.
-        combine: If false, return `{branch: (rows, output)}` for the branches that got rows.
+        combine: If false, return `{branch: (rows, output)}` for the branches that got rows. An
+            output may then be anything, such as a loss, unless the router's weights multiply it.
 
     Attributes:
         names: The branches' names in order, or their numbers if they were given in a list.
@@ -139,6 +141,9 @@ class Switch(HasBranches):
     def _run_routing(self, stream: Any, routing: Any, keywords: Keywords, eager: bool) -> Any:
         if not isinstance(routing, _READ_AS_THEY_ARE):
             routing = as_routing(routing, self._branch_keys(), stream)
+        if (type(stream) is not Tensor or keywords.per_row) and self.row_dims == 1:
+            stream, per_row = lists.for_switch(self, stream, keywords.per_row, routing)
+            keywords = Keywords(keywords.deciding, per_row, keywords.whole, keywords.unlisted)
         if self._fault_if_scored and isinstance(routing, Routing) and routing.scores is not None:
             raise FlowError(self._fault_if_scored)
         if unlisted := keywords.unlisted:
@@ -180,9 +185,9 @@ class Switch(HasBranches):
             if number in groups.inputs:
                 if idle is not None:
                     idle.before_running(branch)
-                outputs[key] = _call(key, branch, groups, number, whole, is_plain)
+                outputs[key] = _call(self, key, branch, groups, number, whole, is_plain)
             elif idle is not None and idle.must_run(branch):
-                idle.outputs.append(_call(key, branch, groups, None, whole, is_plain))
+                idle.outputs.append(_call(self, key, branch, groups, None, whole, is_plain))
         groups.inputs.clear()  # so that the gathered rows are freed
 
         # Combine
@@ -314,7 +319,13 @@ def has_standard_run(switch: Switch) -> bool:
 
 
 def _call(
-    key: Key, branch: nn.Module, groups: Groups, number: int | None, whole: Any, is_plain: bool
+    switch: Switch,
+    key: Key,
+    branch: nn.Module,
+    groups: Groups,
+    number: int | None,
+    whole: Any,
+    is_plain: bool,
 ) -> Any:
     """Call the branch on the rows of group `number`. With None it is idle, and gets zero rows."""
     if number is None:
@@ -346,7 +357,11 @@ def _call(
     has_rows = (
         is_plain and type(output) is Tensor and (shape := output.shape) and shape[0] == n_rows
     )
-    if not has_rows and number is not None and groups.keeps_rows:
+    if has_rows or number is None or not groups.keeps_rows:
+        return output
+    # A graph also runs the branches that have no rows, whose losses would be NaN.
+    if switch.combine or groups.weight is not None or is_compiling():
+        output = lists.for_output(output, n_rows, groups.source)
         check_rows(output, n_rows, key)
     return output
 

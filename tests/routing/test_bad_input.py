@@ -135,7 +135,6 @@ def test_wrong_row_counts_are_caught_even_when_they_cancel():
         switch(torch.ones(4, 3))
 
 
-@pytest.mark.parametrize("combine", [True, False])
 @pytest.mark.parametrize(
     ("branch", "words"),
     [
@@ -144,9 +143,9 @@ def test_wrong_row_counts_are_caught_even_when_they_cancel():
         (lambda x: (x, 3), r"returned an int at output\[1\]"),
     ],
 )
-def test_an_output_without_rows_is_caught_when_all_rows_agree(branch, words, combine):
+def test_an_output_without_rows_is_caught_when_all_rows_agree(branch, words):
     with pytest.raises(FlowError, match=f"Branch 0 got 4 rows and {words}"):
-        routed(torch.zeros(4), [branch, branch], combine=combine)(torch.ones(4, 3))
+        routed(torch.zeros(4), [branch, branch])(torch.ones(4, 3))
 
 
 @pytest.mark.parametrize("index", [HALVES, torch.zeros(4)])

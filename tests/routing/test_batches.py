@@ -309,8 +309,8 @@ def test_a_tokenizers_batch_keeps_its_type_and_each_texts_encoding():
         assert out.input_ids.tolist() == batch.input_ids.tolist()
         assert [out.word_ids(i) for i in range(4)] == [batch.word_ids(i) for i in range(4)]
         assert out.n_sequences == 1
-    with pytest.raises(FlowError, match=r"stream\['input_ids'\]\[0\]\[0\] is an int"):
-        switch(tokenizer(texts, padding=True))
+    assert switch(tokenizer(texts)).input_ids == [[1], [2, 1], [2], [1, 1, 2]]
+    assert spy.seen[-1].tokens(0) == ["b", "a"]
     with pytest.raises(FlowError, match=r"Leave them out with dict\(batch\)"):
         routed(torch.zeros(4, 3), [abs] * 2, row_dims=2)(batch)
     images = transformers.BatchFeature({"pixels": torch.eye(4)}, skip_tensor_conversion=["name"])
@@ -330,7 +330,7 @@ def labels(label):
     [
         (MIXED, [abs] * 2, Batch(X, ["a"] * 3), r"4 rows, but stream.text has shape \(3,\)"),
         (MIXED, [abs] * 2, Batch(X, "train"), "stream.text is a str, which can't be split"),
-        (MIXED, [abs] * 2, Batch(X, ["a", None] * 2), r"stream.text\[0\] is a str"),
+        (MIXED, [abs] * 2, Batch(X, ["a", None] * 3), r"stream.text\[0\] is a str"),
         (MIXED, [abs] * 2, Batch(X, [list("abcd")] * 4), "might be a row or a column"),
         (MIXED, [abs] * 2, Batch(X, np.ma.ones(4)), "is a MaskedArray"),
         (MIXED, [abs] * 2, types.SimpleNamespace(x=X), "stream is a SimpleNamespace"),
@@ -445,7 +445,7 @@ def test_strings_compile_with_graph_breaks_and_are_refused_in_one_graph():
     out = torch.compile(switch, backend="eager")((x, list("abcd")))
     assert (out[0].tolist(), out[1]) == ([-1, 0, 0, -1], list("abcd"))
     torch.compiler.reset()
-    with pytest.raises(Exception, match="A graph can't route a NumPy array or a list of strings"):
+    with pytest.raises(Exception, match="A graph can't route a NumPy array or a list by row"):
         torch.compile(switch, backend="eager", fullgraph=True)((x, list("abcd")))
 
 

@@ -14,7 +14,7 @@ from ...experts.depths import MixtureOfDepths
 from ...interop.wrappers import active_module
 from ...routers import FixedRouter
 from ...routers.depth import DepthRouter
-from ...routing import keywords, streams
+from ...routing import keywords, lists, streams
 from ...routing.choice import Routing, as_routing, read_slots, whole_batch_choice
 from ...routing.early_exit import SoftHalting, at_exit, read_decision
 from ...routing.loop import step_limit
@@ -108,12 +108,13 @@ class _EveryWay:
         slots = read_slots(routing, shape, len(keys)) if choice is None else None
         outputs, costs = self._call_each(dict(zip(keys, branches, strict=True)), stream, kwargs)
         self._run.cost.add(_of_any(costs, 1 if slots is None else slots.k, slots and slots.keep))
-        for key, output in outputs.items():
-            if (choice is None or len(shape) != 1) and not has_unknown(output):
-                check_rows(output, math.prod(shape), key)
-
         if not switch.combine:
             raise UnknowableError("which branches it returns depends on the data")
+        for key, output in outputs.items():
+            if (choice is None or len(shape) != 1) and not has_unknown(output):
+                outputs[key] = lists.for_output(output, math.prod(shape), (stream, kwargs))
+                check_rows(outputs[key], math.prod(shape), key)
+
         if choice is None:
             output = _joined(outputs, "Branches")
         elif (
