@@ -34,6 +34,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.switch
 	$(BIN)/python -m benchmarks.small_calls
 	$(BIN)/python -m benchmarks.flow
+	$(BIN)/python -m benchmarks.everyday
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.experts_grid
 	$(BIN)/python -m benchmarks.lora

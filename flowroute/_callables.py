@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ._traced import Call, Method, name_of, package_of
-from .errors import FlowError, kind_of
+from .errors import FlowError, Unfinished, kind_of
 from .interop.pytorch import children_of, unwrap
 from .interop.wrappers import active_module
 
@@ -51,7 +51,7 @@ def require_callable(target: object, role: str) -> None:
     if isinstance(target, type) and issubclass(target, nn.Module):
         name = target.__name__
         raise FlowError(f"{role} is the class {name}. Pass an instance: {name}(...).")
-    if isinstance(target, (nn.ModuleList, nn.ModuleDict)) or not callable(target):
+    if isinstance(target, (nn.ModuleList, nn.ModuleDict, Unfinished)) or not callable(target):
         raise FlowError(f"{role} is {kind_of(target)}. Pass a module or a function.")
 
 

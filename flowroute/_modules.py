@@ -9,12 +9,12 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
-from .errors import FlowError, kind_of
+from .errors import FlowError, Unfinished, UnfinishedError, kind_of
 from .interop.pytorch import (
     children_of,
     has_hooks,
@@ -27,6 +27,7 @@ from .interop.pytorch import (
 from .interop.wrappers import active_copy
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 def below(path: str, name: object) -> str:
@@ -130,6 +131,41 @@ def opened(item: T, among: list[T]) -> Iterator[None]:
         yield
     finally:
         among.remove(item)
+
+
+class _Block(Unfinished, Generic[T]):
+    def __init__(self, name: str, block: contextlib.AbstractContextManager[T]) -> None:
+        self._description = f"a {name}(...) that was not opened by `with {name}(...) as result:`"
+        self._block = block
+
+    def __enter__(self) -> T:
+        return self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._block.__exit__(*error)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise FlowError(self._message())
+
+    def _message(self) -> str:
+        return f"This is {self._description}. Call the model in that block, and read `result`."
+
+    if not TYPE_CHECKING:
+        __getitem__ = __iter__ = _refuse
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(name) if name.startswith("_") else UnfinishedError(self._message())
+
+
+def block(steps: Callable[P, Iterator[T]]) -> Callable[P, contextlib.AbstractContextManager[T]]:
+    """As `contextlib.contextmanager`, with a clear error for whoever forgets the `with`."""
+    manager = contextlib.contextmanager(steps)
+
+    @functools.wraps(steps)
+    def made(*args: P.args, **kwargs: P.kwargs) -> _Block[T]:
+        return _Block(steps.__name__, manager(*args, **kwargs))
+
+    return made
 
 
 def is_plain(module: nn.Module, *classes: type) -> bool:

@@ -25,6 +25,16 @@ class MissingKeyError(FlowError, KeyError):
     __str__ = FlowError.__str__
 
 
+class UnfinishedError(FlowError, AttributeError):
+    """An `AttributeError` too, as `hasattr` expects."""
+
+
+class Unfinished:
+    """Something that is easily mistaken for its own result, such as a builder for its flow."""
+
+    _description: str  # for messages, with the step that is missing
+
+
 def locate(error: Exception, place: str, detail: str = "") -> None:
     """Say where `error` happened: in the message of our own errors, in a note on any other."""
     if type(error) is FlowError:
@@ -70,6 +80,8 @@ def kind_of(value: object) -> str:
     """What a message calls a value of the wrong type: "None", "a list", "an int"."""
     if value is None:
         return "None"
+    if isinstance(value, Unfinished):
+        return value._description
     name = type(value).__name__.replace("FakeTensor", "Tensor")  # what it is in a real call
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 

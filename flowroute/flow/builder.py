@@ -1,15 +1,16 @@
 """`FlowBuilder`: the verbs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from .._callables import Layer, accepts, as_module, takes_arguments
-from ..errors import FlowError, locate, require_options
+from ..errors import FlowError, Unfinished, UnfinishedError, locate, require_options
 from ..graph.wiring import Port
 from ..routing.branches import Branches
+from ..routing.cascade import Cascade
 from ..routing.gate import Gate
 from ..routing.loop import Loop
 from ..routing.routed import Routed, control_flow_of
@@ -19,9 +20,12 @@ from .constants import owned
 from .draft import Draft
 from .flow import Flow
 from .merge import Merge
+from .slices import Map
+
+_NOT_BUILT = "This is a FlowBuilder, and not yet a module. End its chain of verbs with .build()."
 
 
-class FlowBuilder:
+class FlowBuilder(Unfinished):
     """Builds a `Flow` by chaining modules and functions.
 
     The builder keeps track of the stream: the value that the next node will get. Each method
@@ -42,6 +46,8 @@ class FlowBuilder:
     ['linear', 'relu', 'linear_1', 'add', 'head']
     """
 
+    _description = "a FlowBuilder that lacks its .build()"
+
     def __init__(self, module: Layer | None = None) -> None:
         self._draft = Draft()
         if module is not None:
@@ -51,6 +57,16 @@ class FlowBuilder:
         fork = object.__new__(type(self))
         vars(fork).update(vars(self), _draft=self._draft.fork())
         return fork
+
+    if not TYPE_CHECKING:  # a type checker should go on finding both mistakes
+
+        def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+            raise FlowError(_NOT_BUILT)
+
+        def __getattr__(self, name: str) -> Any:
+            if not name.startswith("_") and hasattr(Flow, name):
+                raise UnfinishedError(_NOT_BUILT)
+            return object.__getattribute__(self, name)
 
     def input(
         self,
@@ -201,15 +217,30 @@ class FlowBuilder:
             self._draft.add_node(layer, (self._draft.stream("fork"),), name)
         return self
 
+    def map(self, module: Layer, *, dim: int = 1, name: str | None = None) -> Self:
+        """Apply one module to each slice along `dim`, and stack the results along `dim`.
+
+        The module is called once, with the slices joined into one batch.
+        """
+        return self._control("map", name, Map, module, dim)
+
     def switch(
         self, router: Layer, branches: Branches, *, name: str | None = None, **options: Any
     ) -> Self:
         """Feed the stream to `Switch(router, branches, **options)`."""
-        return self._control("switch", name, Switch, router, branches, **options)
+        return self._control("switch", name, Switch, router, branches, options=options)
 
-    def gate(self, router: Layer, branches: Branches, *, name: str | None = None) -> Self:
-        """Feed the stream to every branch, and mix them by the router's weights `[*rows, n]`."""
-        return self._control("gate", name, Gate, router, branches)
+    def gate(
+        self, router: Layer | Mapping[str, Any], branches: Branches, *, name: str | None = None
+    ) -> Self:
+        """Feed the stream to every branch, and mix them by the router's weights `[*rows, n]`.
+
+        Several routers in a dict share one run of the branches. Their mixes are the ports
+        "gate:key", and are left open as parallel paths.
+        """
+        is_several = isinstance(router, (Mapping, nn.ModuleDict)) and len(router) > 0
+        outputs = names.output_names(list(router)) if is_several else None  # type: ignore[arg-type]
+        return self._control("gate", name, Gate, router, branches, outputs=outputs)
 
     def loop(
         self,
@@ -224,7 +255,19 @@ class FlowBuilder:
     ) -> Self:
         """Feed the stream to a `Loop` with these arguments."""
         options |= {"times": times, "until": until, "while_": while_, "max_steps": max_steps}
-        return self._control("loop", name, Loop, body, **options)
+        return self._control("loop", name, Loop, body, options=options)
+
+    def cascade(
+        self,
+        stages: Iterable[Any],
+        heads: Iterable[Any],
+        until: Layer,
+        *,
+        name: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Feed the stream to `Cascade(stages, heads, until, **options)`."""
+        return self._control("cascade", name, Cascade, stages, heads, until, options=options)
 
     def output(self, name: str, port: str | None = None) -> Self:
         """Return a port, by default the stream, under `name`. The flow then returns a dict."""
@@ -248,7 +291,13 @@ class FlowBuilder:
         return Flow(self, name=name, metadata=metadata, check=check)
 
     def _control(
-        self, verb: str, name: str | None, cls: type, /, *args: Any, **options: Any
+        self,
+        verb: str,
+        name: str | None,
+        cls: type,
+        *args: Any,
+        options: Mapping[str, Any] = {},
+        outputs: tuple[str, ...] | None = None,
     ) -> Self:
         draft = self._draft
         with draft.atomic():
@@ -260,7 +309,8 @@ class FlowBuilder:
             except FlowError as error:
                 locate(error, f"node {name!r}")
                 raise
-            draft.paths = (draft.add_node(module, (stream,), name),)
+            draft.add_node(module, (stream,), name, outputs=outputs)
+            draft.paths = tuple(draft.nodes[draft.last[0]].writes)
         return self
 
     def _value(self, name: str, value: Any) -> Self:

@@ -1,6 +1,5 @@
 """`capture`: the values of ports, from an ordinary call."""
 
-import contextlib
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._modules import opened
+from .. import _modules
 from ..errors import FlowError, MissingKeyError, kind_of, locate, suggest
 from ..graph.wiring import Node, Port
 from ..interop.dynamo import never_a_start
@@ -90,7 +89,7 @@ class _OpenCapture:
 OPEN_CAPTURES: list[_OpenCapture] = []  # not thread-local, so that asking costs next to nothing
 
 
-@contextlib.contextmanager
+@_modules.block
 def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
     """Keep the values of `ports` from the calls of `model` in this block and this thread.
 
@@ -117,7 +116,7 @@ def capture(model: nn.Module, *ports: str) -> Iterator[Captured]:
             locate(error, f"the path {address!r}")
             raise
         request.ports.setdefault(port, []).append(seen)
-    with opened(block, OPEN_CAPTURES):
+    with _modules.opened(block, OPEN_CAPTURES):
         yield captured
 
 

@@ -170,6 +170,8 @@ def _choice_of(router: Any) -> dict[str, Any]:
     for base in (GumbelRouter, SinkhornRouter, TopKRouter):  # a subclass may only add a loss
         if all(getattr(cls, name, None) is getattr(base, name, None) for name in _CHOOSING):
             cls = base
+    if hasattr(router, "budget_bias"):
+        raise ObstacleError("its router has a budget, and with it a bias on its logits")
     if cls is GumbelRouter:
         return {"k": 1}
     if cls is SinkhornRouter:

@@ -121,7 +121,7 @@ class DeadBranches:
                 )
 
     def _remedy(self, router: Any) -> str:
-        if not has_option(router, "balance_coef"):
+        if not has_option(router, "balance_coef") or hasattr(router, "budget_bias"):
             return "If that is not meant to be, check the router and what it chooses by."
         bias = ", or set a bias_rate" if has_option(router, "bias_rate") else ""
         if self._adds_losses:

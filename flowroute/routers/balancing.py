@@ -4,6 +4,7 @@ Each loss leaves padding out, and is computed from a `Routing` alone.
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..routing.choice import Routing, real_rows
 from ..routing.dispatch import count_slots, inverse_permutation, stable_order
 
 Ratio = tuple[int, int]
+_NEAR = 0.1  # of the range of the costs. A miss of the budget counts by its square within this.
 
 
 def balance_loss(routing: Routing, shares: Tensor, *, per_sequence: bool = False) -> Tensor:
@@ -49,6 +51,20 @@ def _slots_by_group(routing: Routing, groups: int, n: int) -> Tensor:
         counted = counted & routing.valid.reshape(groups, -1)
     bins = index + n * torch.arange(groups, device=index.device)[:, None]
     return count_slots(bins.reshape(-1), groups * n, counted.reshape(-1)).reshape(groups, n)
+
+
+def budget_loss(routing: Routing, shares: Tensor, costs: Sequence[float], budget: float) -> Tensor:
+    """How far the mean cost of a slot is from `budget`, as a share of the range of the costs.
+
+    The value is that of the slots, or of `routing.load` if there is one. The gradient is that of
+    the cost under `shares` [*rows, n].
+    """
+    misses = shares.new_tensor([(x - budget) / (max(costs) - min(costs)) for x in costs])
+    counts = _slots_by_group(routing, 1, len(costs))[0] if routing.load is None else routing.load
+    miss = (counts * misses).sum() / counts.sum().clamp(min=1)
+    expected = _mean_over_real_rows((shares * misses).sum(-1), routing)
+    miss = miss + (expected - expected.detach())
+    return torch.nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=_NEAR)
 
 
 def z_loss(routing: Routing) -> Tensor:

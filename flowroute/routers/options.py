@@ -19,14 +19,14 @@ def _require_normalize(value: Any, name: str) -> Any:
     return value
 
 
-COEFFICIENTS = ("balance_coef", "z_coef", "entropy_coef", "ponder_coef")
+COEFFICIENTS = ("balance_coef", "z_coef", "entropy_coef", "ponder_coef", "budget_coef")
 OPTIONS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys((*COEFFICIENTS, "noise"), require_number),
     **dict.fromkeys(("k", "max_k", "iterations"), require_size),
     **dict.fromkeys(("n_groups", "k_groups", "group_best"), require_size),
     **dict.fromkeys(("scale", "temperature"), partial(require_number, above=0)),
     **dict.fromkeys(("jitter", "epsilon"), partial(require_number, at_most=1)),
-    **dict.fromkeys(("capacity_factor", "causal"), lambda value, _: value),
+    **dict.fromkeys(("capacity_factor", "causal", "costs", "budget"), lambda value, _: value),
     "bias_rate": lambda value, name: None if value is None else require_number(value, name),
     "threshold": partial(require_number, above=0, at_most=1),
     "score": partial(require_one_of, allowed=("softmax", "sigmoid")),
@@ -65,7 +65,7 @@ def is_ours(module: nn.Module) -> bool:
 def has_option(router: Any, name: str) -> bool:
     router = active_module(router)
     if isinstance(router, HasOptions) and is_ours(router):
-        return name in router._own_options
+        return name in router._own_options and hasattr(router, name)
     return hasattr(router, name)
 
 

@@ -220,7 +220,9 @@ class LearnedRouter(LinearScorer):
     """A subclass picks the slots in `_choose`, and may override `weigh` and `losses`."""
 
     balance_coef: float
+    budget_bias: nn.Parameter
     learns_from_output = True
+    _has_budget = False
 
     def __init__(self, dim: int, n_branches: int, balance_coef: float | None, **place: Any) -> None:
         super().__init__(dim, n_branches, **place)
@@ -230,7 +232,8 @@ class LearnedRouter(LinearScorer):
     def forward(self, stream: Tensor, valid: Tensor | None = None) -> Routing:  # type: ignore[override]
         """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
         stream, valid = without_padding(stream, valid, self.dim)
-        routing = self._choose(self._logits(stream), valid)
+        logits = self._logits(stream)
+        routing = self._choose(logits + self.budget_bias if self._has_budget else logits, valid)
         if torch.compiler.is_compiling():
             return dataclasses.replace(routing, weight=self.weigh(routing), _routers=(self,))
         vars(routing).update(weight=self.weigh(routing), _routers=(self,))  # nobody else has it yet

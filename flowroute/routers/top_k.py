@@ -1,7 +1,6 @@
 """The usual router of a mixture of experts."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -9,15 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..errors import FlowError, require_size
-from ..routing.choice import Routing, real_rows
+from ..routing.choice import Routing
 from ..routing.router_traits import PASS_A_ROUTER, BranchChange, Losses
 from .balancing import balance_loss, capacity, require_ratio, within_capacity, z_loss
-from .scoring import LearnedRouter, chosen_scores, keep_in_float32, per_slot, resized
+from .budgets import Budgeted, with_slots
+from .scoring import chosen_scores, keep_in_float32, per_slot, resized
 
 _TINY = 1e-30
 
 
-class TopKRouter(LearnedRouter):
+class TopKRouter(Budgeted):
     """Scores the branches with a linear layer, and sends each row to the best k.
 
     Each chosen branch's output is multiplied by its score, which is how the router learns. The
@@ -51,6 +51,9 @@ class TopKRouter(LearnedRouter):
         balance: Take the balance loss over the whole "batch", or per "sequence".
         capacity_factor: In training, a branch takes at most this times its even share of the slots.
         drop: Which rows a full branch keeps: the first by "position", or the best by "score".
+        costs, budget: What each branch costs, and what a row should cost on average. The "budget"
+            loss draws the router there, in place of the balance loss.
+        budget_coef: The coefficient of that loss, by default 1.
 
     >>> routing = TopKRouter(16, 8, k=2)(torch.randn(4, 10, 16))
     >>> routing.index.shape, routing.scores.shape
@@ -80,6 +83,9 @@ class TopKRouter(LearnedRouter):
         balance: Literal["batch", "sequence"] = "batch",
         capacity_factor: float | None = None,
         drop: Literal["position", "score"] = "position",
+        costs: Sequence[float] | None = None,
+        budget: float | None = None,
+        budget_coef: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -92,6 +98,7 @@ class TopKRouter(LearnedRouter):
         self.capacity_factor, self.drop, self.bias_rate = capacity_factor, drop, bias_rate
         bias = torch.zeros(self.n_branches, dtype=torch.float32, device=device)
         self.register_buffer("balance_bias", None if bias_rate is None else bias)
+        self._set_budget(costs, budget, budget_coef)
 
     def _groups(
         self, k: int, n_groups: int, k_groups: int | None, group_best: int | None
@@ -231,10 +238,14 @@ class TopKRouter(LearnedRouter):
     def for_balance(self, routing: Routing) -> Routing:
         # A bias must not hide from the balance loss what the scores prefer.
         if self.balance_bias is None or routing.scores is None:
-            return routing
-        index = self._log_scores(routing).detach().topk(self.k, dim=-1).indices
-        real = per_slot(real_rows(routing, tuple(index.shape[:-1])), index)
-        return dataclasses.replace(routing, index=index, weight=None, keep=real, valid=real)
+            return super().for_balance(routing)
+        return with_slots(routing, self._log_scores(routing).detach().topk(self.k, dim=-1).indices)
+
+    def _without_noise(self, routing: Routing) -> tuple[Tensor, Tensor]:
+        logits = self._log_scores(routing) if routing.logits is None else routing.logits
+        logs = logits.log_softmax(-1) if self.score == "softmax" else functional.logsigmoid(logits)
+        ranking = logits if self.k_groups == self.n_groups else self._in_best_groups(logs.exp())
+        return ranking.topk(self.k, dim=-1).indices, logs.softmax(-1)
 
     def _losses(self, routing: Routing) -> Losses:
         shares, per_sequence = self._log_scores(routing).softmax(-1), self.balance == "sequence"

@@ -1,6 +1,7 @@
 """The learned routers other than top-k: Gumbel, Sinkhorn, threshold and expert choice."""
 
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -9,15 +10,17 @@ from torch import Tensor
 from ..routing.choice import Routing
 from ..routing.router_traits import BranchChange, Losses
 from .balancing import capacity, entropy_loss, require_ratio, within_capacity
+from .budgets import Budgeted
 from .cutoffs import ComparesRows
 from .scoring import LearnedRouter, chosen_scores, per_slot
 
 
-class GumbelRouter(LearnedRouter):
+class GumbelRouter(Budgeted):
     """Samples one branch per row in training, and takes the best in evaluation.
 
     The weight is exactly 1, and its gradient is that of the branch's Gumbel-softmax score (the
     straight-through estimator). `temperature` shapes only that gradient; assign it to anneal it.
+    `costs`, `budget` and `budget_coef` are as for a `TopKRouter`.
 
     >>> GumbelRouter(8, 4)(torch.randn(3, 8)).weight.flatten().tolist()
     [1.0, 1.0, 1.0]
@@ -32,11 +35,19 @@ class GumbelRouter(LearnedRouter):
         *,
         temperature: float = 1.0,
         balance_coef: float | None = None,
+        costs: Sequence[float] | None = None,
+        budget: float | None = None,
+        budget_coef: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, n_branches, balance_coef, device=device, dtype=dtype)
         self.temperature = temperature
+        self._set_budget(costs, budget, budget_coef)
+
+    def _without_noise(self, routing: Routing) -> tuple[Tensor, Tensor]:
+        assert routing.scores is not None
+        return routing.scores.argmax(-1, keepdim=True), routing.scores
 
     def _choose(self, logits: Tensor, valid: Tensor | None) -> Routing:
         noisy = logits

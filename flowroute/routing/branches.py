@@ -59,7 +59,7 @@ def branch_container(branches: Branches) -> nn.ModuleList | nn.ModuleDict | Stac
     elif isinstance(branches, (Mapping, nn.ModuleDict)):
         container = nn.ModuleDict()
         for name, branch in branches.items():
-            _check_branch_name(name, container)
+            check_name(name, container, "branch")
             container[str.__str__(name)] = as_module(branch, f"Branch {name!r}")
     elif isinstance(branches, Iterable) and not isinstance(branches, (nn.Sequential, set, str)):
         container = nn.ModuleList(as_module(b, f"Branch {i}") for i, b in enumerate(branches))
@@ -89,14 +89,15 @@ def keys_of(container: nn.Module) -> list[Key]:
     return list(keys_and_parts(container)[0])
 
 
-def _check_branch_name(name: object, container: nn.ModuleDict) -> None:
+def check_name(name: object, container: nn.Module, role: str) -> None:
     if not isinstance(name, str) or not name or "." in name:
+        other = ", or pass the branches as a list" if role == "branch" else ""
         raise FlowError(
-            f"{name!r} can't name a branch. Use a string that is not empty and has no '.', or "
-            "pass the branches as a list."
+            f"{name!r} can't name a {role}. Use a string that is not empty and has no '.'{other}."
         )
     if hasattr(container, name):
-        raise FlowError(f"The branch name {name!r} is taken by nn.ModuleDict. Choose another.")
+        owner = "nn.ModuleDict" if role == "branch" else "nn.Module"
+        raise FlowError(f"The {role} name {name!r} is taken by {owner}. Choose another.")
 
 
 class _Names:

@@ -1,15 +1,16 @@
 """`Gate`: every branch runs, and the router's weights mix their outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._callables import may_work_in_place, require_callable
+from .._callables import as_module, may_work_in_place, only_reads, require_callable
 from ..errors import FlowError, shape_or_kind
-from . import columns, streams
-from .branches import Branches, HasBranches, StackedBranches, branch_container
+from ..interop.pytorch import is_any_autocast_on
+from . import columns, keywords, streams
+from .branches import Branches, HasBranches, StackedBranches, branch_container, check_name
 from .choice import Routing, as_tensor
 from .dispatch import narrow_to
 from .routed import Keywords, call_part
@@ -19,13 +20,16 @@ from .streams import cloned, cloned_among
 class Gate(HasBranches):
     """Runs every branch on the whole stream, and mixes them by the router's weights [*rows, n].
 
-    The router and each branch get the keywords that they accept.
+    The router and each branch get the keywords that they accept. Several routers in a dict share
+    one run of the branches, and the result is a dict of their mixes.
     """
 
     _control_flow = "gate"
 
-    def __init__(self, router: Callable[..., Any], branches: Branches) -> None:
+    def __init__(self, router: Callable[..., Any] | Mapping[str, Any], branches: Branches) -> None:
         super().__init__()
+        if isinstance(router, (Mapping, nn.ModuleDict)):
+            router = Routers(router)
         require_callable(router, "The router")
         if isinstance(branches, StackedBranches):
             raise FlowError("A gate runs its branches one by one. Pass experts.to_modules().")
@@ -35,16 +39,64 @@ class Gate(HasBranches):
 
     def _run_parts(self, stream: Any, keywords: Keywords) -> Any:
         router, keys = self._deciding_part(), self._branch_keys()
-        (n_rows,), asked = streams.apparent_rows(stream), (stream, keywords.deciding)
-        # Each part gets a copy, since one that works in place would change what the others see.
-        if may_work_in_place(router):
-            asked = cloned(stream), cloned_among(keywords.deciding, keywords.whole)
-        weights = _checked(call_part(router, "the router", *asked, n_rows), len(keys), stream)
+        (n_rows,) = streams.apparent_rows(stream)
+        weights = _ask(router, "the router", stream, keywords.deciding, keywords.whole)
+        is_several = isinstance(weights, dict)
+        if is_several:
+            weights = {name: _checked(x, len(keys), stream) for name, x in weights.items()}
+        else:
+            weights = _checked(weights, len(keys), stream)
         outputs = {
             key: call_part(branch, f"branch {key!r}", cloned(stream), keywords.whole, n_rows)
             for key, branch in zip(keys, self._parts(), strict=True)
         }
-        return mix(outputs, weights)
+        return _mix_each(outputs, weights) if is_several else mix(outputs, weights)
+
+
+class Routers(nn.Module):
+    """A gate's routers by name. It returns their weights in a dict."""
+
+    def __init__(self, routers: Mapping[str, Any] | nn.ModuleDict) -> None:
+        super().__init__()
+        if not routers:
+            raise FlowError("The dict of routers is empty. Pass one for each task.")
+        for name, router in routers.items():
+            check_name(name, self, "router")
+            self.add_module(name, as_module(router, f"Router {name!r}"))
+
+    @only_reads
+    def forward(self, stream: Any, **kwargs: Any) -> dict[str, Any]:
+        routers = self._modules.items()
+        return {name: _ask(x, f"router {name!r}", stream, kwargs, kwargs) for name, x in routers}
+
+    def _accepts(self, keyword: str) -> bool:
+        return any(keywords.takes(router, keyword) for router in self.children())
+
+
+def _ask(router: Any, role: str, stream: Any, kwargs: dict[str, Any], shared: Any) -> Any:
+    """Each part gets a copy, since one that works in place would change what the others see."""
+    if may_work_in_place(router):
+        stream, kwargs = cloned(stream), cloned_among(kwargs, shared)
+    return call_part(router, role, stream, kwargs, streams.apparent_rows(stream)[0])
+
+
+def _mix_each(outputs: dict[Any, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Where it can, in one product that reads each output once."""
+    parts, shares = list(outputs.values()), list(weights.values())
+    first, rows = parts[0], shares[0].shape[:-1]
+    if not (
+        all(isinstance(x, Tensor) and x.shape == first.shape for x in parts)
+        and all(x.shape[:-1] == rows == first.shape[: len(rows)] for x in shares)
+        and len({(x.dtype, x.device) for x in (*parts, *shares)}) == 1
+        and first.is_floating_point()
+        and not is_any_autocast_on()
+    ):
+        return {name: mix(outputs, x) for name, x in weights.items()}
+    stacked = torch.stack(parts, len(rows))[..., None].flatten(len(rows) + 1)  # [*rows, n, size]
+    mixed = torch.stack(shares, -2) @ stacked  # [*rows, routers, size]
+    return {
+        k: x.reshape(first.shape).clone() for k, x in zip(weights, mixed.unbind(-2), strict=True)
+    }
 
 
 def _checked(weights: Any, n_branches: int, stream: Any) -> Tensor:

@@ -112,7 +112,7 @@ def _outermost(tree: Any) -> list[Any]:
     """The leaves, with each list as one leaf."""
     if tree is None or isinstance(tree, Tensor):
         return [tree]
-    return pytree.tree_leaves(objects.opened(tree, _is_end), _is_end)  # type: ignore[no-any-return]
+    return pytree.tree_leaves(objects.opened(tree, _is_end), _is_end)
 
 
 def _is_end(value: Any) -> bool:

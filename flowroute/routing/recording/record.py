@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._modules import modules_by_path, opened
+from ..._modules import block, modules_by_path, opened
 from ...errors import FlowError, MissingKeyError, kind_of, require_number, suggest
 from ...interop.wrappers import inactive_copies
 from ..ranks import Ranks, device_of, process_group
@@ -120,7 +120,7 @@ class Record(Mapping[str, SwitchRecord]):
         return f"Record({dict(self)})"
 
 
-@contextlib.contextmanager
+@block
 def record(
     model: nn.Module, *, valid: Valid = None, states: bool = False, group: Ranks = None
 ) -> Iterator[Record]:
