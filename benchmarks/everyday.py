@@ -3,7 +3,8 @@
 import argparse
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from flowroute.routers import InputRouter, SoftmaxGate
 from .timing import describe, interleave, ratio
 
 CPU = torch.device("cpu")
-Pair = tuple[str, Callable[[], Tensor], Callable[[], Tensor]]  # a name, ours, and the other
+Pair = tuple[str, Callable[[], Any], Callable[[], Any]]  # a name, ours, and the other
 
 
 def mlp(dim: int) -> nn.Module:
@@ -27,7 +28,7 @@ def gates(rows: int, dim: int) -> Iterator[Pair]:
     shared = FlowBuilder().gate(routers, experts).merge("add").build()
     apart = [FlowBuilder().gate(router, experts).build() for router in routers.values()]
 
-    def by_hand() -> Tensor:
+    def by_hand() -> Any:
         outputs = torch.stack([expert(x) for expert in experts], 1)
         weights = [(x @ router.weight.T).softmax(1) for router in routers.values()]
         return sum((weight[:, None] @ outputs)[:, 0] for weight in weights)
@@ -53,7 +54,7 @@ def ragged(rows: int, dim: int) -> Iterator[Pair]:
     entries = [torch.randn(int(n), dim) for n in torch.randint(1, 9, (rows,))]
     jagged = torch.nested.nested_tensor(entries, layout=torch.jagged)
 
-    def pooled(module: nn.Module, own: list[Tensor] | Tensor) -> Tensor:
+    def pooled(module: nn.Module, own: Any) -> Tensor:
         if isinstance(own, list):
             tokens, lengths = torch.cat(own), torch.tensor([len(x) for x in own])
         else:
@@ -62,7 +63,7 @@ def ragged(rows: int, dim: int) -> Iterator[Pair]:
 
     switch = Switch(InputRouter("task"), [functools.partial(pooled, x) for x in mlps])
 
-    def by_hand(own: list[Tensor]) -> Tensor:
+    def by_hand(own: Sequence[Tensor]) -> Tensor:
         out = torch.zeros(rows, dim)
         for number, module in enumerate(mlps):
             index = (task == number).nonzero()[:, 0]

@@ -23,6 +23,7 @@ from .routing.switch import Switch
 
 if TYPE_CHECKING:
     from . import patterns
+    from .calibration.any_model import early_exit
     from .calibration.calibrate import calibrate
     from .flow.shapes.inference import shapes
     from .flow.tracing.convert import from_module
@@ -48,6 +49,7 @@ __all__ = [
     "calibrate",
     "capture",
     "draw",
+    "early_exit",
     "export_onnx",
     "from_module",
     "patterns",
@@ -66,6 +68,7 @@ __all__ = [
 _FUNCTIONS = {
     "calibrate": ".calibration.calibrate",
     "draw": ".inspection.drawing",
+    "early_exit": ".calibration.any_model",
     "export_onnx": ".saving.onnx",
     "from_module": ".flow.tracing.convert",
     "plot_load": ".inspection.plots",

@@ -186,9 +186,25 @@ def stacks():
     return builder.switch(TopKRouter(5, 3), adapters, row_dims=-1).build().eval()
 
 
+def everyday():
+    inner = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3), nn.Softmax(1))
+    fast = flowroute.early_exit(
+        inner, [torch.randn(99, 3)], after=["1"], agreement=0.8, progress=False
+    )
+    builder = FlowBuilder().map(fast).gate({x: SoftmaxGate(3, 2) for x in "ab"}, [mlp(), mlp()])
+    router = GumbelRouter(3, 2, costs=[0, 1], budget=0.25)
+    return builder.merge("add").switch(router, [nn.Identity(), mlp()], row_dims=2).build().eval()
+
+
+def reruns():
+    return FlowBuilder(with_exits("mpnet", after=[2])).through(itemgetter("logits")).build().eval()
+
+
 FIRST_FORMAT = {"flow": 1, "mixtures": 1, "edited": 2, "adapted": 2, "contained": 2, "converted": 3}
-FIRST_FORMAT |= {"exits": 3, "stacks": 3}
+FIRST_FORMAT |= {"exits": 3, "stacks": 3, "everyday": 4, "reruns": 4}
 MODELS = {
+    "everyday": (everyday, lambda: (torch.randn(5, 4, 3),)),
+    "reruns": (reruns, lambda: (batch_of("mpnet", 12)["input_ids"],)),
     "exits": (exits, lambda: (batch_of("distilbert", 12)["input_ids"],)),
     "stacks": (stacks, lambda: (torch.randn(2, 4, 3),)),
     "converted": (converted, lambda: (torch.randn(2, 4, 16),)),

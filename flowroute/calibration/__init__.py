@@ -1,1 +1,1 @@
-"""Thresholds for a cascade, at which its early answers agree with its last one on new data."""
+"""Thresholds at which a cascade keeps an agreement, an accuracy or a budget on new data."""

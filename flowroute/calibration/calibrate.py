@@ -1,79 +1,132 @@
-"""`calibrate`: set a threshold for each exit of a cascade, from unlabelled batches."""
+"""`calibrate`: set a threshold for each exit of a cascade, from batches."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._callables import require_callable
-from ..errors import FlowError, count_of, kind_of, require_size
+from .._modules import evaluating
+from ..errors import FlowError, count_of, kind_of, require_number, require_size
 from ..interop.wrappers import active_module
 from ..routers.halting import ThresholdHalting
 from ..routing.cascade import Cascade, exit_stages, note_calibrated, set_thresholds
-from .answers import answers_of, collect, require_batches, same_class, split
-from .candidates import propose, try_out
-from .report import Calibration, choose, fewest_rows, require_levels, require_rows, warn_if_useless
+from .answers import answers_of, split
+from .batches import Batches, collect
+from .candidates import Answers, best_start, propose, try_out
+from .report import Calibration, choose, require_goal, require_rows, require_share, warn_if_useless
+
+_HELD = Fraction(2, 3)
 
 
 def calibrate(
     cascade: nn.Module,
     batches: Iterable[Any],
     *,
-    agreement: float = 0.99,
+    agreement: float | None = None,
+    accuracy: float | None = None,
+    budget: float | None = None,
+    labels: Iterable[Any] | None = None,
+    costs: Sequence[float] | None = None,
     confidence: float = 0.95,
     agrees: Callable[[Any, Any], Tensor] | None = None,
     mask: Callable[[Any], Tensor] | None = None,
     seed: int = 0,
 ) -> Calibration:
-    """Set a threshold for each exit, so that a share of new rows keeps the last exit's answer.
+    """Set a threshold for each exit, so that new rows keep an agreement, an accuracy or a budget.
 
-    A random third of the rows proposes thresholds, and the others are held out to test them. If
-    there are too few rows to show the agreement, it raises an error. It returns a report.
+    A random third of the rows proposes thresholds, and the others are held out to test them. If no
+    thresholds can be shown to meet the target, it raises an error. It returns a report.
 
     Args:
         cascade: A `Cascade` whose `until` is a `ThresholdHalting`, or a model that holds one such
             cascade. It runs in evaluation mode, without gradients.
-        batches: Each is an input, a tuple of inputs or a dict of keywords. They are read once. Use
-            rows like those that the model will get, and none that the heads were trained on.
-        agreement: The share of new rows that must get the last exit's answer.
-        confidence: How sure that must be. The rest is the chance that the rows were misleading.
-        agrees: Gets an exit's output and the last exit's, and returns one bool per row. It judges
-            the last exit too. By default both are logits, and agree if their largest class does.
+        batches: Each is an input, a tuple of inputs or a dict of keywords, with or without labels.
+            They are read once. Use rows like those that the model will get, and none that the
+            heads were trained on.
+        agreement: The share of new rows that must get the last exit's answer. It is 0.99 if you
+            ask for nothing else.
+        accuracy: The share of new rows that must get their label.
+        budget: The most that a row may cost on average, as a share of the last exit's cost.
+        labels: One tensor for each batch, if the batches don't hold their labels.
+        costs: For each exit, the whole cost of a row that leaves there, such as a time or a price.
+            By default its FLOPs are counted.
+        confidence: How sure the target must be. The rest is the chance that the rows misled.
+        agrees: Gets an exit's output and the labels, or without labels the last exit's output. It
+            returns one bool per row. By default outputs are logits, and their largest class counts.
         mask: Gets a batch, and returns a tensor [*rows] that is zero for padding.
         seed: For the choice of the rows that are held out.
 
-    >>> import torch
     >>> stages = [nn.Identity(), lambda x: x + 0.3 * x.flip(1).sin()]
     >>> cascade = Cascade(stages, [nn.Identity()] * 2, ThresholdHalting(0.9))
-    >>> report = calibrate(cascade, torch.randn(4000, 3).split(500), agreement=0.98)
+    >>> batches = torch.randn(4000, 3).split(500)
+    >>> report = calibrate(cascade, batches, agreement=0.98)
     >>> report.agreement > 0.98 and report.mean_depth < 1.5
     True
+    >>> 0.37 < calibrate(cascade, batches, budget=0.4, costs=[1, 10]).cost_share < 0.4
+    True
     """
-    agreement, confidence = require_levels(agreement, confidence)
-    seed = require_size(seed, "seed", at_least=0)
-    require_batches(batches)
+    if agreement is None and accuracy is None and budget is None and labels is None:
+        agreement = 0.99
+    if labels is not None and accuracy is None and budget is None:
+        raise FlowError("An agreement needs no labels. With `labels`, pass `accuracy` or `budget`.")
+    goal, target = require_goal(agreement=agreement, accuracy=accuracy, budget=budget)
+    confidence, seed = (
+        require_share(confidence, "confidence"),
+        require_size(seed, "seed", at_least=0),
+    )
     for name, function in {"`agrees`": agrees, "`mask`": mask}.items():
         if function is not None:
             require_callable(function, name)
     model, cascade = cascade, _only_cascade(cascade)
-    halting = _halting_of(cascade)
+    scorer, depths = _halting_of(cascade).scorer, depths_of(cascade)
+    given = None if costs is None else _checked_costs(costs, len(depths))
 
-    agrees = same_class if agrees is None else agrees
-    judge = functools.partial(answers_of, scorer=halting.scorer, agrees=agrees)
-    answers, fingerprints = collect(model, cascade, batches, judge, mask, seed)
+    with evaluating(model):
+        read = Batches(model, batches, labels, needs_labels=goal == "accuracy")
+        is_labelled = goal != "agreement" and read.first.labels is not None
+        judge = functools.partial(answers_of, scorer=scorer, agrees=agrees)
+        found = collect(model, cascade, read, judge, seed, mask, is_labelled, given is None)
+    require_rows(len(set(found.fingerprints)), _HELD, goal, target, confidence)
 
-    n_rows, needed = len(set(fingerprints)), math.ceil(1.5 * fewest_rows(agreement, confidence))
-    require_rows(n_rows, needed, agreement, confidence, 2 * n_rows // 3)
-    fitted, held, unseen = map(answers.of_rows, split(fingerprints, Fraction(2, 3), seed))
-    depths = tuple(stage + 1 for stage in exit_stages(cascade))
-    report = choose(try_out(propose(fitted, depths), held, unseen), depths, agreement, confidence)
-    set_thresholds(cascade, report.thresholds)
-    note_calibrated(cascade)
+    fitted, held, unseen = map(
+        Answers(*found.judged).of_rows, split(found.fingerprints, _HELD, seed)
+    )
+    spent = found.flops if given is None else given
+    sets = propose(fitted, depths if spent is None else spent.tolist())
+    trials = try_out(sets, held, unseen)._replace(
+        costs=spent,
+        are_flops=given is None,
+        is_labelled=is_labelled,
+        start=best_start(sets, fitted) if is_labelled else 0,
+    )
+    report = choose(trials, depths, target, confidence, goal)
+    adopt(cascade, report)
     warn_if_useless(report)
     return report
+
+
+def adopt(cascade: Cascade, report: Calibration) -> None:
+    set_thresholds(cascade, report.thresholds)
+    note_calibrated(cascade)
+
+
+def depths_of(cascade: Cascade) -> tuple[int, ...]:
+    return tuple(stage + 1 for stage in exit_stages(cascade))
+
+
+def _checked_costs(costs: Any, n_exits: int) -> Tensor:
+    listed = [require_number(x, "A cost") for x in costs] if isinstance(costs, Iterable) else []
+    if len(listed) != n_exits or any(a >= b for a, b in itertools.pairwise(listed)):
+        raise FlowError(
+            f"costs is {costs!r}. Pass {n_exits} rising numbers: for each exit, the whole cost of "
+            "a row that leaves there, with the stages before it."
+        )
+    return torch.tensor(listed, dtype=torch.float64, device="cpu")
 
 
 def _only_cascade(model: Any) -> Cascade:

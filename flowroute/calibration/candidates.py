@@ -4,13 +4,14 @@ The sets must be made without the rows that they are tested on. How well they ar
 only how early rows leave, and has no bearing on whether the agreement holds.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _N_LEVELS = 256
-_LOWEST_LEVEL = 1e-5  # of the chance of a miss per skipped stage, for an exit's last row
+_LOWEST_LEVEL = 1e-5  # of the chance of a miss per saved cost, for an exit's last row
 _FLATTEST = 0.25  # an exit whose scores say nothing must still open by degrees
 
 
@@ -18,7 +19,7 @@ class Answers(NamedTuple):
     """What each exit makes of each row, on the CPU."""
 
     scores: Tensor  # [rows, exits - 1]
-    misses: Tensor  # [rows, exits]: whether its answer fails to agree with the last exit's
+    misses: Tensor  # [rows, exits]: whether its answer differs from the last exit's, or the label
 
     def of_rows(self, rows: Tensor) -> "Answers":
         return Answers(self.scores[rows], self.misses[rows])
@@ -33,18 +34,22 @@ class Trials(NamedTuple):
     # The misses [sets] among the different rows, and their number. Earlier releases had no repeats.
     unseen_misses: Tensor | None = None
     n_unseen: Tensor | None = None
+    costs: Tensor | None = None  # [exits]: of a row that leaves there. Without them, its depth.
+    are_flops: bool = True
+    is_labelled: bool = False
+    start: int = 0  # the set that is tested first
 
 
-def propose(answers: Answers, depths: tuple[int, ...]) -> Tensor:
-    """[sets, exits - 1]. In a set, every exit's last row takes the same risk per skipped stage.
+def propose(answers: Answers, costs: Sequence[float]) -> Tensor:
+    """[sets, exits - 1]. In a set, every exit's last row takes the same risk per saved cost.
 
     Misses are too rare to read that risk off. So it is fitted: for the row at the share q of the
-    rows, counted from the best score, the risk per stage is `worst * q ** power`.
+    rows, counted from the best score, the risk per cost is `worst * q ** power`.
     """
     n_rows = len(answers.scores)
     ranked, powers, worsts = [], [], []
     caused = answers.misses[:, :-1] & ~answers.misses[:, -1:]  # the others no threshold can mend
-    for scores, misses, depth in zip(answers.scores.T, caused.T, depths[:-1], strict=True):
+    for scores, misses, cost in zip(answers.scores.T, caused.T, costs[:-1], strict=True):
         values, position, counts = scores.unique(return_inverse=True, return_counts=True)
         shares = counts.flip(0).cumsum(0).double() / n_rows  # that reach each value, best first
         of_misses = shares.flip(0)[position[misses]]
@@ -52,7 +57,7 @@ def propose(answers: Answers, depths: tuple[int, ...]) -> Tensor:
         power = max(n_misses / (0.5 - float(of_misses.log().sum())) - 1, _FLATTEST)
         ranked.append((values.flip(0).float(), shares))
         powers.append(power)
-        worsts.append(n_misses / n_rows * (power + 1) / (depths[-1] - depth))
+        worsts.append(n_misses / n_rows * (power + 1) / (len(costs) * (1 - cost / costs[-1])))
 
     steps = torch.linspace(1, 0, _N_LEVELS, dtype=torch.float64, device="cpu")
     levels = max(worsts) * (_LOWEST_LEVEL / max(*worsts, 1)) ** steps
@@ -72,10 +77,27 @@ def try_out(thresholds: Tensor, held: Answers, unseen: Answers) -> Trials:
     )
 
 
+def best_start(thresholds: Tensor, fitted: Answers) -> int:
+    """With labels, early exits may be right where the last is wrong, and a bolder set pass alone.
+
+    So the tests begin at the most accurate set, if chance is unlikely to have made it so.
+    """
+    closed = fitted.misses[:, -1]
+    best = int(_outcomes(thresholds, fitted)[0].argmin())
+    misses = _sent_through(thresholds[best], fitted)[1]
+    return best if closed.sum() - misses.sum() > 2 * (closed != misses).sum().sqrt() else 0
+
+
 def _outcomes(thresholds: Tensor, answers: Answers) -> tuple[Tensor, Tensor]:
     n_misses, counts = [], []
     for one_set in thresholds:
-        exits = (answers.scores < one_set).cumprod(1).sum(1)  # [rows]
-        n_misses.append(answers.misses.gather(1, exits[:, None]).sum())
+        exits, misses = _sent_through(one_set, answers)
+        n_misses.append(misses.sum())
         counts.append(exits.bincount(minlength=answers.misses.shape[1]))
     return torch.stack(n_misses), torch.stack(counts)
+
+
+def _sent_through(one_set: Tensor, answers: Answers) -> tuple[Tensor, Tensor]:
+    """Each row's exit, and whether its answer there is a miss."""
+    exits = (answers.scores < one_set).cumprod(1).sum(1)
+    return exits, answers.misses.gather(1, exits[:, None])[:, 0]

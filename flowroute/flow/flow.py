@@ -126,7 +126,7 @@ class Flow(FlowBase):
     @property
     def graph(self) -> Graph:
         """A read-only snapshot of the graph, for queries."""
-        return graph_of(self, _assemble)
+        return graph_of(self, assemble)
 
     @property
     def code(self) -> str:
@@ -254,7 +254,7 @@ class Flow(FlowBase):
     __deepcopy__ = deep_copy
 
 
-def _assemble(wiring: Wiring, source: nn.Module) -> Flow:
+def assemble(wiring: Wiring, source: nn.Module) -> Flow:
     """A flow with this wiring, and with the members that it names taken from `source`."""
     flow = Flow()
     flow.training = source.training

@@ -111,6 +111,11 @@ def graph_of(flow: "Flow", assemble: Assemble) -> Graph:
     return _in_use.setdefault((id(flow), id(graph._wiring)), graph)
 
 
+def port_of(graph: Graph, address: str) -> Port:
+    """The path of a traced module stands for its output."""
+    return graph._port(address)
+
+
 def _listed(ports: object, role: str) -> list[str]:
     listed = [ports] if isinstance(ports, str) else ports
     if not isinstance(listed, (list, tuple)) or not all(isinstance(port, str) for port in listed):

@@ -37,16 +37,7 @@ def cut(
     def moved(port: Port) -> Port:
         return renamed.get(port, port)
 
-    nodes = {
-        node.name: dataclasses.replace(
-            node,
-            args=tuple(map(moved, node.args)),
-            kwargs=tuple((keyword, moved(port)) for keyword, port in node.kwargs),
-            after=tuple(first for first in node.after if first in kept),
-        )
-        for node in wiring.order
-        if node.name in kept
-    }
+    nodes = {x.name: x.rewired(renamed, kept) for x in wiring.order if x.name in kept}
     tags = {
         name: moved(port)
         for name, port in wiring.tags.items()

@@ -2,8 +2,8 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,15 @@ class Node:
     def waits_for(self) -> list[str]:
         """The owners of the ports that it reads, then the nodes that it is ordered after."""
         return [*(port.owner for port in self.reads), *self.after]
+
+    def rewired(self, renamed: Mapping[Port, Port], kept: Container[str]) -> "Node":
+        """For a part of the graph, which has the `kept` nodes and other names for some ports."""
+        return replace(
+            self,
+            args=tuple(renamed.get(port, port) for port in self.args),
+            kwargs=tuple((keyword, renamed.get(port, port)) for keyword, port in self.kwargs),
+            after=tuple(first for first in self.after if first in kept),
+        )
 
 
 class Names:

@@ -27,7 +27,7 @@ def plot_load(rec: Record, path: str | None = None, *, ax: "Axes | None" = None)
     if not isinstance(rec, Record):
         raise FlowError(f"The record is {kind_of(rec)}. Pass what `with record(model) as` gave.")
     paths = _paths(rec, path)
-    figure, panels = _panels(paths, ax)
+    figure, panels = panels_for(paths, ax)
     for key, panel in zip(paths, panels, strict=True):
         counts, (noun, names) = rec[key].counts, _labels(rec[key])
         panel.bar(range(len(counts)), counts.tolist(), color="#4878b8")
@@ -63,7 +63,7 @@ def plot_load_over_time(
     paths = _paths(steps[0], path)
     loads = [_shares_over_time(steps, key, window) for key in paths]
     starts = range(0, len(steps), window)
-    figure, panels = _panels(paths, ax)
+    figure, panels = panels_for(paths, ax)
     for key, shares, panel in zip(paths, loads, panels, strict=True):
         noun, names = _labels(steps[0][key])
         n = shares.shape[1]
@@ -107,7 +107,7 @@ def _paths(step: Mapping[str, Any], path: str | None) -> list[str]:
     return list(step) if path is None else [path]
 
 
-def _panels(paths: list[str], ax: Any) -> tuple["Figure", list[Any]]:
+def panels_for(paths: list[str], ax: Any) -> tuple["Figure", list[Any]]:
     if len(paths) > (MAX_PANELS if ax is None else 1):
         room = f"the limit is {MAX_PANELS} panels" if ax is None else "`ax` has room for one"
         raise FlowError(

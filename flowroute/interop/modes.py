@@ -14,9 +14,7 @@ from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
 from ..errors import FlowError
-from .pytorch import (
-    is_fake,
-)
+from .pytorch import Intercepting, is_fake
 
 _FAKE_MODE_OPEN = contextvars.ContextVar("fake_mode_open", default=False)  # in this thread
 _FAKE_MODE_LOGGERS = (
@@ -181,6 +179,29 @@ def tensors_written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list
 def _written(operator: Any) -> list[tuple[int, str]]:
     arguments = enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ())
     return [(at, x.name) for at, x in arguments if x.alias_info and x.alias_info.is_write]
+
+
+class FlopCounter(TorchDispatchMode):
+    """Gives `add` each operator's FLOPs. Torch's own counter would install global module hooks.
+
+    With `needs_known_operators`, the library's layers leave the fast paths that have no formula.
+    """
+
+    def __init__(self, add: Callable[[int], object], needs_known_operators: bool = False) -> None:
+        super().__init__()
+        self._add, self._formulas = add, flop_formulas()
+        self.needs_known_operators = needs_known_operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if formula := self._formulas.get(getattr(func, "overloadpacket", None)):
+            self._add(formula(*args, **(kwargs or {}), out_val=output))
+        return output
+
+
+def unfused() -> Intercepting:
+    """Any function mode turns off the fused attention layers, whose FLOPs torch lacks."""
+    return Intercepting(lambda function, args, kwargs: function(*args, **kwargs))
 
 
 @functools.cache

@@ -337,7 +337,10 @@ def counts_flops() -> bool:
     if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
         return False
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return any(is_instance(mode, "torch.utils.flop_counter", "_FlopCounterMode") for mode in modes)
+    is_ours = any(getattr(mode, "needs_known_operators", False) for mode in modes)
+    return is_ours or any(
+        is_instance(x, "torch.utils.flop_counter", "_FlopCounterMode") for x in modes
+    )
 
 
 def is_surely(condition: bool) -> bool:

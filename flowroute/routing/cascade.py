@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._callables import Layer, as_module
+from .._callables import Layer, as_module, may_work_in_place
 from .._modules import wrapping
 from ..errors import FlowError, count_of, kind_of
 from ..interop.dynamo import compiled_by_structure, refuse_jit_trace, whole_or_eager
@@ -145,7 +145,7 @@ class Cascade(Stepwise, HasDerivedKey):
         for stage in range(ends[number - 1] + 1 if number else 0, last + 1):
             x = call(self.stages[stage], f"stage {stage}", x, kwargs)
         # The head and the next stage both read it, and either may work in place.
-        copy = x if last == ends[-1] else cloned(x)
+        copy = x if last == ends[-1] or not may_work_in_place(self.heads[last]) else cloned(x)
         return x, call(self.heads[last], f"head {last}", copy, kwargs)
 
     def _run_idly(
@@ -276,3 +276,14 @@ def keeping_all_exits(cascade: Cascade) -> Iterator[list[tuple[Any, list[Any]]]]
 
     with wrapping(cascade, "_run_parts", keep):
         yield calls
+
+
+def after_each_exit(cascade: Cascade, note: Callable[[], object]) -> Any:
+    """A block in which `note` is called whenever a head has run."""
+
+    def step(run: Any, *args: Any) -> Any:
+        result = run(*args)
+        note()
+        return result
+
+    return wrapping(cascade, "_step", step)

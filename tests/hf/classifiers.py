@@ -13,25 +13,42 @@ FAMILIES = {
     "roberta": _TEXT | {"type_vocab_size": 2},
     "vit": {"image_size": 4, "patch_size": 2, "intermediate_size": 8},
 }
+_IMAGE = {"embedding_size": 8, "hidden_sizes": [8, 16, 16], "depths": [1, 1, 1]}
+_RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}
+_IDS = dict.fromkeys(
+    ["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0
+)
+BY_STRUCTURE = {
+    "xlm-roberta": FAMILIES["roberta"],
+    "electra": _TEXT | {"embedding_size": 8},
+    "mpnet": _TEXT,
+    "deberta-v2": _TEXT | _RELATIVE | {"conv_kernel_size": 3, "pooler_hidden_size": 16},
+    "modernbert": _TEXT | _IDS | {"local_attention": 4, "classifier_pooling": "mean"},
+    "resnet": _IMAGE,
+    "convnext": _IMAGE | {"num_stages": 3, "patch_size": 2},
+}
+_OF_IMAGES = {"vit": 4, "resnet": 16, "convnext": 16}  # with their sizes
 
 
 def classifier(family, **options):
     """Its classes are about equally common."""
-    options = _SIZES | {"initializer_range": 0.2} | FAMILIES[family] | options
+    options = _SIZES | {"initializer_range": 0.2} | (FAMILIES | BY_STRUCTURE)[family] | options
     config = transformers.AutoConfig.for_model(family, **options)
-    task = "Image" if family == "vit" else "Sequence"
+    task = "Image" if family in _OF_IMAGES else "Sequence"
     model = getattr(transformers, f"AutoModelFor{task}Classification").from_config(config).eval()
     with torch.no_grad():
-        last = getattr(model.classifier, "out_proj", model.classifier)
+        last = [x for x in model.classifier.modules() if isinstance(x, torch.nn.Linear)][-1]
         last.bias -= model(**batch_of(family, 99)).logits.mean(0)
     return model
 
 
 def batch_of(family, n_rows):
-    if family == "vit":
-        return {"pixel_values": torch.randn(n_rows, 3, 4, 4)}
+    if size := _OF_IMAGES.get(family):
+        return {"pixel_values": torch.randn(n_rows, 3, size, size)}
     mask = torch.arange(12) < torch.randint(5, 13, (n_rows, 1))
-    ids = torch.randint(2, 32, (n_rows, 12)).where(mask, int(family == "roberta"))
+    ids = torch.randint(2, 32, (n_rows, 12)).where(
+        mask, int(family in ("roberta", "xlm-roberta", "mpnet"))
+    )
     types = {} if family == "distilbert" else {"token_type_ids": torch.randint(2, (n_rows, 12))}
     return transformers.BatchEncoding({"input_ids": ids, "attention_mask": mask.long(), **types})
 

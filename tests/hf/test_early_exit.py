@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from flowroute import Cascade, FlowError, calibrate, hf, patterns, record, summary
-from flowroute.hf.exits import build
+from flowroute.calibration import heads
 from flowroute.routers import ThresholdHalting
 
 from .classifiers import FAMILIES, batch_of, classifier, with_exits
@@ -98,7 +98,7 @@ def test_the_last_layer_runs_its_mlp_on_the_first_token_alone(family):
 
 def test_a_last_layer_with_a_hook_is_called_whole():
     model, batch = classifier("distilbert"), batch_of("distilbert", 8)
-    model.distilbert.transformer.layer[-1].register_forward_hook(lambda *call: call[-1].flip(1))
+    model.distilbert.transformer.layer[-1].register_forward_hook(lambda *x: x[-1] + x[-1][:, 1:2])
     fast = hf.early_exit(
         model, [batch_of("distilbert", 200)], agreement=0.5, after=[2], progress=False
     )
@@ -244,7 +244,7 @@ def test_a_damaged_folder_or_a_replaced_module_is_refused(tmp_path):
     fast.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     for change, message in [
-        ({"format": 2}, "Upgrade flowroute"),
+        ({"format": 3}, "Upgrade flowroute"),
         ({"after": [1]}, "another shape"),
     ]:
         entry = {"flowroute_early_exit": config["flowroute_early_exit"] | change}
@@ -280,7 +280,7 @@ def test_the_thresholds_of_your_own_model_load_unrounded(tmp_path):
 def test_the_ridge_fit_and_its_predictions_for_rows_left_out_are_the_plain_ones(
     n_features, monkeypatch
 ):
-    monkeypatch.setattr(build, "_PENALTIES", [3.0])
+    monkeypatch.setattr(heads, "_PENALTIES", [3.0])
     x, y = torch.randn(12, n_features).double() * 2 + 1, torch.randn(12, 2).double()
     z = torch.cat([x / x.std(0), torch.ones(12, 1)], 1)
     penalty = torch.diag(torch.tensor([3.0] * n_features + [0]))
@@ -288,14 +288,10 @@ def test_the_ridge_fit_and_its_predictions_for_rows_left_out_are_the_plain_ones(
     def predictions(rows):
         return z @ torch.linalg.solve(z[rows].T @ z[rows] + penalty, z[rows].T @ y[rows])
 
-    fit = build.ridge_fit(x, y)
+    fit = heads.ridge_fit(x, y)
     assert_close(x @ fit.weight.T + fit.bias, predictions(torch.arange(12)))
     left_out = [predictions(torch.arange(12) != row)[row] for row in range(12)]
     assert_close(fit.left_out, torch.stack(left_out))
-
-
-class Mine(transformers.BertForSequenceClassification):
-    pass
 
 
 def hooked():
@@ -307,9 +303,8 @@ def hooked():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda: tiny("llama"), "does not serve a LlamaForCausalLM. Pass one of BertFor"),
+        (lambda: tiny("llama"), "does not serve a LlamaForCausalLM. Pass a classifier"),
         (lambda: classifier("bert").bert, "does not serve a BertModel"),
-        (lambda: Mine(classifier("bert").config), "does not serve a Mine"),
         (lambda: classifier("bert", num_labels=1), "num_labels is 1"),
         (lambda: classifier("bert", problem_type="multi_label_classification"), "'multi_label"),
         (lambda: classifier("bert", is_decoder=True), "is_decoder=True"),

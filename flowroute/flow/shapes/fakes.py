@@ -16,6 +16,7 @@ from ...experts.stacked import check_input as check_experts_input
 from ...graph.wiring import Input, Node
 from ...interop.modes import (
     FakeMode,
+    FlopCounter,
     TorchDispatchMode,
     asks_device_of_fake,
     real_tensors,
@@ -42,7 +43,7 @@ from ..base import FlowBase
 from ..interpreter import Observer, outputs_of
 from ..merge import Merge
 from . import control
-from .passes import Cost, FlopCounter, Pass, PortNoter, flops_per_slot, wrap
+from .passes import Cost, Pass, PortNoter, flops_per_slot, wrap
 from .specs import UNKNOWN, TensorSpec, UnknowableError, has_unknown, spec_of
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -141,7 +142,7 @@ class FakePass(Pass):
     def _modes(self) -> Iterator[None]:
         with self._mode.opened(), contextlib.ExitStack() as stack:
             if self._measured:
-                stack.enter_context(FlopCounter(self))
+                stack.enter_context(FlopCounter(self.add_flops))
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _refuse))
             with ConstantFolder(self._mode), Intercepting(self._run_function):
                 yield

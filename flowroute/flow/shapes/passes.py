@@ -20,8 +20,8 @@ from ..._modules import below
 from ...experts.stacked import StackedExperts, weights_of
 from ...experts.weights import Weights
 from ...graph.wiring import Node, Port
-from ...interop.modes import TorchDispatchMode, flop_formulas
-from ...interop.pytorch import Intercepting, children_of
+from ...interop.modes import FlopCounter, unfused
+from ...interop.pytorch import children_of
 from ...routing import keywords
 from ...routing.choice import Routing
 from ...routing.recording.record import record
@@ -81,6 +81,9 @@ class Pass:
             yield self.cost
         finally:
             self.cost, self._repeats = outer, repeats
+
+    def add_flops(self, flops: int) -> None:
+        self.cost.add(Cost(flops, flops))
 
     def _instrument_all(self, copier: ModelCopy) -> None:
         for place in copier.places:  # the list grows with the second calls
@@ -144,21 +147,6 @@ class PortNoter(Observer):
         deliver_interrupt()
         if self._path is not None and (address := below(self._path, port)) not in self._ports:
             self._ports[address] = spec_of(value)
-
-
-class FlopCounter(TorchDispatchMode):
-    """Adds to the cost of a pass. Torch's own counter would install global module hooks."""
-
-    def __init__(self, run: Pass) -> None:
-        super().__init__()
-        self._run, self._formulas = run, flop_formulas()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if formula := self._formulas.get(getattr(func, "overloadpacket", None)):
-            flops = formula(*args, **(kwargs or {}), out_val=output)
-            self._run.cost.add(Cost(flops, flops))
-        return output
 
 
 def flops_per_slot(weights: Weights) -> int:
@@ -228,9 +216,7 @@ class MeasuringPass(Pass):
         self._accelerators = [x for x in devices if x.type not in ("cpu", "meta")]
         self._need_no_modes: set[str | None] = set()
         self._is_in_modes, self._is_counting = False, True
-        # Any function mode turns off the fused attention layers, whose FLOPs torch lacks.
-        unfused = Intercepting(lambda function, args, kwargs: function(*args, **kwargs))
-        with record(copy.model) as self.routes, FlopCounter(self), unfused:
+        with record(copy.model) as self.routes, FlopCounter(self.add_flops), unfused():
             self._call()
         if not copy.borrowed_bytes():
             self._need_no_modes = {path for path, uses in self._mode_uses.items() if not uses}
@@ -283,5 +269,5 @@ class MeasuringPass(Pass):
             runs = runs if routing.keep is None else runs & routing.keep.flatten()
             with self.separate_cost():  # a parametrization would be counted again
                 flops = int(runs.sum()) * flops_per_slot(weights_of(experts))
-            self.cost.add(Cost(flops, flops))
+            self.add_flops(flops)
         return output

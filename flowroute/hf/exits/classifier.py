@@ -3,29 +3,26 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import ImageClassifierOutput, SequenceClassifierOutput
 
-from ...calibration.report import Calibration, warn_if_useless
+from ..._callables import keywords_of
+from ...calibration.exits import WithExits
 from ...errors import FlowError, kind_of, shape_or_kind
 from ...routers.halting import ThresholdHalting
-from ...routing.calibrated import thresholds_of
-from ...routing.cascade import (
-    Cascade,
-    is_calibration_current,
-    note_calibrated,
-    set_thresholds,
-    watch_too,
-)
+from ...routing.cascade import Cascade, watch_too
 from . import folders
 from .families import family_of, layers_of
-from .parts import ExitHead, LayerStage, OwnHead, Stream
+from .parts import ExitHead, LayerStage, OwnHead
+from .reruns import Plan, Rerun
+
+_OPTIONS = ("interpolate_pos_encoding",)  # inputs that are no tensors
 
 
-class EarlyExitClassifier(nn.Module):
+class EarlyExitClassifier(WithExits):
     """What `flowroute.hf.early_exit` returns. Call it as you would call the model.
 
     Attributes:
@@ -33,26 +30,36 @@ class EarlyExitClassifier(nn.Module):
         cascade: Has a stage for each layer. Its path in a record is `"cascade"`.
     """
 
-    model: Any
-    cascade: Cascade
-    accepts_loss_kwargs = False  # or `Trainer` would take `**refused` for an invitation
+    accepts_loss_kwargs = False  # or `Trainer` would take `**others` for an invitation
+    _plan: Plan | None = None
 
-    def __init__(self, model: Any, after: Sequence[int]) -> None:
+    def __init__(self, model: Any, after: Sequence[int], plan: Plan | None = None) -> None:
+        """A model that has no `Family` needs a `plan`."""
         super().__init__()
-        config, layers = model.config, layers_of(model)
-        heads = [
-            ExitHead(config.hidden_size, config.num_labels, model.device) if n in after else None
-            for n in range(1, len(layers))
-        ]
-        self.embeddings = model.base_model.embeddings
+        layers, family = layers_of(model), family_of(model)
+        heads: list[Any] = [ExitHead() if n in after else None for n in range(1, len(layers))]
+        stages: list[nn.Module]
+        if family is not None:
+            self.embeddings = upstream = model.base_model.embeddings
+            vars(self)["model"] = model  # as a child, it would give each weight a second key
+            stages = [
+                LayerStage(x, model.config, n == len(layers)) for n, x in enumerate(layers, 1)
+            ]
+            heads.append(OwnHead(family.head(model)))
+        else:
+            assert plan is not None
+            self.model, upstream, self._plan = model, model, plan
+            stages = [nn.Identity() for _ in layers]  # the stage of an exit runs those before it
+            for start, stop in zip([0, *after], [*after, None], strict=True):
+                stages[(stop or 0) - 1] = Rerun(model, plan, start, stop)
+            heads.append(nn.Identity())
         self.cascade = Cascade(
-            [LayerStage(layer, config, n == len(layers)) for n, layer in enumerate(layers, 1)],
-            [*heads, OwnHead(family_of(model).head(model))],
+            stages,
+            heads,
             ThresholdHalting([math.inf] * len(after)),
+            whole=["options"] if plan else [],
         )
-        watch_too(self.cascade, self.embeddings)
-        vars(self)["model"] = model  # as a child, it would give each weight a second key
-        self._calibration: Calibration | None = None
+        watch_too(self.cascade, upstream)
 
     def forward(
         self,
@@ -65,7 +72,7 @@ class EarlyExitClassifier(nn.Module):
         pixel_values: Tensor | None = None,
         interpolate_pos_encoding: bool | None = None,
         labels: Tensor | None = None,
-        **refused: Any,
+        **others: Any,
     ) -> Any:
         """Return the model's kind of output, with `logits`, and with `loss` if there are `labels`.
 
@@ -80,33 +87,13 @@ class EarlyExitClassifier(nn.Module):
             "interpolate_pos_encoding": interpolate_pos_encoding,
         }
         require_one_class(labels)
-        logits: Any = self.cascade(embed(self, first, inputs | refused))
+        stream, options = stream_of(self, first, inputs | others)
+        logits: Any = self.cascade(stream, **options)
         loss: Any = (
             None if labels is None else nn.functional.cross_entropy(logits, labels.flatten())
         )
-        is_text = "input_ids" in family_of(self.model).inputs
-        return (SequenceClassifierOutput if is_text else ImageClassifierOutput)(loss, logits)
-
-    @property
-    def report(self) -> Calibration | None:
-        """The calibration that set the thresholds. It is None once they or the weights change."""
-        thresholds = thresholds_of(self.cascade.until)
-        if self._calibration is None or thresholds is None:
-            return None
-        is_current = tuple(thresholds.tolist()) == self._calibration.thresholds
-        return self._calibration if is_current and is_calibration_current(self.cascade) else None
-
-    def set_agreement(self, agreement: float) -> Calibration:
-        """Set the thresholds for another agreement, and return the new `report`. No layer runs."""
-        if self.report is None:
-            raise FlowError(
-                "The weights or the thresholds have been changed or loaded since early_exit ran, "
-                "so its measurements may not hold. Call flowroute.hf.early_exit on the model again."
-            )
-        report = self.report.at(agreement)
-        adopt(self, report)
-        warn_if_useless(report)
-        return report
+        is_image = self.model.main_input_name == "pixel_values"
+        return (ImageClassifierOutput if is_image else SequenceClassifierOutput)(loss, logits)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Save the model with its exits and its report, for `flowroute.hf.from_pretrained`."""
@@ -127,16 +114,6 @@ class EarlyExitClassifier(nn.Module):
         """The model's type."""
         return self.model.dtype  # type: ignore[no-any-return]
 
-    def train(self, mode: bool = True) -> Self:
-        self.model.train(mode)
-        return super().train(mode)
-
-
-def adopt(fast: EarlyExitClassifier, report: Calibration) -> None:
-    set_thresholds(fast.cascade, report.thresholds)
-    note_calibrated(fast.cascade)
-    fast._calibration = report
-
 
 def require_one_class(labels: Any) -> None:
     """A model whose `problem_type` is not set learns it from its first labels."""
@@ -148,27 +125,31 @@ def require_one_class(labels: Any) -> None:
         )
 
 
-def embed(fast: EarlyExitClassifier, first: Any, inputs: dict[str, Any]) -> Stream:
-    """The cascade's stream for the arguments of a call."""
-    family = family_of(fast.model)
-    main, given = family.inputs[0], {name: x for name, x in inputs.items() if x is not None}
+def stream_of(
+    fast: EarlyExitClassifier, first: Any, inputs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The cascade's stream and keywords for the arguments of a call."""
+    family, main = family_of(fast.model), fast.model.main_input_name
+    taken = _inputs_of(fast.model) if family is None else family.inputs
+    given = {name: x for name, x in inputs.items() if x is not None}
     if first is not None:
         if main in given:
             raise FlowError(f"`{main}` is given both by position and by name. Pass it once.")
         given[main] = first
     for name, value in given.items():
-        if name not in family.inputs:
+        if name not in taken:
             raise FlowError(
-                f"With early exit, {kind_of(fast.model)} takes {', '.join(family.inputs)} and "
+                f"With early exit, {kind_of(fast.model)} takes {', '.join(taken)} and "
                 f"labels, but not {name!r}. Leave it out, or call the model without early exit."
             )
-        if not isinstance(value, Tensor) and name != "interpolate_pos_encoding":
+        if not isinstance(value, Tensor) and name not in _OPTIONS:
             raise FlowError(
                 f"`{name}` is {kind_of(value)}. Pass tensors by name, as in model(**batch), and "
                 "call the tokenizer or the processor with return_tensors='pt'."
             )
     rank, form = (2, "tokens") if main == "input_ids" else (4, "channels, height, width")
-    if main not in given or given[main].ndim != rank:
+    is_known = main in ("input_ids", "pixel_values") and (family is not None or rank == 2)
+    if main not in given or (is_known and given[main].ndim != rank):
         raise FlowError(f"`{main}` is {shape_or_kind(given.get(main))}. Pass [rows, {form}].")
     for name in ("attention_mask", "token_type_ids"):
         if name in given and given[name].shape != given[main].shape:
@@ -176,8 +157,24 @@ def embed(fast: EarlyExitClassifier, first: Any, inputs: dict[str, Any]) -> Stre
                 f"`{name}` has {shape_or_kind(given[name])}, and `{main}` has "
                 f"{shape_or_kind(given[main])}. Pass one number for each token."
             )
-    mask = given.get("attention_mask")
-    if main == "pixel_values":
+    mask = given["attention_mask"].bool() if "attention_mask" in given else None
+    if given[main].is_floating_point():
         given[main] = given[main].to(fast.dtype)
+    if family is None:
+        options = {name: given.pop(name) for name in _OPTIONS if name in given}
+        return (None, mask, given), {"options": options}
     hidden = fast.embeddings(**{name: given[name] for name in family.embedded if name in given})
-    return hidden, None if mask is None else mask.bool()
+    return (hidden, mask), {}
+
+
+def _inputs_of(model: Any) -> list[str]:
+    """A tokenizer may return token types, which a model that has none takes and drops."""
+    signature = keywords_of(model.forward)
+    names = [] if signature is None else [*signature.named]
+    names += (
+        ["token_type_ids"] if signature and signature.variadic and "attention_mask" in names else []
+    )
+    others = (
+        x for x in names if x not in ("labels", "return_dict") and not x.startswith("output_")
+    )
+    return list(dict.fromkeys([model.main_input_name, *others]))

@@ -1,4 +1,7 @@
-"""The classifiers that `early_exit` serves, and where each keeps its parts."""
+"""Which classifiers `early_exit` serves, and where four common ones keep their parts.
+
+Those four run their layers directly, which is faster than `reruns.py`, and can be compiled.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +11,7 @@ import transformers
 from torch import nn
 
 from ...errors import FlowError, kind_of
+from .reruns import path_of_layers
 
 _TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -54,21 +58,30 @@ _FAMILIES = {
 }
 
 
-def family_of(model: Any) -> Family:
-    return _FAMILIES[type(model).__name__]
+def family_of(model: Any) -> Family | None:
+    """A subclass has none, since its `forward` may do anything."""
+    name = type(model).__name__
+    return (
+        _FAMILIES[name]
+        if name in _FAMILIES and type(model) is getattr(transformers, name)
+        else None
+    )
 
 
 def layers_of(model: Any) -> list[nn.Module]:
-    return list(model.base_model.get_submodule(family_of(model).layers))
+    if (family := family_of(model)) is not None:
+        return list(model.base_model.get_submodule(family.layers))
+    return [] if (path := path_of_layers(model)) is None else list(model.get_submodule(path))
 
 
 def require_served(model: Any) -> None:
-    """A subclass is refused too, since its `forward` may do anything."""
     name = type(model).__name__
-    if name not in _FAMILIES or type(model) is not getattr(transformers, name):
+    is_theirs = isinstance(model, transformers.PreTrainedModel)
+    if not is_theirs or model.base_model is model or model.can_generate():
         raise FlowError(
-            f"Early exit does not serve {kind_of(model)}. Pass one of {', '.join(_FAMILIES)}, "
-            "with no wrapper. For any other model, build a Cascade and use flowroute.calibrate."
+            f"hf.early_exit does not serve {kind_of(model)}. Pass a classifier of transformers, "
+            "such as a BertForSequenceClassification, with no wrapper. For any other classifier, "
+            "use flowroute.early_exit."
         )
     config = model.config
     if config.num_labels < 2 or config.problem_type not in (None, "single_label_classification"):
@@ -77,8 +90,9 @@ def require_served(model: Any) -> None:
             f"and problem_type is {config.problem_type!r}. Build a Cascade, and tell "
             "flowroute.calibrate with agrees= which answers count as equal."
         )
-    if getattr(config, "is_decoder", False):
-        raise FlowError(f"This {name} has is_decoder=True. Pass an encoder.")
+    for flag in ("is_decoder", "is_encoder_decoder"):
+        if getattr(config, flag, False):
+            raise FlowError(f"This {name} has {flag}=True. Pass an encoder.")
     devices = {str(weight.device) for weight in model.parameters()}
     if len(devices) > 1 or "meta" in devices:
         raise FlowError(

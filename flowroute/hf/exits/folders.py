@@ -8,15 +8,17 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.utils.hub import cached_file
 
+from ...calibration.calibrate import depths_of
 from ...calibration.candidates import Trials
 from ...calibration.report import Calibration, choose, trials_of
 from ...errors import FlowError, first_line
 from ...routing.calibrated import require_thresholds_for, thresholds_of
-from ...routing.cascade import exit_stages, is_calibration_current
+from ...routing.cascade import is_calibration_current
 from ...saving.folders import writing
 from ...saving.pretrained import mark
+from .reruns import Plan
 
-FORMAT = 1
+FORMATS = 1, 2  # the second has a plan, and is for the models that need one
 KEY = "flowroute_early_exit"
 FILE = "early_exit.safetensors"
 
@@ -24,7 +26,7 @@ FILE = "early_exit.safetensors"
 def save(fast: Any, folder: Any) -> None:
     model, cascade, report = fast.model, fast.cascade, fast.report
     _require_same_weights(fast)
-    after = [stage + 1 for stage in exit_stages(cascade)[:-1]]
+    after = list(depths_of(cascade)[:-1])
     require_thresholds_for(cascade.until, len(after) + 1)
     thresholds = thresholds_of(cascade.until)
     if thresholds is None:
@@ -32,7 +34,9 @@ def save(fast: Any, folder: Any) -> None:
     elif not is_calibration_current(cascade):
         thresholds = torch.full_like(thresholds, torch.inf)
     tensors = _added_weights(fast) | {"thresholds": thresholds}
-    entry: dict[str, Any] = {"format": FORMAT, "after": after}
+    entry: dict[str, Any] = {"format": 1, "after": after}
+    if fast._plan is not None:
+        entry |= {"format": 2, "plan": fast._plan._asdict()}
     if report is not None:
         entry |= {"agreement": report.target, "confidence": report.confidence}
         tensors |= {f"trials.{name}": x for name, x in trials_of(report)._asdict().items()}
@@ -43,7 +47,7 @@ def save(fast: Any, folder: Any) -> None:
     with writing(folder) as aside:
         model.save_pretrained(aside)
         save_file(
-            {k: x.detach().cpu().contiguous() for k, x in tensors.items() if x is not None},
+            {k: x.detach().cpu().contiguous() for k, x in tensors.items() if torch.is_tensor(x)},
             aside / FILE,
         )
         mark(aside, KEY, entry)
@@ -69,28 +73,40 @@ def _require_same_weights(fast: Any) -> None:
 
 
 def layers_with_exits(entry: Any) -> Any:
-    if not isinstance(entry, dict) or entry.get("format") != FORMAT or "after" not in entry:
+    if not isinstance(entry, dict) or entry.get("format") not in FORMATS or "after" not in entry:
         raise FlowError(
-            f"The {KEY!r} entry of config.json is not of format {FORMAT}. Upgrade flowroute, or "
+            f"The {KEY!r} entry of config.json is not of format 1 or 2. Upgrade flowroute, or "
             "restore the file."
         )
     return entry["after"]
+
+
+def plan_in(entry: dict[str, Any]) -> Plan:
+    try:
+        return Plan(**entry["plan"])
+    except (KeyError, TypeError):
+        raise FlowError(
+            f"The {KEY!r} entry of config.json has no plan for this class of model. Load it as the "
+            "class that was saved, or restore the file."
+        ) from None
 
 
 def load(fast: Any, folder: Any, entry: dict[str, Any], hub: dict[str, Any]) -> Calibration | None:
     """Fill in the heads and the thresholds, and return the report if one was saved."""
     try:
         tensors = load_file(str(cached_file(folder, FILE, **hub)))
-        depths = tuple(stage + 1 for stage in exit_stages(fast.cascade))
-        fast.cascade.until.to(fast.device)
-        wanted = {"thresholds": fast.cascade.until.threshold} | _added_weights(fast)
-        for name, tensor in wanted.items():
-            if tensors[name].shape != tensor.shape:
-                raise ValueError(f"{name!r} has another shape")
-            tensor.detach().copy_(tensors[name])
+        depths, thresholds = depths_of(fast.cascade), fast.cascade.until.to(fast.device).threshold
+        if tensors["thresholds"].shape != thresholds.shape:
+            raise ValueError("'thresholds' has another shape")
+        thresholds.copy_(tensors["thresholds"])
+        for n in depths[:-1]:
+            weight, bias = tensors[f"after_{n}.weight"], tensors[f"after_{n}.bias"]
+            if not weight.shape[:-1] == bias.shape == (fast.config.num_labels,):
+                raise ValueError(f"the head after layer {n} has another shape")
+            fast.cascade.heads[n - 1].set_weights(weight, bias, fast.device)
         if "agreement" not in entry:
             return None
-        saved = {name: tensors.get(f"trials.{name}") for name in Trials._fields}
+        saved: dict[str, Any] = {name: tensors.get(f"trials.{name}") for name in Trials._fields}
         trials = Trials(**{name: x.clone() for name, x in saved.items() if x is not None})
         return choose(trials, depths, entry["agreement"], entry["confidence"])
     except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:

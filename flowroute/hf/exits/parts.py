@@ -1,4 +1,4 @@
-"""The stages and heads of a classifier's cascade.
+"""The stages and heads of a classifier whose family we know.
 
 Their stream is `(hidden, mask)`: [rows, tokens, dim], and bools [rows, tokens] or None.
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import create_bidirectional_mask
 
+from ...calibration.heads import ExitHead as ExitHead  # stored pickles name it here
 from ...interop.dynamo import is_eager
 from ...interop.pytorch import has_call_hooks, is_fake, is_surely
 from ...routing.streams import map_tensors
@@ -54,45 +55,16 @@ def _with_spare_rows(x: Tensor) -> Tensor:
     return torch.cat([x, x.new_ones((_SPARE, *x.shape[1:]))])
 
 
-def _trimmed(hidden: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def used_length(mask: Tensor) -> int:
     """Without the padding that only the rows which have left had called for."""
     used = mask.any(0).nonzero()
-    length = int(used[-1]) + 1 if len(used) else mask.shape[1]
-    if length == mask.shape[1]:
+    return int(used[-1]) + 1 if len(used) else mask.shape[1]
+
+
+def _trimmed(hidden: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    if (length := used_length(mask)) == mask.shape[1]:
         return hidden, mask
     return hidden[:, :length].contiguous(), mask[:, :length]
-
-
-class ExitHead(nn.Module):
-    """Estimates the model's logits from the first token and the mean of the real tokens."""
-
-    def __init__(self, dim: int, n_classes: int, device: torch.device) -> None:
-        super().__init__()
-        # Its terms are large and nearly cancel, so 16 bits would not do.
-        options: dict[str, Any] = {"device": device, "dtype": torch.float32}
-        self.weight = nn.Parameter(torch.zeros(n_classes, 2 * dim, **options))
-        self.bias = nn.Parameter(torch.zeros(n_classes, **options))
-
-    def features(self, stream: Stream) -> Tensor:
-        """[rows, 2 * dim]"""
-        hidden, mask = stream[0].to(self.weight.dtype), stream[1]
-        if mask is None:
-            mean = hidden.mean(1)
-        else:
-            with torch.autocast(hidden.device.type, enabled=False):
-                total = (mask[:, None].to(hidden.dtype) @ hidden)[:, 0]
-            mean = total / mask.sum(1, keepdim=True).clamp(min=1)
-        return torch.cat([hidden[:, 0], mean], 1)
-
-    def logits(self, features: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, enabled=False):
-            return nn.functional.linear(features.to(self.weight.dtype), self.weight, self.bias)
-
-    def forward(self, stream: Stream) -> Tensor:
-        return self.logits(self.features(stream)).to(stream[0].dtype)
-
-    def extra_repr(self) -> str:
-        return f"dim={self.weight.shape[1] // 2}, n_classes={len(self.weight)}"
 
 
 class OwnHead(nn.Module):
