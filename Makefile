@@ -43,6 +43,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.graph
 	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.exits
 	$(BIN)/python -m benchmarks.patterns
 	$(BIN)/python -m benchmarks.from_module
 	$(BIN)/python -m benchmarks.distributed

@@ -80,12 +80,12 @@ def try_out(thresholds: Tensor, held: Answers, unseen: Answers) -> Trials:
 def best_start(thresholds: Tensor, fitted: Answers) -> int:
     """With labels, early exits may be right where the last is wrong, and a bolder set pass alone.
 
-    So the tests begin at the most accurate set, if chance is unlikely to have made it so.
+    So the tests begin at the most accurate set, if its lead is over one standard error.
     """
     closed = fitted.misses[:, -1]
     best = int(_outcomes(thresholds, fitted)[0].argmin())
     misses = _sent_through(thresholds[best], fitted)[1]
-    return best if closed.sum() - misses.sum() > 2 * (closed != misses).sum().sqrt() else 0
+    return best if closed.sum() - misses.sum() > (closed != misses).sum().sqrt() else 0
 
 
 def _outcomes(thresholds: Tensor, answers: Answers) -> tuple[Tensor, Tensor]:

@@ -67,6 +67,13 @@ def budget_loss(routing: Routing, shares: Tensor, costs: Sequence[float], budget
     return torch.nn.functional.smooth_l1_loss(miss, torch.zeros_like(miss), beta=_NEAR)
 
 
+def cost_variance(routing: Routing, shares: Tensor, costs: Sequence[float]) -> Tensor:
+    """The mean variance of a slot's cost under `shares`, with the range of the costs as 1."""
+    scaled = shares.new_tensor([(x - min(costs)) / (max(costs) - min(costs)) for x in costs])
+    variance = (shares * scaled.square()).sum(-1) - (shares * scaled).sum(-1).square()
+    return _mean_over_real_rows(variance, routing)
+
+
 def z_loss(routing: Routing) -> Tensor:
     """The mean squared logsumexp of the logits, which keeps them small."""
     assert routing.logits is not None

@@ -11,15 +11,18 @@ from ..errors import FlowError, require_number
 from ..routing.choice import Routing, real_rows
 from ..routing.router_traits import Losses
 from . import unapplied
-from .balancing import budget_loss
+from .balancing import budget_loss, cost_variance
 from .options import is_ours
 from .scoring import LearnedRouter, per_slot
 
 _OPTIONS = ("costs", "budget", "budget_coef")
+_DOUBT = 0.25  # the weight of the variance. Much more fixes the choices before they are learned.
 
 
 class Budgeted(LearnedRouter):
-    """The loss counts the choices of evaluation, since noise in training spends differently.
+    """The loss counts the choices of evaluation, since noise in training spends differently. With
+    noise it also makes the router sure of each row's cost. Otherwise later routers would meet other
+    features in evaluation than in training, and miss their budgets.
 
     With a budget, the logits also get `budget_bias`. Without one, an input that is as likely as its
     negative would take either of two branches half of the time, whatever the weight.
@@ -88,6 +91,9 @@ class Budgeted(LearnedRouter):
         """The slots [*rows, k] that evaluation chooses, and shares [*rows, n] that sum to 1."""
         raise NotImplementedError
 
+    def _has_noise(self) -> bool:
+        return True
+
     def for_balance(self, routing: Routing) -> Routing:
         if not self._has_budget or routing.scores is None:
             return routing
@@ -102,6 +108,8 @@ class Budgeted(LearnedRouter):
             losses.pop("balance", None)
         index, shares = self._without_noise(routing)
         loss = budget_loss(with_slots(routing, index), shares, self.costs, self.budget / self.k)
+        if self._has_noise():
+            loss = loss + _DOUBT * cost_variance(routing, shares, self.costs)
         return losses | self.watch_losses({"budget": (loss, self.budget_coef)})
 
     def extra_repr(self) -> str:

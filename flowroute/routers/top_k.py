@@ -241,6 +241,9 @@ class TopKRouter(Budgeted):
             return super().for_balance(routing)
         return with_slots(routing, self._log_scores(routing).detach().topk(self.k, dim=-1).indices)
 
+    def _has_noise(self) -> bool:
+        return bool(self.noise)
+
     def _without_noise(self, routing: Routing) -> tuple[Tensor, Tensor]:
         logits = self._log_scores(routing) if routing.logits is None else routing.logits
         logs = logits.log_softmax(-1) if self.score == "softmax" else functional.logsigmoid(logits)

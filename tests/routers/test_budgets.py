@@ -56,7 +56,8 @@ def test_the_loss_counts_the_real_rows_of_evaluation_and_replaces_the_balance_lo
         switch(x, valid=valid)
     share = router.eval()(x[:30]).index.float().mean()
     assert rec[""].losses.keys() == {"budget"}
-    assert_close(rec.aux_loss, (share - 0.1).abs() - 0.05)
+    doubt = router(x[:30]).scores.prod(1).mean()
+    assert_close(rec.aux_loss, (share - 0.1).abs() - 0.05 + doubt / 4)
     router.balance_coef = 0.1
     assert router.losses(router(x)).keys() == {"balance", "budget"}
 
