@@ -48,6 +48,7 @@ nav:
   - Start: README.md
   - Guide:
       - docs/guide/routing.md
+      - docs/guide/tasks.md
       - docs/guide/mixtures.md
       - docs/guide/adaptive.md
       - docs/guide/graphs.md
