@@ -149,6 +149,16 @@ def _base_of_models() -> Any:
         return None
 
 
+def stop_picking_kernels(copy: nn.Module) -> None:
+    """For a copy of a model. After `from_pretrained`, its `train` picks the hub's kernels anew.
+
+    If it has none now, its layers run torch's own code, which serves both modes.
+    """
+    is_model = is_instance(copy, "transformers.modeling_utils", "PreTrainedModel")
+    if is_model and not any("forward" in vars(module) for module in copy.modules()):
+        vars(copy).pop("_use_kernels", None)
+
+
 def refuse_cache(whole: Mapping[str, Any]) -> None:
     """For parts that only some rows reach. A model counts on every token being in its cache."""
     for name, value in whole.items():

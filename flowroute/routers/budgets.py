@@ -34,6 +34,7 @@ class Budgeted(LearnedRouter):
     costs: Sequence[float]
     budget: float
     budget_coef: float
+    budget_bias: nn.Parameter
 
     def _set_budget(self, costs: Any, budget: float | None, coefficient: float | None) -> None:
         """Call it last in `__init__`."""

@@ -220,7 +220,6 @@ class LearnedRouter(LinearScorer):
     """A subclass picks the slots in `_choose`, and may override `weigh` and `losses`."""
 
     balance_coef: float
-    budget_bias: nn.Parameter
     learns_from_output = True
     _has_budget = False
 
@@ -233,7 +232,9 @@ class LearnedRouter(LinearScorer):
         """`valid` [*rows] is false for padding, which is not run and counts nowhere."""
         stream, valid = without_padding(stream, valid, self.dim)
         logits = self._logits(stream)
-        routing = self._choose(logits + self.budget_bias if self._has_budget else logits, valid)
+        if self._has_budget:
+            logits = logits + self.budget_bias  # type: ignore[operator]
+        routing = self._choose(logits, valid)
         if torch.compiler.is_compiling():
             return dataclasses.replace(routing, weight=self.weigh(routing), _routers=(self,))
         vars(routing).update(weight=self.weigh(routing), _routers=(self,))  # nobody else has it yet

@@ -56,6 +56,16 @@ def assert_same_in_both_modes(model, flow, /, *args, **kwargs):
         assert_close(results[1][0], results[0][0], rtol=0, atol=0)
 
 
+def test_a_model_converts_as_from_pretrained_returns_it(tmp_path):
+    TEXT_MODELS["bert"]().save_pretrained(tmp_path)
+    model = T.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    uses_kernels = model.use_kernels
+    flow = from_module(model, example=tokens(1, 6))
+    assert_layers_are_nodes(model, flow)
+    assert_same_in_both_modes(model, flow, **tokens(3, 4, 1))
+    assert model.use_kernels == uses_kernels
+
+
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_a_text_model_holds_for_other_sizes_and_with_or_without_padding(name):
     model = TEXT_MODELS[name]()

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ..._traced import leaves_of
 from ...errors import FlowError, first_line
 from ...interop.pytorch import Intercepting, autocast_dtype, children_of
+from ...interop.transformers import stop_picking_kernels
 from ...routing.streams import map_tensors, tensors_in
 from ...trials.running import GuardedCopy, OwnGenerator, own_example
 from ...trials.watching import State, WatchedCopy
@@ -394,6 +395,7 @@ def _require_plain_train(module: nn.Module, path: str) -> None:
         "eval",
     } & own.keys():
         return
+    stop_picking_kernels(module)
     children = {id(x): x for x in children_of(module).values() if x is not None}
     for mode, call in ((True, module.train), (False, module.eval)):
         for part in module.modules():
