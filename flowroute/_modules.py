@@ -151,7 +151,7 @@ class _Block(Unfinished, Generic[T]):
         return f"This is {self._description}. Call the model in that block, and read `result`."
 
     if not TYPE_CHECKING:
-        __getitem__ = __iter__ = _refuse
+        __call__ = __getitem__ = __iter__ = _refuse
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(name) if name.startswith("_") else UnfinishedError(self._message())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,7 @@ def early_exit(
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         read = Batches(model, batches)
         with located(0, read.first.given):
-            n_rows = len(only_tensor(run(model, streams.cloned(read.first.call))))
+            n_rows = len(_only_tensor(run(model, streams.cloned(read.first.call))))
         fast = _cut(model, functools.partial(_with_rows, read.first.call, n_rows), paths)
         fit_exits(fast, read, options)
     return fast.eval()
@@ -97,6 +97,10 @@ class EarlyExitModel(WithExits):
         out = self.cascade(stream, shared=shared)
         return streams.map_tensors(lambda _: out, self._like)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.model._apply(fn, recurse)  # a traced module has a table of buffers in each of the two
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+
     def _inputs(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         shared = bind(self._flow, args, kwargs, Observer())
         return tuple([shared.pop(name) for name in self._with_rows]), shared
@@ -112,8 +116,7 @@ def _checked(after: Any, model: nn.Module) -> list[str]:
     return paths
 
 
-def only_tensor(output: Any) -> Tensor:
-    """The last head. Pickles name it."""
+def _only_tensor(output: Any) -> Tensor:
     tensors = streams.tensors_in(output)
     if len(tensors) != 1 or tensors[0].ndim not in (1, 2) or not tensors[0].is_floating_point():
         found = ", ".join(f"{x.dtype} of {shape_or_kind(x)}" for x in tensors) or kind_of(output)
@@ -122,6 +125,11 @@ def only_tensor(output: Any) -> Tensor:
             "Wrap the model in a module that returns its logits alone."
         )
     return tensors[0]
+
+
+def last_head(row_shape: tuple[int, ...], output: Any) -> Tensor:
+    """A model that ends with `squeeze()` drops the dimension of a lone row. Pickles name this."""
+    return streams.tensors_in(output)[0].reshape(-1, *row_shape)
 
 
 def _with_rows(call: Example, n_rows: int, wanted: int | None) -> Example:
@@ -139,7 +147,14 @@ def _cut(
     model: nn.Module, call: Callable[[int | None], Example], paths: list[str]
 ) -> EarlyExitModel:
     flow = _traced(model, call(3), paths)
-    runs = [values_of(flow, call(n)) for n in (2, 3)]
+    try:
+        runs = [values_of(flow, call(n)) for n in (2, 3)]
+    except FlowError as error:
+        raise FlowError(
+            "The model's traced code holds for only one number of rows, and that changes as rows "
+            "leave. In its `forward`, write `x.shape[0]` in place of `len(x)`, and don't loop over "
+            "the rows. Or move that part into a submodule that has no exit inside."
+        ) from error
     with contextlib.suppress(Exception):  # a model that fails on one row is reported below
         runs.append(values_of(flow, call(1)))
     kinds, values, wiring = Kinds(*runs), values_of(flow, call(None)), wiring_of(flow)
@@ -153,10 +168,11 @@ def _cut(
     ]
     mask, real = _padding_mask(flow, kinds, values, tokens)
     stages, with_rows = stages_of(flow, kinds, [*ends, result], mask)
-    heads = [*(ExitHead(are_first, real) for are_first in channels), only_tensor]
+    own = run(model, call(None))
+    last = functools.partial(last_head, tuple(_only_tensor(own).shape[1:]))
+    heads = [*(ExitHead(are_first, real) for are_first in channels), last]
     cascade = Cascade(stages, heads, ThresholdHalting([math.inf] * len(ends)), whole=["shared"])
 
-    own = run(model, call(None))
     like = streams.map_tensors(lambda _: torch.empty(0, device="cpu"), own)
     fast = EarlyExitModel(model, flow, cascade, with_rows, like).eval()
     fault = FlowError(
@@ -166,7 +182,7 @@ def _cut(
     )
     try:
         stream, shared = fast._inputs(*call(None))
-        is_same = gives(only_tensor(own), cascade, stream, shared=shared)
+        is_same = gives(_only_tensor(own), cascade, stream, shared=shared)
     except Exception as error:
         raise fault from error
     if not is_same:
@@ -207,6 +223,8 @@ def _spelled_out(encoder: nn.TransformerEncoder) -> nn.Module:
         ) -> Any:
             for layer in self.layers:
                 src = layer(src, mask, src_key_padding_mask, bool(is_causal))
+            if encoder.use_nested_tensor and mask is None and src_key_padding_mask is not None:
+                src = src.masked_fill(src_key_padding_mask.bool()[..., None], 0)  # as torch's does
             return src if self.norm is None else self.norm(src)
 
     return Encoder()

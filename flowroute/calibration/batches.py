@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
+from .._callables import keywords_of
 from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
 from ..interop.modes import FlopCounter, unfused
 from ..routing import columns, lists, streams
@@ -21,6 +22,7 @@ from ..trials.running import Example, OwnGenerator
 from .answers import fingerprints_of, is_all_by_sample
 
 _LABEL_KEYS = ("labels", "label")
+_LABEL_PARAMETERS = (*_LABEL_KEYS, "targets", "target", "y")
 _NO_LABEL = -100  # as in torch's losses
 _COUNTED_EVERY = 8  # batches. Counting takes a run of its own, since it changes some kernels.
 _MISSING: Any = object()
@@ -36,8 +38,9 @@ class Batches:
     """Reads `batches` once. The first shows by a run how they all are to be given to `model`.
 
     With `needs_labels`, a batch has its labels last or under a key, unless `labels` has them.
-    Otherwise it may have them there, if the model does not take it as it is. A caller that knows
-    the model passes `prepare`, which gives the keywords for a batch.
+    Otherwise it may have them there, if the model does not take it as it is, or takes them as
+    labels and does without. A caller that knows the model passes `prepare`, which gives the
+    keywords for a batch.
     """
 
     def __init__(
@@ -53,6 +56,11 @@ class Batches:
         if labels is not None and not _is_series(labels):
             raise FlowError(
                 f"`labels` is {kind_of(labels)}. Pass a list with a tensor for each batch."
+            )
+        if labels is not None and isinstance(getattr(batches, "sampler", None), RandomSampler):
+            raise FlowError(
+                "The DataLoader shuffles its rows, so `labels` can't be in their order. Put the "
+                "labels into its data set, or don't shuffle."
             )
         self._prepare, self._labels = prepare, None if labels is None else iter(labels)
         devices = {x.device for x in model.parameters()}
@@ -80,7 +88,7 @@ class Batches:
 
     def _try_out(self, model: nn.Module, batch: Any, needs_labels: bool) -> tuple[bool, int]:
         """Whether labels are taken out of a batch, and which of its `_calls` is made."""
-        inputs, labels = _without_labels(batch)
+        inputs, labels = without_labels(batch)
         if needs_labels and labels is None:
             raise FlowError(
                 "An accuracy needs labels. Pass `labels`, or batches that end with theirs or have "
@@ -91,7 +99,8 @@ class Batches:
         if needs_labels or (
             labels is not None and math.prod(getattr(labels, "shape", ())[1:]) == 1
         ):
-            ways |= {(True, n): x for n, x in enumerate(_calls(inputs))}
+            stripped = {(True, n): x for n, x in enumerate(_calls(inputs))}
+            ways = stripped | ways if _has_label_parameter(model, batch) else ways | stripped
         if len(ways) == 1:
             return next(iter(ways))
         errors = []
@@ -108,7 +117,7 @@ class Batches:
         if self._prepare is not None:
             return Batch(batch, ((), self._prepare(batch)), None)
         is_labelled, way = self._reading
-        inputs, labels = _without_labels(batch) if is_labelled else (batch, None)
+        inputs, labels = without_labels(batch) if is_labelled else (batch, None)
         if self._labels is not None and (labels := next(self._labels, None)) is None:
             raise FlowError("`labels` has ended. Pass one tensor for each batch.")
         if is_labelled and labels is None:
@@ -125,13 +134,21 @@ def _is_series(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, (Tensor, Mapping, str))
 
 
-def _without_labels(batch: Any) -> tuple[Any, Any]:
+def without_labels(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
         key = next((key for key in _LABEL_KEYS if key in batch), None)
         return {k: x for k, x in batch.items() if k != key}, None if key is None else batch[key]
     if isinstance(batch, (list, tuple)) and len(batch) > 1 and not isinstance(batch[-1], str):
         return tuple(batch[:-1]), batch[-1]
     return batch, None
+
+
+def _has_label_parameter(model: nn.Module, batch: Any) -> bool:
+    """With labels, such a model returns a loss, or answers as it never will for new rows."""
+    names = () if (signature := keywords_of(model.forward)) is None else signature.named
+    if isinstance(batch, Mapping):
+        return any(key in batch and key in names for key in _LABEL_KEYS)
+    return any(name in _LABEL_PARAMETERS for name in names[len(batch) - 2 : len(batch) - 1])
 
 
 def _calls(inputs: Any) -> list[Example]:

@@ -14,10 +14,12 @@ from .._modules import evaluating
 from ..errors import FlowError, count_of, kind_of, require_number, require_size
 from ..interop.wrappers import active_module
 from ..routers.halting import ThresholdHalting
-from ..routing.cascade import Cascade, exit_stages, note_calibrated, set_thresholds
+from ..routing.cascade import Cascade, exit_stages
 from .answers import answers_of, split
 from .batches import Batches, collect
 from .candidates import Answers, best_start, propose, try_out
+from .exits import depths_of, set_report
+from .heads import ExitHead, Form
 from .report import Calibration, choose, require_goal, require_rows, require_share, warn_if_useless
 
 _HELD = Fraction(2, 3)
@@ -83,13 +85,12 @@ def calibrate(
         if function is not None:
             require_callable(function, name)
     model, cascade = cascade, _only_cascade(cascade)
-    scorer, depths = _halting_of(cascade).scorer, depths_of(cascade)
+    judge, depths = _judge_of(cascade, agrees), depths_of(cascade)
     given = None if costs is None else _checked_costs(costs, len(depths))
 
     with evaluating(model):
         read = Batches(model, batches, labels, needs_labels=goal == "accuracy")
         is_labelled = goal != "agreement" and read.first.labels is not None
-        judge = functools.partial(answers_of, scorer=scorer, agrees=agrees)
         found = collect(model, cascade, read, judge, seed, mask, is_labelled, given is None)
     require_rows(len(set(found.fingerprints)), _HELD, goal, target, confidence)
 
@@ -105,18 +106,18 @@ def calibrate(
         start=best_start(sets, fitted) if is_labelled else 0,
     )
     report = choose(trials, depths, target, confidence, goal)
-    adopt(cascade, report)
+    set_report(model, cascade, report)
     warn_if_useless(report)
     return report
 
 
-def adopt(cascade: Cascade, report: Calibration) -> None:
-    set_thresholds(cascade, report.thresholds)
-    note_calibrated(cascade)
-
-
-def depths_of(cascade: Cascade) -> tuple[int, ...]:
-    return tuple(stage + 1 for stage in exit_stages(cascade))
+def _judge_of(cascade: Cascade, agrees: Any) -> Callable[[list[Any], Any], Answers]:
+    """The heads of `early_exit` answer as their model does, perhaps with one number for a row."""
+    scorer = _halting_of(cascade).scorer
+    form = next((head.form for head in cascade.heads if isinstance(head, ExitHead)), Form())
+    if agrees is not None or form == Form():
+        return functools.partial(answers_of, scorer=scorer, agrees=agrees)
+    return lambda outputs, labels: answers_of([*map(form.to_logits, outputs)], labels)
 
 
 def _checked_costs(costs: Any, n_exits: int) -> Tensor:

@@ -13,11 +13,16 @@ from .._modules import wrapping
 from ..errors import FlowError, require_size
 from ..routing import keywords
 from ..routing.calibrated import thresholds_of
-from ..routing.cascade import Cascade, is_calibration_current
+from ..routing.cascade import (
+    Cascade,
+    exit_stages,
+    is_calibration_current,
+    note_calibrated,
+    set_thresholds,
+)
 from ..routing.streams import cloned, tensors_in
 from .answers import answers_of, split
 from .batches import Batches, collect, select
-from .calibrate import adopt, depths_of
 from .candidates import propose, try_out
 from .heads import ExitHead, Form, ridge_fit
 from .report import Calibration, choose, require_rows, require_share, warn_if_useless
@@ -55,7 +60,7 @@ class WithExits(nn.Module):
                 "so its measurements may not hold. Call early_exit on the model again."
             )
         report = self.report.at(agreement)
-        set_report(self, report)
+        set_report(self, self.cascade, report)
         warn_if_useless(report)
         return report
 
@@ -64,9 +69,15 @@ class WithExits(nn.Module):
         return super().train(mode)
 
 
-def set_report(fast: WithExits, report: Calibration) -> None:
-    adopt(fast.cascade, report)
-    fast._calibration = report
+def set_report(model: nn.Module, cascade: Cascade, report: Calibration) -> None:
+    set_thresholds(cascade, report.thresholds)
+    note_calibrated(cascade)
+    if isinstance(model, WithExits):
+        model._calibration = report
+
+
+def depths_of(cascade: Cascade) -> tuple[int, ...]:
+    return tuple(stage + 1 for stage in exit_stages(cascade))
 
 
 class Options(NamedTuple):
@@ -125,7 +136,7 @@ def fit_exits(
     answers = answers_of([*on_all, logits])
     trials = try_out(sets, answers.of_rows(held), answers.of_rows(unseen))._replace(costs=flops)
     report = choose(trials, depths, agreement, confidence)
-    set_report(fast, report)
+    set_report(fast, cascade, report)
     if progress:
         print(report, file=sys.stderr)
     warn_if_useless(report, stacklevel=4)

@@ -3,7 +3,7 @@
 A value that crosses from one stage to a later one is of three kinds, which runs on a few batch
 sizes tell apart. A value with rows travels in the stream. A value that is the same for any number
 of rows, such as a position encoding, waits in the dict `shared`. Any other value, such as the batch
-size, is computed again from those.
+size, is computed again from those. So is a None, which may be a mask for another batch.
 """
 
 import itertools
@@ -52,7 +52,8 @@ class Kinds:
         self.fixed = {
             port
             for port in two
-            if all(_outline(two[port]) == _outline(x[port]) for x in (three, *others))
+            if None not in _outline(two[port])
+            and all(_outline(two[port]) == _outline(x[port]) for x in (three, *others))
         }
 
     def with_axes(self, ports: Sequence[Port | None]) -> list[tuple[str, Axes]]:

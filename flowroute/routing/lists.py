@@ -1,12 +1,12 @@
 """Which plain lists have an entry for each row. They become `Rows`, and the others are containers.
 
 `[pixels, mask]` and `[image, image]` are both lists of tensors, so only sizes tell them apart.
-Where they allow both readings, a switch keeps to the one that its earlier calls have shown. A loop,
-a cascade and a branch's output have no routing to go by, and so don't decide by sizes.
+Where they allow both readings, a switch keeps to the one that it has seen in that place before. A
+loop or a cascade has no routing to go by, and so doesn't decide by sizes.
 """
 
-import weakref
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,39 +19,35 @@ from .choice import Routing
 from .columns import Rows
 
 Inputs = tuple[Any, dict[str, Any]]  # a stream, and its per-row keywords
-
-# By switch, and then by a list's place in the call: whether it had an entry for each row
-_readings: weakref.WeakKeyDictionary[nn.Module, dict[str, bool]] = weakref.WeakKeyDictionary()
+Readings = dict[str, bool]  # by a list's place in a call: whether it had an entry for each row
 
 
 def for_switch(switch: nn.Module, stream: Any, per_row: dict[str, Any], routing: Any) -> Inputs:
     if not _may_hold_lists((stream, per_row)) or is_exporting():
         return stream, per_row
     in_graph = torch.compiler.is_compiling()
-    known = {} if in_graph else _readings.setdefault(switch, {})
+    known = {} if in_graph else vars(switch).setdefault("_readings", {})
     index = routing.index if isinstance(routing, Routing) else routing
     if not isinstance(index, Tensor) or not index.ndim or index.numel() == 1:  # nothing is split
         is_one_row = isinstance(index, Tensor) and index.ndim > 0
         return _in_call(stream, per_row, lambda at, x: known.get(at, is_one_row and len(x) == 1))
     n_rows = index.shape[0]
+    return _in_call(stream, per_row, lambda at, x: _is_by_row(known, n_rows, not in_graph, at, x))
 
-    def is_by_row(place: str, entries: list[Any]) -> bool:
-        if len(entries) != n_rows or not _may_be_parts(entries, n_rows):
-            known[place] = len(entries) == n_rows
-            return known[place]
-        if place in known:
-            return known[place]
-        if _are_images(entries) or all(x is None for x in entries):
-            return True
-        if in_graph or not _are_alike(entries):
-            return False
-        raise FlowError(
-            f"{place} is a list of {n_rows} entries with {n_rows} rows each, so each entry might "
-            "be a row or a column. If each is a row, pass flowroute.Rows(entries). Otherwise pass "
-            "a tuple."
-        )
 
-    return _in_call(stream, per_row, is_by_row)
+def _is_by_row(known: Readings, n_rows: int, is_strict: bool, at: str, entries: list[Any]) -> bool:
+    if len(entries) != n_rows or not _may_be_parts(entries, n_rows):
+        known[at] = len(entries) == n_rows
+    if at in known:
+        return known[at]
+    if n_rows == 1 or _are_images(entries) or all(x is None for x in entries):
+        return True
+    if not is_strict or not _are_alike(entries):
+        return False
+    raise FlowError(
+        f"{at} is a list of {n_rows} entries with {n_rows} rows each, so each entry might be a row "
+        "or a column. If each is a row, make it flowroute.Rows(entries). Otherwise make it a tuple."
+    )
 
 
 def for_steps(stream: Any, per_row: dict[str, Any]) -> Inputs:
@@ -61,20 +57,29 @@ def for_steps(stream: Any, per_row: dict[str, Any]) -> Inputs:
     return _in_call(stream, per_row, lambda _, entries: _are_plain_objects(entries))
 
 
-def for_output(output: Any, n_rows: int, inputs: Inputs) -> Any:
-    """A branch that got `Rows` may answer in kind, with a list of anything."""
-    if not _may_hold_lists(output) or torch.compiler.is_compiling():
-        return output
+def may_be_in(output: Any) -> bool:
+    return not torch.compiler.is_compiling() and _may_hold_lists(output)
 
-    def is_by_row(_: str, entries: list[Any]) -> bool:
-        if len(entries) != n_rows:
-            return False
-        got_rows = any(type(x) is Rows for x in streams.flatten(inputs)[0])
-        if got_rows and (_are_alike(entries) or not _may_be_parts(entries, n_rows)):
-            return True
-        return _are_plain_objects(entries)
 
-    return _marked(output, "", is_by_row)
+def for_outputs(
+    switch: nn.Module, outputs: Mapping[Any, tuple[Any, int]], inputs: Inputs, are_joined: bool
+) -> dict[Any, Any]:
+    """Each comes with its number of rows. Branches that got `Rows` may answer in kind."""
+    got_rows = any(type(x) is Rows for x in streams.flatten(inputs)[0])
+    known = vars(switch).setdefault("_readings", {}) if got_rows else {}
+
+    def is_by_row(n_rows: int, is_strict: bool, at: str, entries: list[Any]) -> bool:
+        if got_rows:
+            return _is_by_row(known, n_rows, is_strict, at, entries)
+        return len(entries) == n_rows and _are_plain_objects(entries)
+
+    # The first pass learns what any of the branches makes clear.
+    for is_strict in (False, True) if got_rows and are_joined else (False,):
+        read = {
+            key: _marked(output, "output", functools.partial(is_by_row, n_rows, is_strict))
+            for key, (output, n_rows) in outputs.items()
+        }
+    return read
 
 
 def are_among(inputs: Inputs) -> bool:
@@ -169,7 +174,8 @@ def _are_alike(entries: list[Any]) -> bool:
 
 
 def _are_images(entries: list[Any]) -> bool:
-    """Three colour images [3, height, width] that differ in width."""
-    if len(entries) != 3 or not all(isinstance(x, Tensor) and x.ndim == 3 for x in entries):
+    """Three colour images [3, height, width] that differ in size, or of which some are None."""
+    shapes = [getattr(x, "shape", ()) for x in entries if x is not None]
+    if len(entries) != 3 or any(len(shape) != 3 for shape in shapes):
         return False
-    return any(x.shape[2] != entries[0].shape[2] for x in entries) and _are_alike(entries)
+    return (len(shapes) < 3 or any(x != shapes[0] for x in shapes)) and _are_alike(entries)

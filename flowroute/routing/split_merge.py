@@ -34,6 +34,7 @@ class Groups:
     may_be_per_row: bool = True  # whether other rows might have gone to several branches
     # An idle branch's part, if there is one. Its gradient reaches the source at no cost.
     no_rows: Inputs | None = None
+    has_lists: bool = False  # whether an output's lists wait to be read
 
 
 def split_rows(
@@ -42,7 +43,12 @@ def split_rows(
     """Check `routing` against the stream, and split the stream as it says."""
     choice = whole_batch_choice(routing, keys)
     n_branches = len(keys)
-    shape: Shape = stream.shape if type(stream) is Tensor and not per_row else ()
+    try:
+        shape: Shape = stream.shape if type(stream) is Tensor and not per_row else ()
+    except RuntimeError:  # only a nested tensor of the strided layout has no shape
+        raise FlowError(
+            "A nested tensor is routed only in the jagged layout. Make it with layout=torch.jagged."
+        ) from None
     if shape and row_dims in (1, 1 - len(shape)):
         shape = (shape[0],)
     elif choice is not None and row_dims == 1 and per_row and lists.are_among((stream, per_row)):

@@ -183,7 +183,8 @@ def _shapes_of_leaves(stream: Any, name: str) -> list[Shape | None]:
             raise FlowError(
                 f"{name}{path_to(stream, position)} is {kind_of(leaf)}, which can't be split by "
                 "row. Make it a tensor, a NumPy array, a list with an entry for each row, or a "
-                "dataclass or a dict of these. Or pass it as a keyword listed in `whole`."
+                "dataclass or a dict of these. Or pass it as a keyword listed in `whole`. "
+                + USE_ROWS
             )
     return shapes
 

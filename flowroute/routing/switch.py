@@ -189,6 +189,8 @@ class Switch(HasBranches):
             elif idle is not None and idle.must_run(branch):
                 idle.outputs.append(_call(self, key, branch, groups, None, whole, is_plain))
         groups.inputs.clear()  # so that the gathered rows are freed
+        if groups.has_lists:
+            outputs = _with_lists_read(self, outputs, groups, keys)
 
         # Combine
         output = merge_rows(outputs, groups) if self.combine else by_branch(outputs, groups, keys)
@@ -361,9 +363,23 @@ def _call(
         return output
     # A graph also runs the branches that have no rows, whose losses would be NaN.
     if switch.combine or groups.weight is not None or is_compiling():
-        output = lists.for_output(output, n_rows, groups.source)
-        check_rows(output, n_rows, key)
+        if lists.may_be_in(output):
+            groups.has_lists = True
+        else:
+            check_rows(output, n_rows, key)
     return output
+
+
+def _with_lists_read(
+    switch: Switch, outputs: dict[Key, Any], groups: Groups, keys: Sequence[Key]
+) -> dict[Key, Any]:
+    counts = dict(zip(keys, groups.counts, strict=True))
+    counted = {key: (output, counts[key]) for key, output in outputs.items()}
+    are_joined = groups.plan is not None or groups.weight is not None
+    outputs = lists.for_outputs(switch, counted, groups.source, are_joined)
+    for key, output in outputs.items():
+        check_rows(output, counts[key], key)
+    return outputs
 
 
 def _dynamic_in(inputs: Any, groups: Groups, n_rows: int) -> list[Tensor] | None:

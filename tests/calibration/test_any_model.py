@@ -161,7 +161,9 @@ def test_it_loads_a_state_dict_compiles_and_takes_a_budget():
     torch.compiler.reset()
     assert_close(torch.compile(fast, backend="eager")(x), fast(x))
     assert_close(torch.export.export(fast, (x,)).module()(x), fast(x))
-    assert calibrate(fast, [torch.randn(300, 3, 6, 6)], budget=0.5).cost_share < 0.5
+    report = calibrate(fast, [torch.randn(300, 3, 6, 6)], budget=0.5)
+    assert report.cost_share < 0.5
+    assert fast.report == report
 
 
 @pytest.mark.parametrize(
@@ -182,6 +184,74 @@ def test_early_answers_have_the_models_form(last, n_outputs):
     fast = early_exit(model, loader, after=["1"], agreement=0.95, progress=False)
     assert fast.report.mean_depth < 1.2
     assert_close(fast(x), model(x), rtol=0, atol=0.1)
+    own = model(x).reshape(2000, -1)
+    labels = own.argmax(1) if n_outputs > 1 else own[:, 0] > last(torch.zeros(1, 1)).item()
+    assert calibrate(fast, [x], labels=[labels], accuracy=0.95).mean_depth < 1.2
+
+
+class Small(nn.Module):
+    """`ending` gets the logits and the labels."""
+
+    def __init__(self, ending=lambda out, labels: out):
+        super().__init__()
+        self.first, self.fc, self.ending = nn.Linear(4, 16), nn.Linear(16, 3), ending
+        self.register_buffer("mean", torch.ones(4))
+
+    def forward(self, x, labels=None):
+        return self.ending(self.fc(self.first(x - self.mean)), labels)
+
+
+def small_with_exits(model, batches=None):
+    batches = batches or [torch.randn(200, 4)]
+    return early_exit(model, batches, after=["first"], agreement=0.9, progress=False)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+@torch.no_grad()
+def test_a_model_that_could_take_the_labels_of_a_loader_does_not_get_them(as_dict):
+    model = Small(lambda out, labels: out if labels is None else out + 9 * torch.eye(3)[labels])
+    rows = [{"x": x, "labels": 2} if as_dict else (x, 2) for x in torch.randn(200, 4)]
+    fast, x = small_with_exits(model, DataLoader(rows, 50)), torch.randn(50, 4)
+    assert_close(fast(x), model(x), rtol=0, atol=0.02)
+
+
+@torch.no_grad()
+def test_a_model_may_end_with_squeeze_and_is_cast_with_the_result():
+    model, x = Small(lambda out, _: out.squeeze()), torch.randn(5, 4)
+    fast = small_with_exits(model).bfloat16()
+    fast.cascade.until.threshold = [math.inf]
+    assert_close(fast(x.bfloat16()), model(x.bfloat16()))
+    assert fast(x[:1].bfloat16()).shape == (1, 3)
+
+
+def test_the_number_of_rows_as_a_plain_number_is_named():
+    with pytest.raises(FlowError, match=r"write `x.shape\[0\]` in place of `len\(x\)`"):
+        small_with_exits(Small(lambda out, _: out.view(len(out), -1)))
+
+
+@torch.no_grad()
+def test_a_mean_over_the_padding_of_torchs_encoder_stays_the_same():
+    class Naive(Text):
+        def forward(self, ids):
+            return self.fc(self.encoder(self.embed(ids), src_key_padding_mask=ids == 0).mean(1))
+
+    fast = with_exits(model := Naive())
+    fast.cascade.until.threshold = [math.inf] * 2
+    assert_close(fast(**(new := model.batch(9))), model(**new))
+
+
+@torch.no_grad()
+def test_a_mask_that_is_none_for_the_first_batch_follows_the_rows_of_later_ones():
+    classifiers = pytest.importorskip("tests.hf.classifiers")
+    model = classifiers.classifier("bert")
+    *batches, new = [classifiers.batch_of("bert", 300) for _ in range(3)]
+    batches[0]["attention_mask"][:] = 1
+    fast = early_exit(model, batches, after=["bert.encoder.layer.1"], agreement=0.9, progress=False)
+    with record(fast) as rec:
+        logits = fast(**new).logits
+    last = rec["cascade"].steps == 1
+    assert 0 < last.sum() < 300
+    assert_close(logits[last], model(**new).logits[last], rtol=1e-4, atol=1e-4)
 
 
 def test_it_takes_a_flow_and_batches_of_one_row_and_shows_its_progress(capsys):

@@ -183,3 +183,10 @@ X, Y = labelled(90)
 def test_a_mistake_is_named(options, words):
     with pytest.raises(FlowError, match=words):
         calibrate(refining(), **{"batches": [X]} | options)
+
+
+def test_labels_beside_a_loader_that_shuffles_are_refused():
+    cascade = Cascade([nn.Identity()] * 2, [nn.Identity()] * 2, ThresholdHalting(0.9))
+    loader = DataLoader(torch.randn(99, 2), 99, shuffle=True)
+    with pytest.raises(FlowError, match="shuffles its rows"):
+        calibrate(cascade, loader, labels=[torch.zeros(99).long()], budget=0.5, costs=[1, 9])

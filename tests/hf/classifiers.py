@@ -24,6 +24,7 @@ BY_STRUCTURE = {
     "mpnet": _TEXT,
     "deberta-v2": _TEXT | _RELATIVE | {"conv_kernel_size": 3, "pooler_hidden_size": 16},
     "modernbert": _TEXT | _IDS | {"local_attention": 4, "classifier_pooling": "mean"},
+    "eurobert": _TEXT | _IDS | {"num_key_value_heads": 2, "mask_token_id": 1},  # slices its layers
     "resnet": _IMAGE,
     "convnext": _IMAGE | {"num_stages": 3, "patch_size": 2},
 }

@@ -147,6 +147,8 @@ def test_the_report_follows_the_thresholds_or_goes():
     assert fast.set_agreement(0.95) == strict
     report = calibrate(fast, [batch_of("distilbert", 600)], agreement=0.9)
     assert tuple(fast.cascade.until.threshold.tolist()) == report.thresholds
+    assert fast.report == report
+    fast.cascade.until.threshold = [0.5, 0.5]
     assert fast.report is None
     with pytest.raises(FlowError, match="thresholds have been changed"):
         fast.set_agreement(0.9)

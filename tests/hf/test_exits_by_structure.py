@@ -11,7 +11,7 @@ import transformers
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from flowroute import FlowError, hf, record, summary
+from flowroute import FlowError, calibrate, hf, record, summary
 
 from .classifiers import BY_STRUCTURE, batch_of, classifier, with_exits
 
@@ -105,3 +105,13 @@ def test_what_it_cannot_serve_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(FlowError, match="has no plan"):
         hf.from_pretrained(tmp_path)
+
+
+def test_the_report_for_another_goal_is_saved_too(tmp_path):
+    model, batch = classifier("mpnet"), batch_of("mpnet", 500)
+    batch["label"] = model(**batch).logits.argmax(1)
+    fast = hf.early_exit(model, [batch], agreement=0.9, progress=False)
+    new = batch_of("mpnet", 500)
+    report = calibrate(fast, [{**new, "labels": model(**new).logits.argmax(1)}], accuracy=0.9)
+    fast.save_pretrained(tmp_path)
+    assert hf.from_pretrained(tmp_path).report == fast.report == report

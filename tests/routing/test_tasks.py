@@ -1,7 +1,9 @@
 """Several tasks or modalities in one batch: own losses, lists of objects, and jagged tensors."""
 
+import copy
 import dataclasses
 import random
+import warnings
 
 import pytest
 import torch
@@ -68,6 +70,8 @@ class Sample:
 
 ENTRIES = {
     "images": images,
+    "some images": lambda n: [None if row % 3 == 1 else torch.ones(3, 4, 4) for row in range(n)],
+    "heights": lambda n: [torch.ones(3, 4 + row, 4) for row in range(n)],
     "texts": lambda n: [None if row % 2 else "a cat" for row in range(n)],
     "targets": lambda n: [{"boxes": torch.ones(row, 4), "id": row} for row in range(n)],
     "sequences": lambda n: [torch.ones(row + 1, 8) for row in range(n)],
@@ -112,6 +116,7 @@ def test_a_list_that_fits_both_ways_is_read_as_before_or_else_refused():
     assert are_these(switch(Rows(boxes), task=[0, 1])[1][1][0], boxes, [1])
     switch([torch.ones(5, 4), torch.ones(2, 4)], task=[0, 1])
     assert are_these(switch(boxes, task=[0, 1])[1][1][0], boxes, [1])
+    assert are_these(copy.deepcopy(switch)(boxes, task=[0, 1])[1][1][0], boxes, [1])
     with record(switch) as rec:
         switch(boxes[:1], task=[1])
     assert rec[""].counts.tolist() == [0, 1]
@@ -132,6 +137,21 @@ def test_lists_of_results_come_back_in_the_order_of_the_rows(task):
     )
     switch = by_task([lambda x: ["text"] * len(x), lambda x: [{"n": 1}] * len(x)])
     assert switch(torch.ones(len(task)), task=task) == [{"n": 1} if n else "text" for n in task]
+
+
+def test_a_list_of_results_that_fits_both_ways_is_read_as_other_branches_show_or_else_refused():
+    def called(switch, task):
+        return switch(torch.arange(len(task)), meta=Rows(range(len(task))), task=task)
+
+    switch = by_task([lambda x, meta: [x + 1, 10 * x]] * 2, per_row=["meta"])
+    with pytest.raises(FlowError, match="output is a list of 2 entries"):
+        called(switch, [0, 1, 0, 1])
+    for task in ([0, 0], [0, 1, 0, 1, 1], [0, 1, 0, 1]):
+        x = torch.arange(len(task))
+        assert_close(called(switch, task), [x + 1, 10 * x])
+    same_size = torch.randn(5, 3, 2, 2)
+    out = by_task([list] * 2)(list(same_size), task=[0, 1, 0, 1, 0])
+    assert_close(torch.stack(out), same_size)
 
 
 def test_a_list_of_tensors_is_not_weighted_in_silence():
@@ -217,6 +237,10 @@ def test_a_jagged_tensor_goes_through_a_loop_and_a_compiled_switch():
 
 def test_what_a_jagged_tensor_cannot_do_is_named():
     x = nested([torch.randn(n, 4) for n in (2, 5)])
+    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+        strided = torch.nested.nested_tensor(list(x.unbind()))
+    with pytest.raises(FlowError, match="layout=torch.jagged"):
+        by_task([abs] * 2)(strided, task=torch.tensor([0, 1]))
     with pytest.raises(FlowError, match=r"pass its \.values\(\)"):
         by_task([abs] * 2, row_dims=-1)(x, task=torch.zeros(7))
     with pytest.raises(FlowError, match=r"Tensor\[rows, \*, 4\] and Tensor\[rows, 4\]"):

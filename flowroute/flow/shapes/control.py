@@ -112,7 +112,8 @@ class _EveryWay:
             raise UnknowableError("which branches it returns depends on the data")
         for key, output in outputs.items():
             if (choice is None or len(shape) != 1) and not has_unknown(output):
-                outputs[key] = lists.for_output(output, math.prod(shape), (stream, kwargs))
+                counted = {key: (output, math.prod(shape))}
+                outputs[key] = lists.for_outputs(switch, counted, (stream, kwargs), False)[key]
                 check_rows(outputs[key], math.prod(shape), key)
 
         if choice is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._modules import evaluating
-from ...calibration.batches import Batches, located, select
+from ...calibration.batches import Batches, located, select, without_labels
 from ...calibration.exits import Options, fit_exits, gives, set_report
 from ...calibration.heads import Form
 from ...errors import FlowError, kind_of, shape_or_kind
@@ -72,7 +72,7 @@ def with_saved_exits(
     plan = None if family_of(model) else folders.plan_in(entry)
     fast = EarlyExitClassifier(model, after, plan)
     if (report := folders.load(fast, folder, entry, hub)) is not None:
-        set_report(fast, report)
+        set_report(fast, fast.cascade, report)
     return fast.eval()
 
 
@@ -98,8 +98,8 @@ def _inputs_of(model: Any, batch: Any) -> dict[str, Any]:
             f"It is {kind_of(batch)}. Pass a dict of the model's inputs, as a tokenizer or an "
             "image processor returns it with return_tensors='pt'."
         )
-    require_one_class(batch.get("labels"))
-    inputs = {name: x for name, x in batch.items() if name != "labels"}
+    inputs, labels = without_labels(batch)
+    require_one_class(labels)
     return {name: x.to(model.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
 
 
@@ -129,6 +129,6 @@ def _first_that_follows(
             error = caught
     raise FlowError(
         f"This {type(model).__name__} gives other logits than its embeddings, layers and head "
-        "give in turn, so early exit would not follow it. Remove any hook or patch from it, or try "
-        "flowroute.early_exit."
+        "give in turn, so early exit would not follow it. If it has a hook or a patch, remove "
+        "that. If it does more between its layers, try flowroute.early_exit."
     ) from error

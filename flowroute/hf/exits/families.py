@@ -100,4 +100,7 @@ def require_served(model: Any) -> None:
             "device, with nothing offloaded."
         )
     if len(layers_of(model)) < 2:
-        raise FlowError(f"This {name} has no layer that a row could skip. Pass a deeper model.")
+        raise FlowError(
+            f"This {name} has no layer that a row could skip. Pass a model that holds several "
+            "layers in a list."
+        )

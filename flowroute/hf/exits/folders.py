@@ -1,6 +1,6 @@
 """The exits in a folder: a file beside the model's own, and an entry in its `config.json`."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from safetensors import SafetensorError
@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.utils.hub import cached_file
 
-from ...calibration.calibrate import depths_of
 from ...calibration.candidates import Trials
-from ...calibration.report import Calibration, choose, trials_of
+from ...calibration.exits import depths_of
+from ...calibration.report import Calibration, Goal, choose, trials_of
 from ...errors import FlowError, first_line
 from ...routing.calibrated import require_thresholds_for, thresholds_of
 from ...routing.cascade import is_calibration_current
@@ -38,8 +38,10 @@ def save(fast: Any, folder: Any) -> None:
     if fast._plan is not None:
         entry |= {"format": 2, "plan": fast._plan._asdict()}
     if report is not None:
-        entry |= {"agreement": report.target, "confidence": report.confidence}
-        tensors |= {f"trials.{name}": x for name, x in trials_of(report)._asdict().items()}
+        trials = trials_of(report)._asdict()
+        entry |= {report.goal: report.target, "confidence": report.confidence}
+        entry["trials"] = {name: x for name, x in trials.items() if isinstance(x, int)}
+        tensors |= {f"trials.{name}": x for name, x in trials.items()}
 
     if not model.should_save_on_this_rank(True):
         model.save_pretrained(folder)  # it writes nothing, but other ranks may wait for it
@@ -104,11 +106,12 @@ def load(fast: Any, folder: Any, entry: dict[str, Any], hub: dict[str, Any]) -> 
             if not weight.shape[:-1] == bias.shape == (fast.config.num_labels,):
                 raise ValueError(f"the head after layer {n} has another shape")
             fast.cascade.heads[n - 1].set_weights(weight, bias, fast.device)
-        if "agreement" not in entry:
+        if (goal := next((x for x in get_args(Goal) if x in entry), None)) is None:
             return None
         saved: dict[str, Any] = {name: tensors.get(f"trials.{name}") for name in Trials._fields}
         trials = Trials(**{name: x.clone() for name, x in saved.items() if x is not None})
-        return choose(trials, depths, entry["agreement"], entry["confidence"])
+        trials = trials._replace(**entry.get("trials", {}))
+        return choose(trials, depths, entry[goal], entry["confidence"], goal)
     except (KeyError, OSError, SafetensorError, TypeError, ValueError) as error:
         raise FlowError(
             f"The {FILE} of {str(folder)!r} is missing, damaged or made for another model: "

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ...errors import FlowError
-from ...interop.pytorch import children_of, never_compiled, shallow_copy
+from ...interop.pytorch import children_of, drop_hooks, never_compiled, shallow_copy
 from ...routing.streams import map_tensors, tensors_in
 from .parts import used_length
 
@@ -96,17 +96,12 @@ def _ending(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
     raise _Reached(layer(*args, **kwargs))
 
 
-class _StandIn:
+def _stand_in(module: nn.Module, call: Any) -> nn.Module:
     """The model may read a module's attributes, such as its kind of attention, before the call."""
-
-    def __init__(self, module: nn.Module, call: Any) -> None:
-        self._module, self._call = module, call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+    copy = shallow_copy(module)
+    drop_hooks(copy)
+    vars(copy)["forward"] = call
+    return copy
 
 
 def _with_stand_ins(model: nn.Module, calls: dict[str, Any]) -> Any:
@@ -117,7 +112,7 @@ def _with_stand_ins(model: nn.Module, calls: dict[str, Any]) -> Any:
             if (key := ".".join(scopes[:depth])) not in copies:
                 copies[key] = children_of(holder)[scope] = shallow_copy(children_of(holder)[scope])
             holder = copies[key]
-        children_of(holder)[name] = _StandIn(children_of(holder)[name], call)
+        children_of(holder)[name] = _stand_in(children_of(holder)[name], call)
     for copy in copies.values():
         vars(copy).pop("forward", None)  # such as accelerate's, which would call the original
     return copies[""]
