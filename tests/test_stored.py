@@ -454,6 +454,7 @@ def test_a_stored_lightning_checkpoint_remembers_how_long_a_branch_was_idle():
         ("upcycled_1", None),
         ("converted_1", None),
         ("exits_1", None),
+        ("exits_2", None),
     ],
 )
 def test_a_stored_folder_gives_its_stored_logits(name, rebuild):
