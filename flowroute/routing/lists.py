@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import FlowError
 from ..interop.pytorch import is_exporting, pytree
 from . import columns, objects, streams
-from .choice import Routing
+from .choice import Key, Routing
 from .columns import Rows
 
 Inputs = tuple[Any, dict[str, Any]]  # a stream, and its per-row keywords
@@ -32,10 +32,10 @@ def for_switch(switch: nn.Module, stream: Any, per_row: dict[str, Any], routing:
         is_one_row = isinstance(index, Tensor) and index.ndim > 0
         return _in_call(stream, per_row, lambda at, x: known.get(at, is_one_row and len(x) == 1))
     n_rows = index.shape[0]
-    return _in_call(stream, per_row, lambda at, x: _is_by_row(known, n_rows, not in_graph, at, x))
+    return _in_call(stream, per_row, functools.partial(_is_by_row, known, not in_graph, n_rows))
 
 
-def _is_by_row(known: Readings, n_rows: int, is_strict: bool, at: str, entries: list[Any]) -> bool:
+def _is_by_row(known: Readings, is_strict: bool, n_rows: int, at: str, entries: list[Any]) -> bool:
     if len(entries) != n_rows or not _may_be_parts(entries, n_rows):
         known[at] = len(entries) == n_rows
     if at in known:
@@ -62,24 +62,25 @@ def may_be_in(output: Any) -> bool:
 
 
 def for_outputs(
-    switch: nn.Module, outputs: Mapping[Any, tuple[Any, int]], inputs: Inputs, are_joined: bool
-) -> dict[Any, Any]:
-    """Each comes with its number of rows. Branches that got `Rows` may answer in kind."""
-    got_rows = any(type(x) is Rows for x in streams.flatten(inputs)[0])
-    known = vars(switch).setdefault("_readings", {}) if got_rows else {}
+    switch: nn.Module,
+    outputs: Mapping[Key, Any],
+    counts: Mapping[Key, int],
+    inputs: Inputs,
+    is_strict: bool,
+) -> dict[Key, Any]:
+    """Branches that got `Rows` may answer in kind. `is_strict` refuses a list that is in doubt."""
 
-    def is_by_row(n_rows: int, is_strict: bool, at: str, entries: list[Any]) -> bool:
-        if got_rows:
-            return _is_by_row(known, n_rows, is_strict, at, entries)
-        return len(entries) == n_rows and _are_plain_objects(entries)
-
-    # The first pass learns what any of the branches makes clear.
-    for is_strict in (False, True) if got_rows and are_joined else (False,):
-        read = {
-            key: _marked(output, "output", functools.partial(is_by_row, n_rows, is_strict))
-            for key, (output, n_rows) in outputs.items()
+    def read(is_by_row: Callable[[int, str, list[Any]], bool]) -> dict[Key, Any]:
+        return {
+            key: _marked(output, "output", functools.partial(is_by_row, counts[key]))
+            for key, output in outputs.items()
         }
-    return read
+
+    if not any(type(x) is Rows for x in streams.flatten(inputs)[0]):
+        return read(lambda n_rows, _, x: len(x) == n_rows and _are_plain_objects(x))
+    known = vars(switch).setdefault("_readings", {})
+    lenient = read(functools.partial(_is_by_row, known, False))  # learns from all branches
+    return read(functools.partial(_is_by_row, known, True)) if is_strict else lenient
 
 
 def are_among(inputs: Inputs) -> bool:

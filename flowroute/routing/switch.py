@@ -374,9 +374,8 @@ def _with_lists_read(
     switch: Switch, outputs: dict[Key, Any], groups: Groups, keys: Sequence[Key]
 ) -> dict[Key, Any]:
     counts = dict(zip(keys, groups.counts, strict=True))
-    counted = {key: (output, counts[key]) for key, output in outputs.items()}
     are_joined = groups.plan is not None or groups.weight is not None
-    outputs = lists.for_outputs(switch, counted, groups.source, are_joined)
+    outputs = lists.for_outputs(switch, outputs, counts, groups.source, are_joined)
     for key, output in outputs.items():
         check_rows(output, counts[key], key)
     return outputs

@@ -110,11 +110,12 @@ class _EveryWay:
         self._run.cost.add(_of_any(costs, 1 if slots is None else slots.k, slots and slots.keep))
         if not switch.combine:
             raise UnknowableError("which branches it returns depends on the data")
-        for key, output in outputs.items():
-            if (choice is None or len(shape) != 1) and not has_unknown(output):
-                counted = {key: (output, math.prod(shape))}
-                outputs[key] = lists.for_outputs(switch, counted, (stream, kwargs), False)[key]
-                check_rows(outputs[key], math.prod(shape), key)
+        if choice is None or len(shape) != 1:
+            known = {key: output for key, output in outputs.items() if not has_unknown(output)}
+            counts = dict.fromkeys(known, math.prod(shape))
+            outputs |= lists.for_outputs(switch, known, counts, (stream, kwargs), is_strict=False)
+            for key, n_rows in counts.items():
+                check_rows(outputs[key], n_rows, key)
 
         if choice is None:
             output = _joined(outputs, "Branches")
