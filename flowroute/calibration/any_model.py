@@ -224,7 +224,9 @@ def _spelled_out(encoder: nn.TransformerEncoder) -> nn.Module:
             for layer in self.layers:
                 src = layer(src, mask, src_key_padding_mask, bool(is_causal))
             if encoder.use_nested_tensor and mask is None and src_key_padding_mask is not None:
-                src = src.masked_fill(src_key_padding_mask.bool()[..., None], 0)  # as torch's does
+                # Torch's returns zeros for the padding, if all of it is at the end.
+                pads = src_key_padding_mask.bool()
+                src = src.masked_fill((pads & (pads[:, 1:] >= pads[:, :-1]).all())[..., None], 0)
             return src if self.norm is None else self.norm(src)
 
     return Encoder()

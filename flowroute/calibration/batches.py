@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from .._callables import keywords_of
 from ..errors import FlowError, count_of, kind_of, locate, shape_or_kind
@@ -57,7 +57,7 @@ class Batches:
             raise FlowError(
                 f"`labels` is {kind_of(labels)}. Pass a list with a tensor for each batch."
             )
-        if labels is not None and isinstance(getattr(batches, "sampler", None), RandomSampler):
+        if labels is not None and _shuffles(getattr(batches, "sampler", None)):
             raise FlowError(
                 "The DataLoader shuffles its rows, so `labels` can't be in their order. Put the "
                 "labels into its data set, or don't shuffle."
@@ -105,13 +105,26 @@ class Batches:
             return next(iter(ways))
         errors = []
         for reading, call in ways.items():
-            try:
-                run(model, streams.cloned(self._moved(call)))
-                return reading
-            except Exception as error:
+            if (error := self._error_of(model, call)) is not None:
                 errors.append(error)
+                continue
+            # A tuple is a model's inputs, but a `DataLoader`'s list may end with either.
+            is_spread = type(batch) is list and reading == (False, 1) and self._labels is None
+            if is_spread and (True, 0) in ways and self._error_of(model, ways[True, 0]) is None:
+                raise FlowError(
+                    "The model runs with and without its last item, which may be labels or an "
+                    "input. Pass dicts that name the inputs, with any labels under 'labels'."
+                )
+            return reading
         # An error from deeper inside the model says more than one about its arguments.
         raise next((x for x in errors if not isinstance(x, (TypeError, AttributeError))), errors[0])
+
+    def _error_of(self, model: nn.Module, call: Example) -> Exception | None:
+        try:
+            run(model, streams.cloned(self._moved(call)))
+        except Exception as error:
+            return error
+        return None
 
     def _read(self, batch: Any) -> Batch:
         if self._prepare is not None:
@@ -132,6 +145,11 @@ class Batches:
 
 def _is_series(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, (Tensor, Mapping, str))
+
+
+def _shuffles(sampler: Any) -> bool:
+    is_random = isinstance(sampler, (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
+    return is_random or getattr(sampler, "shuffle", False) is True  # as a DistributedSampler says
 
 
 def without_labels(batch: Any) -> tuple[Any, Any]:

@@ -216,6 +216,19 @@ def test_a_model_that_could_take_the_labels_of_a_loader_does_not_get_them(as_dic
 
 
 @torch.no_grad()
+def test_a_loaders_last_item_that_may_be_labels_or_an_optional_input_is_not_guessed():
+    class Aged(Small):
+        def forward(self, x, age=None):
+            return super().forward(x if age is None else x + age[:, None])
+
+    model, x, age = Aged(), torch.randn(200, 4), torch.randint(3, (200,))
+    with pytest.raises(FlowError, match="may be labels or an input"):
+        small_with_exits(model, DataLoader(TensorDataset(x, age), 50))
+    for batch in ((x, age), {"x": x, "age": age}):
+        assert_close(small_with_exits(model, [batch])(x, age), model(x, age), rtol=0, atol=0.02)
+
+
+@torch.no_grad()
 def test_a_model_may_end_with_squeeze_and_is_cast_with_the_result():
     model, x = Small(lambda out, _: out.squeeze()), torch.randn(5, 4)
     fast = small_with_exits(model).bfloat16()
@@ -229,10 +242,12 @@ def test_the_number_of_rows_as_a_plain_number_is_named():
         small_with_exits(Small(lambda out, _: out.view(len(out), -1)))
 
 
+@pytest.mark.parametrize("pads_left", [False, True])
 @torch.no_grad()
-def test_a_mean_over_the_padding_of_torchs_encoder_stays_the_same():
+def test_a_mean_over_the_padding_of_torchs_encoder_stays_the_same(pads_left):
     class Naive(Text):
         def forward(self, ids):
+            ids = ids.flip(1) if pads_left else ids
             return self.fc(self.encoder(self.embed(ids), src_key_padding_mask=ids == 0).mean(1))
 
     fast = with_exits(model := Naive())

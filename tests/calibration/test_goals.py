@@ -3,7 +3,13 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from flowroute import Cascade, FlowError, MoE, Rows, calibrate, record
 from flowroute.routers import ThresholdHalting
@@ -185,8 +191,17 @@ def test_a_mistake_is_named(options, words):
         calibrate(refining(), **{"batches": [X]} | options)
 
 
-def test_labels_beside_a_loader_that_shuffles_are_refused():
+@pytest.mark.parametrize(
+    "order",
+    [
+        {"shuffle": True},
+        {"sampler": SubsetRandomSampler(range(99))},
+        {"sampler": WeightedRandomSampler([1] * 99, 99)},
+        {"sampler": DistributedSampler(range(99), 1, 0)},
+    ],
+)
+def test_labels_beside_a_loader_that_shuffles_are_refused(order):
     cascade = Cascade([nn.Identity()] * 2, [nn.Identity()] * 2, ThresholdHalting(0.9))
-    loader = DataLoader(torch.randn(99, 2), 99, shuffle=True)
+    loader = DataLoader(torch.randn(99, 2), 99, **order)
     with pytest.raises(FlowError, match="shuffles its rows"):
         calibrate(cascade, loader, labels=[torch.zeros(99).long()], budget=0.5, costs=[1, 9])
